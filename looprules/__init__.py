@@ -1,0 +1,1 @@
+"""Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""

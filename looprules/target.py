@@ -1,0 +1,110 @@
+"""What a GPU offers: the numbers that plans and limits come from."""
+
+from __future__ import annotations
+
+import re
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from looprules.errors import Error
+
+__all__ = ["Target"]
+
+WARP = 32
+MAX_THREADS = 1024
+# The widest access that a thread can make.
+VECTOR_BYTES = 16
+
+# For each architecture: multiprocessors of a typical card, KB of shared memory for a block, resident threads.
+_ARCHITECTURES = {
+    75: (40, 64, 1024),
+    80: (108, 163, 2048),
+    86: (82, 99, 1536),
+    87: (16, 163, 1536),
+    89: (128, 99, 1536),
+    90: (132, 227, 2048),
+    100: (148, 227, 2048),
+    103: (148, 227, 2048),
+    110: (20, 227, 1536),
+    120: (170, 99, 1536),
+    121: (48, 99, 1536),
+}
+_TAGS = {
+    75: r"nvidia-t4|tesla-t4|geforce-rtx-20\d0.*|quadro-rtx-\d+|nvidia-titan-rtx",
+    80: r"nvidia-a100|nvidia-a30",
+    86: r"nvidia-a(2|10|10g|16|40)|rtx-a\d000|geforce-rtx-30\d0.*",
+    87: r"jetson-(agx-)?orin.*",
+    89: r"nvidia-l(4|40|40s)|geforce-rtx-40\d0.*",
+    90: r"nvidia-h[12]00",
+    100: r"nvidia-b[12]00",
+    120: r"geforce-rtx-50\d0.*",
+}
+_entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
+
+
+@dataclass(frozen=True, init=False)
+class Target:
+    """A GPU, from a name such as "sm_90" or a TVM tag. `with target:` makes it the default."""
+
+    sm: int
+    multiprocessors: int
+
+    def __init__(self, name: str, multiprocessors: int | None = None) -> None:
+        sm = _architecture(name)
+        if multiprocessors is not None and not (isinstance(multiprocessors, int) and multiprocessors > 0):
+            raise Error(f"multiprocessors must be a positive integer, got {multiprocessors!r}")
+        object.__setattr__(self, "sm", sm)
+        object.__setattr__(self, "multiprocessors", multiprocessors or _ARCHITECTURES[sm][0])
+
+    def __repr__(self) -> str:
+        return f"Target({self.arch!r}, multiprocessors={self.multiprocessors})"
+
+    def __enter__(self) -> Target:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+    @staticmethod
+    def current() -> Target | None:
+        """The innermost enclosing `with Target(...)`."""
+        entered = _entered.get()
+        return entered[-1] if entered else None
+
+    @property
+    def arch(self) -> str:
+        return f"sm_{self.sm}"
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that one thread block can have."""
+        return _ARCHITECTURES[self.sm][1] * 1024
+
+    @property
+    def resident_threads(self) -> int:
+        """The most threads that one multiprocessor holds at a time."""
+        return _ARCHITECTURES[self.sm][2]
+
+    @property
+    def max_cluster(self) -> int:
+        """The most blocks in a cluster; 1 where there are no clusters. Only data-centre cards go past 8."""
+        if self.sm < 90:
+            return 1
+        return 16 if self.sm in (90, 100, 103) else 8
+
+    @property
+    def has_async_copy(self) -> bool:
+        return self.sm >= 80
+
+
+def _architecture(name: object) -> int:
+    if isinstance(name, str):
+        match = re.fullmatch(r"(?:cuda\s+-+arch=)?sm_(\d{2,3})[af]?", name)
+        if match and int(match[1]) in _ARCHITECTURES:
+            return int(match[1])
+        for sm, pattern in _TAGS.items():
+            if re.fullmatch(f"nvidia/({pattern})", name):
+                return sm
+    known = ", ".join(f"sm_{sm}" for sm in _ARCHITECTURES)
+    raise Error(f"unknown target {name!r}: use one of {known}, or a TVM tag such as 'nvidia/nvidia-h100'")

@@ -1,0 +1,1 @@
+"""The IR, TVMScript in and out, and the reference evaluator."""

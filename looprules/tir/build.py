@@ -1,0 +1,149 @@
+"""Constructors that keep expressions well typed."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from looprules.tir.dtypes import DType, promote
+from looprules.tir.nodes import (
+    COMPARISONS,
+    FALSE,
+    TRUE,
+    Binary,
+    BinaryOp,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Select,
+)
+
+INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+def const(value: int | float, dtype: DType) -> Const:
+    """`value` rounded, or for an integer type wrapped, to `dtype`."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return Const(float(np.float64(value).astype(dtype.numpy)), dtype)
+    if dtype is DType.BOOL:
+        return TRUE if value else FALSE
+    lowest = int(dtype.lowest)
+    return Const((int(value) - lowest) % (1 << dtype.bits) + lowest, dtype)
+
+
+def index(value: Expr | int) -> Expr:
+    """A Python integer as an int32 literal, or int64 if it does not fit. Expressions pass through."""
+    if isinstance(value, int):
+        return Const(int(value), DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64)
+    return value
+
+
+def as_int(expr: Expr | int) -> int | None:
+    """The value of an integer literal."""
+    if isinstance(expr, int):
+        return expr
+    return int(expr.value) if isinstance(expr, Const) and expr.dtype.is_integer else None
+
+
+def cast(dtype: DType, value: Expr) -> Expr:
+    if value.dtype is dtype:
+        return value
+    if isinstance(value, Const) and (dtype.is_float or not value.dtype.is_float):
+        return const(value.value, dtype)
+    return Cast(dtype, value)
+
+
+def binary(op: BinaryOp, a: Expr | int, b: Expr | int) -> Binary:
+    """`a op b` with both operands promoted to one type, and nothing folded."""
+    a, b = index(a), index(b)
+    dtype = promote(a.dtype, b.dtype)
+    return Binary(op, cast(dtype, a), cast(dtype, b))
+
+
+def fold(op: BinaryOp, a: Expr | int, b: Expr | int) -> Expr:
+    """Like `binary`, but index arithmetic on literals is done, and `+ 0` and `* 1` are left out."""
+    node = binary(op, a, b)
+    dtype = node.a.dtype
+    if not dtype.is_index or op not in INTEGER_OPS:
+        return node
+    x, y = as_int(node.a), as_int(node.b)
+    if x is not None and y is not None and not (y == 0 and op in ("//", "%")):
+        result = INTEGER_OPS[op](x, y)
+        if op in COMPARISONS:
+            return const(result, DType.BOOL)
+        return const(result, promote(dtype, index(result).dtype))
+    if (op, y) in (("+", 0), ("-", 0), ("*", 1), ("//", 1)):
+        return node.a
+    if (op, x) in (("+", 0), ("*", 1)):
+        return node.b
+    if (op == "*" and 0 in (x, y)) or (op, y) == ("%", 1):
+        return Const(0, dtype)
+    return node
+
+
+def eq(a: Expr | int, b: Expr | int) -> Expr:
+    return fold("==", a, b)
+
+
+def ceildiv(a: Expr | int, b: Expr | int) -> Expr:
+    return (index(a) + (index(b) - 1)) // b
+
+
+def product(factors: Iterable[Expr | int]) -> Expr:
+    return reduce(operator.mul, factors, index(1))
+
+
+def flat_index(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    """The row-major position of `indices` in an array of `shape`."""
+    position = index(0)
+    for value, extent in zip(indices, shape, strict=True):
+        position = position * extent + value
+    return position
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    dtype = promote(then.dtype, otherwise.dtype)
+    if isinstance(condition, Const):
+        return cast(dtype, then if condition.value else otherwise)
+    return Select(condition, cast(dtype, then), cast(dtype, otherwise))
+
+
+def negate(condition: Expr) -> Expr:
+    if isinstance(condition, Const):
+        return FALSE if condition.value else TRUE
+    if isinstance(condition, Call) and condition.op == "not":
+        return condition.args[0]
+    return Call("not", (condition,), DType.BOOL)
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The parts of `a and b and ...`; none for a true literal."""
+    if isinstance(condition, Binary) and condition.op == "and":
+        return conjuncts(condition.a) + conjuncts(condition.b)
+    return [] if condition == TRUE else [condition]
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
+    if FALSE in parts:
+        return FALSE
+    return reduce(lambda a, b: Binary("and", a, b), parts) if parts else TRUE

@@ -1,0 +1,93 @@
+"""Scalar types and how they combine."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from looprules.errors import Error
+
+
+class DType(StrEnum):
+    """A scalar type. It compares equal to its TVMScript name."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    @staticmethod
+    def named(name: object) -> DType:
+        if isinstance(name, str) and name in tuple(DType):
+            return DType(name)
+        raise Error(f"unsupported dtype {name!r}: use one of {', '.join(DType)}")
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @cached_property
+    def bits(self) -> int:
+        return 1 if self is DType.BOOL else 8 * self.bytes
+
+    @cached_property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @cached_property
+    def is_half(self) -> bool:
+        """Whether this is one of the two 16-bit floats."""
+        return self.is_float and self.bits == 16
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @cached_property
+    def is_unsigned(self) -> bool:
+        return self.value.startswith("uint")
+
+    @cached_property
+    def is_index(self) -> bool:
+        """Whether loop variables and sizes can have this type."""
+        return self in (DType.INT32, DType.INT64)
+
+    @cached_property
+    def lowest(self) -> int | float:
+        """The lowest finite value."""
+        if self.is_float:
+            return -self.highest
+        return int(np.iinfo(self.numpy).min) if self.is_integer else 0
+
+    @cached_property
+    def highest(self) -> int | float:
+        """The highest finite value."""
+        if self.is_float:
+            return float(ml_dtypes.finfo(self.numpy).max)
+        return int(np.iinfo(self.numpy).max) if self.is_integer else 1
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The type of an operation on an `a` and a `b`: floats beat integers, then width, then unsigned."""
+    if a is b:
+        return a
+    if a.is_half and b.is_half:
+        return DType.FLOAT32
+    return max(a, b, key=lambda dtype: (dtype.is_float, dtype.bits, dtype.is_unsigned))

@@ -1,0 +1,267 @@
+"""The IR. A function means its sequential execution: bindings, scopes and annotations never change values.
+
+Variables and buffers are equal only to themselves; every other node compares by its fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from looprules.tir.attrs import Attrs
+from looprules.tir.dtypes import DType
+from looprules.tir.operators import Operators
+
+# fmt: off
+BinaryOp: TypeAlias = Literal[
+    "+", "-", "*", "/", "//", "%", "truncdiv", "truncmod", "min", "max",
+    "<<", ">>", "&", "|", "^", "and", "or", "<", "<=", ">", ">=", "==", "!=",
+]
+ThreadAxis: TypeAlias = Literal[
+    "blockIdx.x", "blockIdx.y", "blockIdx.z", "clusterRank", "threadIdx.x", "threadIdx.y", "threadIdx.z",
+]
+# fmt: on
+LoopKind: TypeAlias = Literal["serial", "parallel", "unroll", "vectorized", "thread_binding"]
+IterKind: TypeAlias = Literal["spatial", "reduce", "opaque"]
+Scope: TypeAlias = Literal["global", "shared", "local"]
+
+COMPARISONS = frozenset({"<", "<=", ">", ">=", "==", "!="})
+DEFAULT_ALIGN = 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Buffer:
+    """A dense row-major array whose first element lies at a multiple of `align` bytes."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: DType
+    scope: Scope = "global"
+    align: int = DEFAULT_ALIGN
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Var(Operators):
+    """A size, scalar parameter, loop variable, block iterator or local. `name` is a hint for printing."""
+
+    name: str
+    dtype: DType = DType.INT32
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Const(Operators):
+    """A literal, already rounded to `dtype`. NaN equals NaN here, and 0.0 differs from -0.0."""
+
+    value: int | float
+    dtype: DType
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const) or self.dtype is not other.dtype:
+            return False
+        return repr(self.value) == repr(other.value) if self.dtype.is_float else self.value == other.value
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value) if self.dtype.is_float else self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Load(Operators):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Binary(Operators):
+    """Both operands have one type. `//` and `%` round down; `and` and `or` skip `b` when `a` decides."""
+
+    op: BinaryOp
+    a: Expr
+    b: Expr
+    dtype: DType = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", DType.BOOL if self.op in COMPARISONS else self.a.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Cast(Operators):
+    dtype: DType
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Select(Operators):
+    """Evaluates only the arm that `condition` chooses."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+
+    @property
+    def dtype(self) -> DType:
+        return self.then.dtype
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Operators):
+    """A function of `tir.functions`, or in a lowered kernel a device helper."""
+
+    op: str
+    args: tuple[Expr, ...]
+    dtype: DType
+
+
+Expr: TypeAlias = Var | Const | Load | Binary | Cast | Select | Call
+
+TRUE = Const(1, DType.BOOL)
+FALSE = Const(0, DType.BOOL)
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """`value` has the buffer's type."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Let:
+    """Names the present value of `value` for the statements after this one in the same body."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Alloc:
+    """Makes a fresh, uninitialised buffer for the statements after this one in the same body."""
+
+    buffer: Buffer
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Runs `body` for each `var` in `range(extent)`. `thread` is set when `kind` is "thread_binding"."""
+
+    var: Var
+    extent: Expr
+    body: Body
+    kind: LoopKind = "serial"
+    thread: ThreadAxis | None = None
+    annotations: Attrs = field(default_factory=Attrs)
+
+
+@dataclass(frozen=True, slots=True)
+class If:
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, slots=True)
+class While:
+    condition: Expr
+    body: Body
+
+
+@dataclass(frozen=True, slots=True)
+class Assert:
+    """Stops the program unless `condition` holds."""
+
+    condition: Expr
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """A device helper called for what it does, such as a barrier. Only lowered kernels hold these."""
+
+    call: Call
+
+
+@dataclass(frozen=True, slots=True)
+class BlockIter:
+    """An iterator that claims to range over `range(extent)` and takes `value` in each instance."""
+
+    var: Var
+    kind: IterKind
+    extent: Expr
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A named computation, run where `predicate` (over loop variables) holds.
+
+    `init` runs before `body` in each instance whose reduce iterators are all 0, and once for each
+    spatial point if the reduction is empty.
+    """
+
+    name: str
+    iters: tuple[BlockIter, ...]
+    body: Body
+    init: Body = ()
+    predicate: Expr = TRUE
+    annotations: Attrs = field(default_factory=Attrs)
+
+
+Stmt: TypeAlias = Store | Let | Alloc | Loop | If | While | Assert | Effect | Block
+Body: TypeAlias = tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class PrimFunc:
+    """A function over buffers and scalars. Once scheduled, each top-level statement is one launch.
+
+    `temps` live for the whole call. `assumptions` are about sizes and scalars, and each call checks them.
+    """
+
+    name: str
+    params: tuple[Buffer | Var, ...]
+    body: Body
+    temps: tuple[Buffer, ...] = ()
+    assumptions: tuple[Expr, ...] = ()
+    attrs: Attrs = field(default_factory=Attrs)
+
+    @property
+    def is_scheduled(self) -> bool:
+        return bool(self.attrs.get("tir.is_scheduled"))
+
+    def script(self) -> str:
+        """TVMScript that parses back to an equal function."""
+        from looprules.tir.printer import print_func
+
+        return print_func(self)
+
+    __repr__ = script
+
+
+class IRModule(Mapping[str, PrimFunc]):
+    """Functions by name."""
+
+    def __init__(self, functions: Mapping[str, PrimFunc]) -> None:
+        self._functions = dict(functions)
+
+    def __getitem__(self, name: str) -> PrimFunc:
+        return self._functions[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._functions)
+
+    def __len__(self) -> int:
+        return len(self._functions)
+
+    def script(self) -> str:
+        """TVMScript that parses back to an equal module."""
+        from looprules.tir.printer import print_module
+
+        return print_module(self)
+
+    __repr__ = script

@@ -1,0 +1,22 @@
+"""A function's parameters: which are outputs, and how a call's arguments give its sizes their values."""
+
+from __future__ import annotations
+
+from looprules.tir.nodes import Buffer, PrimFunc, Var
+from looprules.tir.visit import buffers_written, variables
+
+
+def buffer_params(func: PrimFunc) -> list[Buffer]:
+    return [param for param in func.params if isinstance(param, Buffer)]
+
+
+def outputs(func: PrimFunc) -> list[Buffer]:
+    """The parameters that `func` stores to."""
+    written = set(buffers_written(func.body))
+    return [param for param in buffer_params(func) if param in written]
+
+
+def sizes(func: PrimFunc) -> list[Var]:
+    """The symbols in the parameters' shapes, in order of first use. None is ever negative."""
+    shapes = (extent for param in buffer_params(func) for extent in param.shape)
+    return list(dict.fromkeys(var for extent in shapes for var in variables(extent)))

@@ -1,0 +1,239 @@
+"""Walking and rewriting the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import TypeAlias, assert_never
+
+from looprules.tir.build import cast
+from looprules.tir.nodes import (
+    Alloc,
+    Assert,
+    Binary,
+    Block,
+    BlockIter,
+    Body,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Effect,
+    Expr,
+    If,
+    Let,
+    Load,
+    Loop,
+    Select,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from looprules.tir.operators import Operators
+
+Node: TypeAlias = Expr | Stmt | Body
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Var() | Const():
+            return ()
+        case Binary():
+            return (expr.a, expr.b)
+        case Load():
+            return expr.indices
+        case Cast():
+            return (expr.value,)
+        case Select():
+            return (expr.condition, expr.then, expr.otherwise)
+        case Call():
+            return expr.args
+        case _:
+            assert_never(expr)
+
+
+def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """`expr` with `change` applied to its direct operands, which must keep their types (indices need not)."""
+    old = operands(expr)
+    new = tuple(map(change, old))
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return expr
+    match expr:
+        case Binary():
+            return Binary(expr.op, *new)
+        case Load():
+            return Load(expr.buffer, new)
+        case Cast():
+            return cast(expr.dtype, new[0])
+        case Select():
+            return Select(*new)
+        case Call():
+            return Call(expr.op, new, expr.dtype)
+    return expr
+
+
+def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """Applies `change` to every subexpression, operands first."""
+    return change(map_operands(expr, lambda operand: rewrite(operand, change)))
+
+
+def bodies(stmt: Stmt) -> tuple[Body, ...]:
+    match stmt:
+        case Loop() | While():
+            return (stmt.body,)
+        case If():
+            return (stmt.then, stmt.otherwise)
+        case Block():
+            return (stmt.init, stmt.body)
+    return ()
+
+
+def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    """`stmt` with `change` applied to the bodies directly inside it."""
+    match stmt:
+        case Loop() | While():
+            return replace(stmt, body=change(stmt.body))
+        case If():
+            return If(stmt.condition, change(stmt.then), change(stmt.otherwise))
+        case Block():
+            return replace(stmt, init=change(stmt.init), body=change(stmt.body))
+    return stmt
+
+
+def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
+    """The expressions that `stmt` itself holds, without those of its bodies."""
+    match stmt:
+        case Store():
+            return (*stmt.indices, stmt.value)
+        case Let():
+            return (stmt.value,)
+        case Alloc():
+            return stmt.buffer.shape
+        case Loop():
+            return (stmt.extent,)
+        case If() | While() | Assert():
+            return (stmt.condition,)
+        case Effect():
+            return stmt.call.args
+        case Block():
+            return (stmt.predicate, *(e for it in stmt.iters for e in (it.extent, it.value)))
+        case _:
+            assert_never(stmt)
+
+
+def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """`stmt` with `change` applied to its own expressions. A buffer's shape is left alone."""
+    match stmt:
+        case Store():
+            return Store(stmt.buffer, tuple(map(change, stmt.indices)), change(stmt.value))
+        case Let():
+            return Let(stmt.var, change(stmt.value))
+        case Alloc():
+            return stmt
+        case Loop():
+            return replace(stmt, extent=change(stmt.extent))
+        case If() | While() | Assert():
+            return replace(stmt, condition=change(stmt.condition))
+        case Effect():
+            return Effect(replace(stmt.call, args=tuple(map(change, stmt.call.args))))
+        case Block():
+            iters = tuple(BlockIter(i.var, i.kind, change(i.extent), change(i.value)) for i in stmt.iters)
+            return replace(stmt, iters=iters, predicate=change(stmt.predicate))
+        case _:
+            assert_never(stmt)
+
+
+def map_exprs(body: Body, change: Callable[[Expr], Expr]) -> Body:
+    """Applies `change` to each whole expression of each statement, at any depth."""
+    return rewrite_stmts(body, lambda stmt: (map_own_exprs(stmt, change),))
+
+
+def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
+    """Replaces every statement by what `change` gives for it, inner statements first."""
+    return tuple(
+        new for stmt in body for new in change(map_bodies(stmt, lambda inner: rewrite_stmts(inner, change)))
+    )
+
+
+def statements(node: Stmt | Body) -> Iterator[Stmt]:
+    """Every statement, each before those inside it."""
+    stack = list(reversed(node)) if isinstance(node, tuple) else [node]
+    while stack:
+        stmt = stack.pop()
+        yield stmt
+        for body in reversed(bodies(stmt)):
+            stack.extend(reversed(body))
+
+
+def subexprs(node: Node) -> Iterator[Expr]:
+    """Every expression, each before its operands."""
+    stack: list[Expr]
+    if isinstance(node, Operators):
+        stack = [node]
+    else:
+        stack = [expr for stmt in statements(node) for expr in own_exprs(stmt)][::-1]
+    while stack:
+        expr = stack.pop()
+        yield expr
+        stack.extend(reversed(operands(expr)))
+
+
+def variables(node: Node) -> list[Var]:
+    """The variables that `node` uses, in order of first use."""
+    return list(dict.fromkeys(expr for expr in subexprs(node) if isinstance(expr, Var)))
+
+
+def loads(node: Node) -> list[Load]:
+    return [expr for expr in subexprs(node) if isinstance(expr, Load)]
+
+
+def stores(node: Stmt | Body) -> list[Store]:
+    return [stmt for stmt in statements(node) if isinstance(stmt, Store)]
+
+
+def blocks(node: Stmt | Body) -> list[Block]:
+    return [stmt for stmt in statements(node) if isinstance(stmt, Block)]
+
+
+def buffers_read(node: Node) -> list[Buffer]:
+    return list(dict.fromkeys(load.buffer for load in loads(node)))
+
+
+def buffers_written(node: Stmt | Body) -> list[Buffer]:
+    return list(dict.fromkeys(store.buffer for store in stores(node)))
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
+    if isinstance(expr, Var):
+        return cast(expr.dtype, values[expr]) if expr in values else expr
+    return map_operands(expr, lambda operand: substitute(operand, values))
+
+
+def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
+    return map_exprs(body, lambda expr: substitute(expr, values))
+
+
+def map_accesses(body: Body, change: Callable[[Load], Load]) -> Body:
+    """Redirects every access. A store's target is handed to `change` as if it were a load."""
+
+    def in_expr(expr: Expr) -> Expr:
+        return rewrite(expr, lambda e: change(e) if isinstance(e, Load) else e)
+
+    def in_stmt(stmt: Stmt) -> Body:
+        stmt = map_own_exprs(stmt, in_expr)
+        if isinstance(stmt, Store):
+            target = change(Load(stmt.buffer, stmt.indices))
+            return (Store(target.buffer, target.indices, stmt.value),)
+        return (stmt,)
+
+    return rewrite_stmts(body, in_stmt)
+
+
+def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
+    def in_alloc(stmt: Stmt) -> Body:
+        return (Alloc(buffers.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Alloc) else stmt,)
+
+    body = map_accesses(body, lambda load: Load(buffers.get(load.buffer, load.buffer), load.indices))
+    return rewrite_stmts(body, in_alloc)
