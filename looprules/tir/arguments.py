@@ -1,0 +1,296 @@
+"""Matching a call's arguments to a function's parameters. The evaluator and built kernels share it."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias, assert_never
+
+import numpy as np
+
+from looprules.errors import ArgumentError
+from looprules.tir.build import INTEGER_OPS, conjuncts, const
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import (
+    TRUE,
+    Binary,
+    Block,
+    Body,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Loop,
+    PrimFunc,
+    Select,
+    Store,
+    Var,
+)
+from looprules.tir.signature import outputs, sizes
+from looprules.tir.visit import bodies, operands, own_exprs, variables
+
+Number: TypeAlias = int | float
+Values: TypeAlias = Mapping[Var, Number]
+
+
+@dataclass(frozen=True, slots=True)
+class ArrayType:
+    """What matching needs to know of an array. `dtype` is a name such as "float32", supported or not."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """The value of every size and scalar parameter, and the trailing outputs that the call left out."""
+
+    values: dict[Var, Number]
+    missing: tuple[Buffer, ...]
+
+
+class Parameters:
+    """A function's parameters, ready to be matched against many calls."""
+
+    def __init__(self, func: PrimFunc) -> None:
+        self.func = func
+        self._sizes = sizes(func)
+
+    @cached_property
+    def written(self) -> frozenset[int]:
+        """The positions of the parameters that the function stores to."""
+        stored = outputs(self.func)
+        return frozenset(i for i, param in enumerate(self.func.params) if param in stored)
+
+    @cached_property
+    def required(self) -> int:
+        """How many arguments a call must give. The rest are outputs whose old contents do not matter."""
+        first_is_read: dict[Buffer, bool] = {}
+        for buffer, is_read in _accesses(self.func.body, certain=True, inner=frozenset()):
+            first_is_read.setdefault(buffer, is_read)
+        updated = {buffer for buffer, is_read in first_is_read.items() if is_read}
+        needed = (i for i, p in enumerate(self.func.params) if i not in self.written or p in updated)
+        return max(needed, default=-1) + 1
+
+    def match(self, given: Sequence[object]) -> Match:
+        """Checks a call. `given` has an `ArrayType` in place of each array, and anything else as it came."""
+        self.check_count(len(given))
+        values: dict[Var, Number] = {}
+        origins: dict[Var, str] = {}
+        arrays: dict[Buffer, ArrayType] = {}
+        for param, argument in zip(self.func.params, given, strict=False):
+            if isinstance(param, Buffer):
+                arrays[param] = self._array(param, argument)
+            else:
+                values[param] = self._scalar(param, argument)
+        self._solve_sizes(arrays, values, origins)
+        for buffer, array in arrays.items():
+            if (shape := shape_of(buffer, values)) != array.shape:
+                used = [var for extent in buffer.shape for var in variables(extent)]
+                expected = f"{_spell(buffer.shape)} = {shape}" if used else f"{shape}"
+                why = f" ({_listing(used, values, origins)})" if used else ""
+                raise self.error(buffer, f"must have shape {expected}, got {array.shape}{why}")
+        missing = tuple(p for p in self.func.params[len(given) :] if isinstance(p, Buffer))
+        for buffer in missing:
+            if min(shape := shape_of(buffer, values), default=0) < 0:
+                raise self.error(buffer, f"would have the negative shape {_spell(buffer.shape)} = {shape}")
+        check_assumptions(self.func, values)
+        return Match(values, missing)
+
+    def check_count(self, count: int) -> None:
+        params = self.func.params
+        if count == len(params) or self.required <= count < len(params):
+            return
+        expected = f"{len(params)}" if self.required == len(params) else f"{self.required} to {len(params)}"
+        names = ", ".join(param.name for param in params)
+        absent = ", ".join(f"`{param.name}`" for param in params[count : self.required])
+        hint = f": {absent} must be given" if absent else ""
+        raise ArgumentError(f"{self.func.name}({names}) takes {expected} arguments, got {count}{hint}")
+
+    def error(self, param: Buffer | Var, problem: str) -> ArgumentError:
+        position = self.func.params.index(param)
+        return ArgumentError(f"{self.func.name}: `{param.name}` (argument {position + 1}) {problem}")
+
+    def _array(self, param: Buffer, argument: object) -> ArrayType:
+        if not isinstance(argument, ArrayType):
+            expected = f"a {param.dtype} array of shape {_spell(param.shape)}"
+            raise self.error(param, f"must be {expected}, got {type(argument).__name__}")
+        if argument.dtype != param.dtype:
+            raise self.error(param, f"must have dtype {param.dtype}, got {argument.dtype}")
+        if len(argument.shape) != len(param.shape):
+            expected = f"rank {len(param.shape)}, shape {_spell(param.shape)}"
+            raise self.error(param, f"must have {expected}, got rank {len(argument.shape)}, {argument.shape}")
+        return argument
+
+    def _scalar(self, param: Var, argument: Any) -> Number:
+        dtype = param.dtype
+        number = argument.item() if isinstance(argument, np.generic) else argument
+        if not isinstance(number, numbers.Real if dtype.is_float else numbers.Integral):
+            came = "an array" if isinstance(argument, ArrayType) else type(argument).__name__
+            kind = "a number" if dtype.is_float else "an integer"
+            raise self.error(param, f"must be {kind} ({dtype}), got {came}")
+        value: Any = number
+        if dtype.is_float:
+            too_large = isinstance(value, int) and abs(value) > DType.FLOAT64.highest
+            return const((math.inf if value > 0 else -math.inf) if too_large else float(value), dtype).value
+        lowest = 0 if param in self._sizes else dtype.lowest
+        if not lowest <= value <= dtype.highest:
+            raise self.error(param, f"must be from {lowest} to {dtype.highest} ({dtype}), got {value}")
+        return int(value)
+
+    def _solve_sizes(
+        self, arrays: Mapping[Buffer, ArrayType], values: dict[Var, Number], origins: dict[Var, str]
+    ) -> None:
+        """Gives each size the value of a dimension that is that size, or failing that is linear in it."""
+        dimensions = [
+            (buffer, axis, extent, array.shape[axis])
+            for buffer, array in arrays.items()
+            for axis, extent in enumerate(buffer.shape)
+            if not isinstance(extent, Const)
+        ]
+        dimensions.sort(key=lambda dimension: not isinstance(dimension[2], Var))
+        for _ in self._sizes:
+            for buffer, axis, extent, length in dimensions:
+                unknown = [var for var in variables(extent) if var not in values]
+                if len(unknown) != 1 or _degree(extent, var := unknown[0]) != 1:
+                    continue
+                start = host_int(extent, {**values, var: 0})
+                if (slope := host_int(extent, {**values, var: 1}) - start) == 0:
+                    continue
+                value, remainder = divmod(length - start, slope)
+                if remainder or not 0 <= value <= var.dtype.highest:
+                    wanted = f"{extent} for some {var.dtype} {var.name} >= 0"
+                    raise self.error(buffer, f"must have a dimension {axis} of {wanted}, got {length}")
+                values[var], origins[var] = value, buffer.name
+            if all(var in values for var in self._sizes):
+                return
+        for var in self._sizes:
+            if var not in values:
+                raise ArgumentError(
+                    f"{self.func.name}: the arguments do not determine the size `{var.name}`: pass every "
+                    f"output, or make `{var.name}` a dimension of an array or a scalar parameter"
+                )
+
+
+def check_assumptions(func: PrimFunc, values: Values) -> None:
+    for condition in (part for assumption in func.assumptions for part in conjuncts(assumption)):
+        if not host_value(condition, values):
+            found = _listing(variables(condition), values, {})
+            way_out = ": build the unscheduled function to take any size" if func.is_scheduled else ""
+            raise ArgumentError(f"{func.name} assumes {condition}, but this call has {found}{way_out}")
+
+
+def shape_of(buffer: Buffer, values: Values) -> tuple[int, ...]:
+    return tuple(host_int(extent, values) for extent in buffer.shape)
+
+
+def host_int(size: Expr | int, values: Values) -> int:
+    return size if isinstance(size, int) else int(host_value(size, values))
+
+
+def _truncdiv(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **INTEGER_OPS,
+    "/": operator.truediv,
+    "truncdiv": _truncdiv,
+    "truncmod": lambda a, b: a - b * _truncdiv(a, b),
+    "<<": operator.lshift,
+    ">>": operator.rshift,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "not": operator.not_,
+    "abs": abs,
+    "bitwise_not": operator.invert,
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "sqrt": math.sqrt,
+    "log2": math.log2,
+}
+
+
+def host_value(expr: Expr, values: Values) -> Number:
+    """The value of an expression of sizes and scalar parameters. Index arithmetic never overflows."""
+    match expr:
+        case Const():
+            return expr.value
+        case Var() if expr in values:
+            return values[expr]
+        case Select():
+            return host_value(expr.then if host_value(expr.condition, values) else expr.otherwise, values)
+        case Binary(op="and"):
+            return host_value(expr.a, values) and host_value(expr.b, values)
+        case Binary(op="or"):
+            return host_value(expr.a, values) or host_value(expr.b, values)
+        case Call(op="clz"):
+            return expr.dtype.bits - (host_int(expr.args[0], values) % (1 << expr.dtype.bits)).bit_length()
+        case Cast():
+            operation: Callable[..., Any] = operator.pos
+        case Binary() | Call() if expr.op in _OPERATIONS:
+            operation = _OPERATIONS[expr.op]
+        case Var() | Load() | Binary() | Call():
+            raise ArgumentError(f"{expr} cannot be computed from sizes and scalar parameters before a call")
+        case _:
+            assert_never(expr)
+    try:
+        result = operation(*[host_value(operand, values) for operand in operands(expr)])
+        return int(result) if expr.dtype.is_index else const(result, expr.dtype).value
+    except (ArithmeticError, ValueError) as error:
+        raise ArgumentError(f"{expr} has no value for {_listing(variables(expr), values, {})}") from error
+
+
+def _degree(expr: Expr, var: Var) -> float:
+    """The degree of `expr` as a polynomial in `var`; infinite if it is none."""
+    degrees = [_degree(operand, var) for operand in operands(expr)]
+    if isinstance(expr, Binary) and expr.op in ("+", "-", "*"):
+        return sum(degrees) if expr.op == "*" else max(degrees)
+    if isinstance(expr, Cast) and expr.dtype.is_index:
+        return degrees[0]
+    return math.inf if any(degrees) else int(expr is var)
+
+
+def _accesses(body: Body, certain: bool, inner: frozenset[Var]) -> Iterator[tuple[Buffer, bool]]:
+    """In program order, each store (False) and each load (True) that no condition or `inner` loop may skip."""
+    for stmt in body:
+        if certain:
+            yield from ((buffer, True) for expr in own_exprs(stmt) for buffer in _certain_loads(expr))
+        if isinstance(stmt, Store):
+            yield stmt.buffer, False
+        elif isinstance(stmt, Loop):
+            runs = inner.isdisjoint(variables(stmt.extent))
+            yield from _accesses(stmt.body, certain and runs, inner | {stmt.var})
+        elif isinstance(stmt, Block):
+            iterators = {iterator.var for iterator in stmt.iters}
+            yield from _accesses(stmt.init + stmt.body, certain and stmt.predicate == TRUE, inner | iterators)
+        else:
+            for branch in bodies(stmt):
+                yield from _accesses(branch, False, inner)
+
+
+def _certain_loads(expr: Expr) -> Iterator[Buffer]:
+    if isinstance(expr, Load):
+        yield expr.buffer
+    is_lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
+    for operand in operands(expr)[: 1 if is_lazy else None]:
+        yield from _certain_loads(operand)
+
+
+def _spell(shape: Sequence[Expr]) -> str:
+    extents = [str(extent.value if isinstance(extent, Const) else extent) for extent in shape]
+    return f"({', '.join(extents)}{',' if len(extents) == 1 else ''})"
+
+
+def _listing(names: Sequence[Var], values: Values, origins: Mapping[Var, str]) -> str:
+    return ", ".join(
+        f"{var.name} = {values[var]}" + (f" from `{origins[var]}`" if var in origins else "")
+        for var in dict.fromkeys(names)
+    )
