@@ -1,0 +1,252 @@
+"""What a statement reads and writes, in terms of the loops around each access."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, wraps
+from typing import TypeVar
+
+from looprules.analysis.facts import Facts, is_index
+from looprules.tir.build import all_of, conjuncts, eq, negate
+from looprules.tir.nodes import (
+    Alloc,
+    Binary,
+    Block,
+    Body,
+    Buffer,
+    Expr,
+    If,
+    Let,
+    Load,
+    Loop,
+    PrimFunc,
+    Select,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from looprules.tir.visit import (
+    buffers_read,
+    buffers_written,
+    loads,
+    operands,
+    own_exprs,
+    substitute,
+    variables,
+)
+
+Node = TypeVar("Node")
+Result = TypeVar("Result")
+
+# Enough for every nest of a very large function, and small enough that old versions are soon let go.
+MEMO_SIZE = 4096
+
+
+def by_identity(compute: Callable[[Node], Result]) -> Callable[[Node], Result]:
+    """Memoises a function of one node without hashing it, which would walk the whole tree.
+
+    A primitive leaves the nests that it does not touch as the same objects, so they cost it nothing.
+    """
+    memo: dict[int, tuple[Node, Result]] = {}
+
+    @wraps(compute)
+    def memoised(node: Node) -> Result:
+        entry = memo.get(id(node))
+        if entry is None:
+            if len(memo) >= MEMO_SIZE:
+                memo.clear()
+            # Holding the node keeps its id from being reused.
+            entry = memo[id(node)] = (node, compute(node))
+        return entry[1]
+
+    return memoised
+
+
+@lru_cache(maxsize=64)
+def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, ...]) -> Facts:
+    return Facts.of(PrimFunc("", params, (), assumptions=assumptions))
+
+
+def function_facts(func: PrimFunc) -> Facts:
+    """`Facts.of(func)`, shared by all versions of a function so that what it has worked out is kept."""
+    return _signature_facts(func.params, func.assumptions)
+
+
+def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:
+    """What is known in `bodies(stmt)[which]`, given `facts` outside `stmt`."""
+    if isinstance(stmt, If):
+        condition = negate(stmt.condition) if which else stmt.condition
+        return facts.assuming(all_of(part for part in conjuncts(condition) if not loads(part)))
+    return facts.inside(stmt) if isinstance(stmt, Loop | Block) else facts
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """The buffers that a statement may read and write."""
+
+    reads: frozenset[Buffer]
+    writes: frozenset[Buffer]
+
+    def touches(self, buffer: Buffer) -> bool:
+        return buffer in self.reads or buffer in self.writes
+
+    def clashes(self, other: Footprint) -> list[Buffer]:
+        """The buffers that one writes and the other touches."""
+        shared = (self.writes & (other.reads | other.writes)) | (self.reads & other.writes)
+        return sorted(shared, key=lambda buffer: buffer.name)
+
+
+@by_identity
+def footprint(stmt: Stmt) -> Footprint:
+    return Footprint(frozenset(buffers_read(stmt)), frozenset(buffers_written(stmt)))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Context:
+    """Where an access stands within the statement that was searched.
+
+    It happens in the iterations of `loops` where all `guards` hold; if `exact`, in each of them once.
+    `values` gives the block iterators and index-valued locals in terms of loop variables, and `opaque`
+    holds the locals whose values come from data.
+    """
+
+    loops: tuple[Loop, ...] = ()
+    guards: tuple[Expr, ...] = ()
+    blocks: tuple[Block, ...] = ()
+    values: Mapping[Var, Expr] = field(default_factory=dict)
+    opaque: frozenset[Var] = frozenset()
+    private: frozenset[Buffer] = frozenset()
+    exact: bool = True
+    in_init: bool = False
+
+    def resolve(self, expr: Expr) -> Expr:
+        return substitute(expr, self.values) if self.values else expr
+
+    def is_static(self, expr: Expr) -> bool:
+        """Whether a resolved expression is the same whatever the buffers hold."""
+        return not loads(expr) and (not self.opaque or self.opaque.isdisjoint(variables(expr)))
+
+    def under(self, condition: Expr) -> Context:
+        parts = conjuncts(self.resolve(condition))
+        static = [part for part in parts if self.is_static(part)]
+        return replace(self, guards=(*self.guards, *static), exact=self.exact and len(static) == len(parts))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Access:
+    """A load or a store. `indices` are over loop variables, and `written` is how the text has them."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    is_write: bool
+    context: Context
+    written: tuple[Expr, ...]
+
+    @property
+    def block(self) -> Block | None:
+        """The innermost block around the access."""
+        return self.context.blocks[-1] if self.context.blocks else None
+
+    @property
+    def ranges(self) -> dict[Var, Expr]:
+        """The extent of each loop around the access, outermost first."""
+        return {loop.var: self.context.resolve(loop.extent) for loop in self.context.loops}
+
+    @property
+    def guard(self) -> Expr:
+        return all_of(self.context.guards)
+
+    def in_loops(self, outside: Facts) -> Facts:
+        """What is known in the loops around the access, given the facts outside the statement."""
+        for var, extent in self.ranges.items():
+            outside = outside.with_loop(var, extent)
+        return outside
+
+    def facts(self, outside: Facts) -> Facts:
+        """What is known whenever the access happens."""
+        facts = self.in_loops(outside)
+        return facts.assuming(self.guard) if self.context.guards else facts
+
+
+@by_identity
+def accesses(stmt: Stmt) -> tuple[Access, ...]:
+    """The accesses of `stmt` in the order of the text, but for those to buffers allocated inside it."""
+    return body_accesses((stmt,))
+
+
+def body_accesses(body: Body) -> tuple[Access, ...]:
+    found: list[Access] = []
+    _in_body(body, Context(), found)
+    return tuple(found)
+
+
+def _in_body(body: Body, context: Context, found: list[Access]) -> None:
+    for stmt in body:
+        if isinstance(stmt, Block):
+            _in_block(stmt, context, found)
+            continue
+        if isinstance(stmt, While):
+            repeated = replace(context, exact=False)
+            _in_expr(stmt.condition, repeated, found)
+            _in_body(stmt.body, repeated, found)
+            continue
+        for expr in own_exprs(stmt):
+            _in_expr(expr, context, found)
+        match stmt:
+            case Store():
+                _record(stmt.buffer, stmt.indices, True, context, found)
+            case Let():
+                context = _define(context, stmt.var, stmt.value)
+            case Alloc():
+                context = replace(context, private=context.private | {stmt.buffer})
+            case Loop():
+                exact = context.exact and context.is_static(context.resolve(stmt.extent))
+                _in_body(stmt.body, replace(context, loops=(*context.loops, stmt), exact=exact), found)
+            case If():
+                _in_body(stmt.then, context.under(stmt.condition), found)
+                _in_body(stmt.otherwise, context.under(negate(stmt.condition)), found)
+
+
+def _define(context: Context, var: Var, value: Expr) -> Context:
+    value = context.resolve(value)
+    if context.is_static(value) and is_index(value):
+        return replace(context, values={**context.values, var: value})
+    return replace(context, opaque=context.opaque | {var})
+
+
+def _in_block(block: Block, context: Context, found: list[Access]) -> None:
+    _in_expr(block.predicate, context, found)
+    context = replace(context.under(block.predicate), blocks=(*context.blocks, block))
+    for it in block.iters:
+        _in_expr(it.value, context, found)
+        context = _define(context, it.var, it.value)
+    if block.init:
+        first = all_of(eq(it.var, 0) for it in block.iters if it.kind == "reduce")
+        _in_body(block.init, replace(context.under(first), in_init=True), found)
+    _in_body(block.body, context, found)
+
+
+def _in_expr(expr: Expr, context: Context, found: list[Access]) -> None:
+    if isinstance(expr, Select):
+        _in_expr(expr.condition, context, found)
+        for arm, condition in ((expr.then, expr.condition), (expr.otherwise, negate(expr.condition))):
+            if loads(arm):
+                _in_expr(arm, context.under(condition), found)
+    elif isinstance(expr, Binary) and expr.op in ("and", "or"):
+        _in_expr(expr.a, context, found)
+        if loads(expr.b):
+            _in_expr(expr.b, context.under(expr.a if expr.op == "and" else negate(expr.a)), found)
+    else:
+        for operand in operands(expr):
+            _in_expr(operand, context, found)
+        if isinstance(expr, Load):
+            _record(expr.buffer, expr.indices, False, context, found)
+
+
+def _record(
+    buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, context: Context, found: list[Access]
+) -> None:
+    if buffer not in context.private:
+        found.append(Access(buffer, tuple(map(context.resolve, indices)), is_write, context, indices))

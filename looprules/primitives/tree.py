@@ -1,0 +1,193 @@
+"""Finding a statement in a function, replacing it, and refusing to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Generic, TypeAlias, TypeVar
+
+from looprules.analysis.accesses import by_identity, facts_in_body, function_facts
+from looprules.analysis.facts import Facts
+from looprules.errors import ScheduleError
+from looprules.tir.nodes import Block, Body, Buffer, Loop, PrimFunc, Stmt, Var
+from looprules.tir.printer import print_stmt
+from looprules.tir.visit import blocks, bodies, map_bodies
+
+S_co = TypeVar("S_co", bound=Stmt, covariant=True)
+
+# For each level from the top: which of the parent's bodies to enter, and the position in it.
+Route: TypeAlias = tuple[tuple[int, int], ...]
+
+# An error shows this many lines of the nest before and after the line at fault.
+CONTEXT_LINES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Site(Generic[S_co]):
+    """A statement of `func` and the statements around it, outermost first."""
+
+    func: PrimFunc
+    stmt: S_co
+    parents: tuple[Stmt, ...]
+    route: Route
+
+    @property
+    def position(self) -> int:
+        return self.route[-1][1]
+
+    @property
+    def siblings(self) -> Body:
+        """The body that holds the statement."""
+        return bodies(self.parents[-1])[self.route[-1][0]] if self.parents else self.func.body
+
+    @property
+    def loops(self) -> list[Loop]:
+        """The enclosing loops inside the nearest enclosing block, outermost first."""
+        start = max((n + 1 for n, parent in enumerate(self.parents) if isinstance(parent, Block)), default=0)
+        return [parent for parent in self.parents[start:] if isinstance(parent, Loop)]
+
+    @property
+    def facts(self) -> Facts:
+        """What is known just outside the statement."""
+        facts = function_facts(self.func)
+        for parent, (which, _) in zip(self.parents, self.route[1:], strict=True):
+            facts = facts_in_body(facts, parent, which)
+        return facts
+
+    @property
+    def nest(self) -> Site[Stmt]:
+        """The outermost enclosing loop that holds nothing else, or the statement itself."""
+        depth = len(self.parents)
+        while depth and isinstance(parent := self.parents[depth - 1], Loop) and len(parent.body) == 1:
+            depth -= 1
+        return self.ancestor(depth)
+
+    def ancestor(self, depth: int) -> Site[Stmt]:
+        """The site `depth` levels below the top on the way to this one."""
+        stmt: Stmt = self.parents[depth] if depth < len(self.parents) else self.stmt
+        return Site(self.func, stmt, self.parents[:depth], self.route[: depth + 1])
+
+    def holds(self, other: Site[Stmt]) -> bool:
+        """Whether `other` is this statement or lies inside it."""
+        return other.route[: len(self.route)] == self.route
+
+    def replace(self, *stmts: Stmt) -> PrimFunc:
+        """The function with `stmts` in place of this statement. With none, emptied loops go too."""
+        return self.with_siblings(self.siblings[: self.position] + stmts + self.siblings[self.position + 1 :])
+
+    def with_siblings(self, body: Body) -> PrimFunc:
+        """The function with `body` in place of the body that holds this statement."""
+        if not self.parents:
+            return replace(self.func, body=body)
+        parent = self.ancestor(len(self.parents) - 1)
+        if not body and isinstance(parent.stmt, Loop):
+            return parent.replace()
+        new = list(bodies(parent.stmt))
+        new[self.route[-1][0]] = body
+        return parent.replace(map_bodies(parent.stmt, lambda _: new.pop(0)))
+
+    def describe(self) -> str:
+        """How a message names the statement: "loop `k` of block `sum`"."""
+        stmt: Stmt = self.stmt
+        if isinstance(stmt, Block):
+            return f"block `{stmt.name}`"
+        if not isinstance(stmt, Loop):
+            return "this statement"
+        inside = blocks(stmt)
+        return f"loop `{stmt.var.name}`" + (f" of block `{inside[0].name}`" if len(inside) == 1 else "")
+
+
+@by_identity
+def _routes(top: Stmt) -> dict[str | Var, Route]:
+    """The way down from `top` to each of its blocks, by name, and each of its loops, by variable."""
+
+    def walk(stmt: Stmt, route: Route) -> Iterator[tuple[str | Var, Route]]:
+        if isinstance(stmt, Block | Loop):
+            yield (stmt.name if isinstance(stmt, Block) else stmt.var), route
+        for which, body in enumerate(bodies(stmt)):
+            for position, inner in enumerate(body):
+                yield from walk(inner, (*route, (which, position)))
+
+    return dict(walk(top, ()))
+
+
+def site_at(func: PrimFunc, route: Route) -> Site[Stmt]:
+    chain = [func.body[route[0][1]]]
+    for which, position in route[1:]:
+        chain.append(bodies(chain[-1])[which][position])
+    return Site(func, chain[-1], tuple(chain[:-1]), route)
+
+
+def _find(func: PrimFunc, key: str | Var) -> Site[Stmt] | None:
+    for position, top in enumerate(func.body):
+        route = _routes(top).get(key)
+        if route is not None:
+            return site_at(func, ((0, position), *route))
+    return None
+
+
+def find_block(func: PrimFunc, name: str) -> Site[Block]:
+    site = _find(func, name)
+    if site is None or not isinstance(site.stmt, Block):
+        known = ", ".join(f"`{name}`" for name in block_names(func)) or "none"
+        raise ScheduleError(f"`{func.name}` has no block `{name}`; its blocks are: {known}")
+    return Site(func, site.stmt, site.parents, site.route)
+
+
+def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
+    site = _find(func, var)
+    if site is None or not isinstance(site.stmt, Loop):
+        raise ScheduleError(
+            f"`{func.name}` has no loop `{var.name}`: an earlier primitive may have replaced it. "
+            "Use the loops that it returned, or ask get_loops again."
+        )
+    return Site(func, site.stmt, site.parents, site.route)
+
+
+def block_names(func: PrimFunc) -> list[str]:
+    """The names of all blocks, in the order of the text."""
+    return [key for top in func.body for key in _routes(top) if isinstance(key, str)]
+
+
+def unique_name(name: str, taken: Collection[str]) -> str:
+    """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def new_block_name(func: PrimFunc, name: str) -> str:
+    return unique_name(name, set(block_names(func)))
+
+
+def new_buffer_name(func: PrimFunc, name: str) -> str:
+    return unique_name(name, {known.name for known in (*func.params, *func.temps)})
+
+
+def with_temp(func: PrimFunc, buffer: Buffer) -> PrimFunc:
+    return replace(func, temps=(*func.temps, buffer))
+
+
+def refusal(action: str, site: Site[Stmt], why: str) -> ScheduleError:
+    """The error "cannot <action> <statement>", with its nest, the statement underlined, and `why`.
+
+    `why` gives the evidence and, where there is one, the way out.
+    """
+    return ScheduleError(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
+
+
+def _excerpt(site: Site[Stmt]) -> str:
+    lines = print_stmt(site.ancestor(0).stmt).rstrip().splitlines()
+    # The printer joins loops into grids and renames variables, so find the line by printing a marked copy.
+    mark = "at_fault__"
+    stmt, at = site.stmt, 0
+    if isinstance(stmt, Block | Loop):
+        marked = replace(stmt, name=mark) if isinstance(stmt, Block) else replace(stmt, var=Var(mark))
+        text = print_stmt(site.replace(marked).body[site.route[0][1]]).splitlines()
+        at = min(next((n for n, line in enumerate(text) if mark in line), 0), len(lines) - 1)
+    width = len(lines[at].lstrip())
+    underline = " " * (len(lines[at]) - width) + "^" * width
+    before, after = lines[max(at - CONTEXT_LINES, 0) : at + 1], lines[at + 1 : at + 1 + CONTEXT_LINES]
+    return "\n".join(f"    {line}" for line in (*before, underline, *after))
