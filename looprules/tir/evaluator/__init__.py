@@ -1,0 +1,9 @@
+"""The meaning of a function, computed with NumPy. Every other part of the compiler is tested against it.
+
+`reductions` and `widen` first spell out what the IR leaves implicit. `machine` then runs many iterations of
+a loop at once, as the `lanes` of an array, while `memory` checks that nothing can tell the difference.
+"""
+
+from looprules.tir.evaluator.call import evaluate
+
+__all__ = ["evaluate"]

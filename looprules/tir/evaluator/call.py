@@ -1,0 +1,81 @@
+"""From a call's arguments to the machine's memory, and back."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from looprules.errors import ArgumentError, EvaluationError
+from looprules.tir.arguments import ArrayType, Match, Parameters, check_assumptions, shape_of
+from looprules.tir.evaluator.lanes import Lanes
+from looprules.tir.evaluator.machine import Machine
+from looprules.tir.evaluator.memory import Memory, poisoned
+from looprules.tir.evaluator.operations import Array
+from looprules.tir.evaluator.reductions import spell_out_reductions
+from looprules.tir.evaluator.widen import Widener
+from looprules.tir.nodes import Buffer, PrimFunc
+
+
+def evaluate(func: PrimFunc, *args: Any) -> Any:
+    """Runs `func` on NumPy arrays and scalars, in parameter order, storing to the outputs in place.
+
+    Trailing outputs that are left out are made and returned: one array, or a tuple of several.
+    """
+    if not isinstance(func, PrimFunc):
+        raise ArgumentError(f"evaluate takes one PrimFunc, got {type(func).__name__}")
+    parameters = Parameters(replace(func, assumptions=()))
+    match = _match(parameters, func, args)
+    arrays = {p: arg for p, arg in zip(func.params, args, strict=False) if isinstance(p, Buffer)}
+    for buffer in (*match.missing, *func.temps):
+        arrays[buffer] = poisoned(buffer, shape_of(buffer, match.values))
+    outputs = [param for i, param in enumerate(func.params) if i in parameters.written]
+    with np.errstate(all="ignore"):
+        _run(parameters, match, arrays, [output for output in outputs if isinstance(output, Buffer)])
+    made = tuple(arrays[buffer] for buffer in match.missing)
+    return made[0] if len(made) == 1 else made or None
+
+
+def _match(parameters: Parameters, func: PrimFunc, args: tuple[Any, ...]) -> Match:
+    match = parameters.match([ArrayType(a.shape, str(a.dtype)) if _is_array(a) else a for a in args])
+    for position, argument in enumerate(args):
+        if position in parameters.written and not argument.flags.writeable:
+            raise parameters.error(func.params[position], "is an output, but the array is read-only")
+    try:
+        check_assumptions(func, match.values)
+    except ArgumentError as error:
+        raise EvaluationError(str(error)) from None
+    return match
+
+
+def _is_array(argument: object) -> bool:
+    return isinstance(argument, np.ndarray)
+
+
+def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outputs: list[Buffer]) -> None:
+    body, storage = spell_out_reductions(parameters.func.body)
+    memories = {}
+    for buffer, array in arrays.items():
+        stored = storage.get(buffer, buffer)
+        data = np.ascontiguousarray(array, stored.dtype.numpy).reshape(-1)
+        memories[stored] = Memory(buffer.name, data, array.shape)
+    copied = [b for b in arrays if not np.may_share_memory(memories[storage.get(b, b)].data, arrays[b])]
+
+    overlaps = [
+        (a, b) for a in outputs for b in arrays if a is not b and np.shares_memory(arrays[a], arrays[b])
+    ]
+    for a, b in overlaps:
+        if a in copied or b in copied:
+            raise parameters.error(a, f"overlaps `{b.name}` in memory: pass a copy of one of them")
+
+    widener = Widener(match.values)
+    lanes = Lanes()
+    for var, value in match.values.items():
+        lanes.bind(widener.var(var), widener.var(var).dtype.numpy.type(value))
+    # Each buffer has its own record of accesses, so a dependence through an overlap would go unseen.
+    Machine(memories, in_order=bool(overlaps)).run(widener.body(body), lanes)
+
+    for buffer in outputs:
+        if buffer in copied:
+            arrays[buffer][...] = memories[storage.get(buffer, buffer)].data.reshape(arrays[buffer].shape)

@@ -1,0 +1,82 @@
+"""Buffers that notice when lanes reach an element in another order than the sequential program would.
+
+Each element remembers the latest time at which it was read, and written. A read is in order if no later
+write has happened yet, and a write if no later access has. If all are, every lane saw the right values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from looprules.errors import EvaluationError
+from looprules.tir.evaluator.lanes import Lanes
+from looprules.tir.evaluator.operations import Array, Value
+from looprules.tir.nodes import Buffer
+
+
+def poisoned(buffer: Buffer, shape: tuple[int, ...]) -> Array:
+    """Fresh memory that spoils whatever reads it too early: NaN, or an integer far from zero."""
+    dtype = buffer.dtype
+    try:
+        return np.full(shape, np.nan if dtype.is_float else max(int(dtype.highest) // 3 * 2, 1), dtype.numpy)
+    except (ValueError, MemoryError):
+        raise EvaluationError(f"cannot allocate `{buffer.name}` with shape {shape}") from None
+
+
+class Memory:
+    """The elements of one buffer. If it is `private`, `data` holds a copy for each lane that allocated it."""
+
+    def __init__(self, name: str, data: Array, shape: tuple[int, ...], private: bool = False) -> None:
+        self.name, self.data, self.shape, self.private = name, data, shape, private
+        self._watched = False
+        self._read = self._written = np.zeros(0, np.int64)
+        self._start = 0
+        self._undo: list[tuple[Array, Array]] = []
+
+    def address(self, indices: Sequence[Value]) -> Value:
+        address = np.int64(0)
+        for axis, (index, extent) in enumerate(zip(indices, self.shape, strict=True)):
+            if not (index.view(np.uint64).max() < extent if index.ndim else 0 <= index < extent):
+                lane = np.argmax((index < 0) | (index >= extent))
+                point = ", ".join(str(value[lane] if value.ndim else value) for value in indices)
+                raise EvaluationError(f"{self.name}[{point}] is out of bounds: its shape is {self.shape}")
+            address = address * extent + index if axis else index
+        return address
+
+    def watch(self, start: int) -> None:
+        """Checks accesses from time `start` on, and keeps what it takes to undo them."""
+        if len(self._read) != len(self.data) or start <= self._start:
+            self._read, self._written = np.zeros((2, len(self.data)), np.int64)
+        self._watched, self._start = True, start
+
+    def finish(self, undo: bool) -> None:
+        if undo:
+            for address, old in self._undo:
+                self.data[address] = old
+        self._watched, self._undo = False, []
+
+    def load(self, address: Value, lanes: Lanes) -> Value:
+        if self._watched:
+            everywhere, time = lanes.spread(address), lanes.time
+            _check(self._written[everywhere], time, lanes)
+            np.maximum.at(self._read, everywhere, time)
+        return self.data[address]
+
+    def claim(self, address: Value, lanes: Lanes) -> None:
+        """Comes before each write to `data`. Lanes that share an address must then write it in order."""
+        if self._watched:
+            address, time = lanes.spread(address), lanes.time
+            written = self._written[address]
+            _check(np.maximum(written, self._read[address]), time, lanes)
+            if len(fresh := address[written < self._start]):
+                self._undo.append((fresh, self.data[fresh]))
+            np.maximum.at(self._written, address, time)
+
+
+def _check(earlier: Array, time: Array, lanes: Lanes) -> None:
+    late = earlier > time
+    if late.any():
+        lane = late.argmax()
+        raise lanes.out_of_order(int(earlier[lane]), int(time[lane]))
