@@ -1,0 +1,201 @@
+"""Lower bounds of polynomials, by eliminating one atom at a time.
+
+To bound `n * m - 1 - (i * m + j)`, put the innermost variable at its worst, `j = m - 1`, then `i = n - 1`,
+and 0 is left. An atom may have several bounds, and an assumption may cancel it, so this is a search. It
+gives up after a fixed number of steps, and what it has found by then is still a bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import gcd, inf
+
+from looprules.analysis.polynomial import ZERO, Atom, Compound, Leaf, Poly, compound, without
+from looprules.analysis.ranges import UNBOUNDED, Ranges
+from looprules.tir.nodes import Var
+
+# Proofs about real schedules take a few dozen steps at most. The limit bounds the cost of a failure.
+MAX_STEPS = 150
+
+
+def lower_bound(ranges: Ranges, poly: Poly, goal: float = inf) -> float:
+    """A number that `poly` is never below. The search stops as soon as it reaches `goal`."""
+    key = poly, goal
+    bound = ranges.lower_bounds.get(key)
+    if bound is None:
+        bound = ranges.lower_bounds[key] = _Search(ranges).lower(poly, goal, ranges.inequalities)
+    return bound
+
+
+def at_least(ranges: Ranges, poly: Poly, goal: int = 0) -> bool:
+    """Whether `poly >= goal` is proved."""
+    low, high = ranges.interval(poly)
+    return low >= goal or (high >= goal and lower_bound(ranges, poly, goal) >= goal)
+
+
+def in_range(ranges: Ranges, poly: Poly, extent: Poly) -> bool:
+    """Whether `0 <= poly < extent` is proved."""
+    return at_least(ranges, extent - poly, 1) and at_least(ranges, poly)
+
+
+def is_zero(ranges: Ranges, poly: Poly) -> bool:
+    return poly == ZERO or (at_least(ranges, poly) and at_least(ranges, -poly))
+
+
+class _Search:
+    """One query. Searches share no partial results, so an answer never depends on earlier queries."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.steps = 0
+
+    def lower(self, poly: Poly, goal: float, unused: tuple[Poly, ...]) -> float:
+        """`unused` holds the assumptions that this branch of the search may still call on."""
+        best, high = self.ranges.interval(poly)
+        if best >= goal or not poly.terms or (high < goal < inf):
+            return best
+        # The values of `poly` are `stride` apart, so a bound may be rounded up to the next of them.
+        stride = self.ranges.stride(poly)
+        if goal != inf:
+            goal -= (goal - poly.constant - 1) % stride
+        if best < goal and self.steps < MAX_STEPS:
+            self.steps += 1
+            for bound in self.eliminate(poly, goal, unused):
+                best = max(best, bound)
+                if best >= min(goal, high) or self.steps >= MAX_STEPS:
+                    break
+        return best if best in UNBOUNDED else best + (poly.constant - best) % stride
+
+    def holds(self, poly: Poly, unused: tuple[Poly, ...]) -> bool:
+        return self.lower(poly, 0, unused) >= 0
+
+    def scaled(self, multiple: Poly, scale: int, goal: float, unused: tuple[Poly, ...]) -> float:
+        """A lower bound of an integer that, times `scale`, is at least `multiple`."""
+        bound = self.lower(multiple, (goal - 1) * scale + 1, unused)
+        return bound if bound in UNBOUNDED else -(-bound // scale)
+
+    def eliminate(self, poly: Poly, goal: float, unused: tuple[Poly, ...]) -> Iterator[float]:
+        """Bounds from each way to be rid of the innermost atom in which `poly` is monotonic."""
+        for atom in self.ranges.ranked_atoms(poly):
+            factor, rest = poly.split(atom)
+            yield from self.cancel(poly, atom, goal, unused)
+            rising = self.holds(factor, unused)
+            if not rising and not self.holds(-factor, unused):
+                continue
+            for worst in self.extremes(atom, rising, unused):
+                yield self.lower(factor * worst + rest, goal, unused)
+            if isinstance(atom, Compound):
+                yield from self.open_up(atom, factor, rest, rising, goal, unused)
+            return
+
+    def cancel(self, poly: Poly, atom: Atom, goal: float, unused: tuple[Poly, ...]) -> Iterator[float]:
+        """Subtracts a multiple of an assumption, which is >= 0, so that a term with `atom` vanishes."""
+        for known in unused:
+            if not any(atom in monomial for monomial in known.terms):
+                continue
+            pairs = (
+                (others, abs(c), abs(k))
+                for theirs, k in self.ranges.ranked_terms(known)
+                if atom in theirs
+                for ours, c in self.ranges.ranked_terms(poly)
+                if c * k > 0 and (others := without(ours, theirs)) is not None
+                if self.ranges.product_interval(others)[0] >= 0
+            )
+            if pair := next(pairs, None):
+                others, c, k = pair
+                common = gcd(c, k)
+                remainder = poly * (k // common) - known * Poly.term(others, c // common)
+                yield self.scaled(remainder, k // common, goal, tuple(p for p in unused if p is not known))
+
+    def extremes(self, atom: Atom, lowest: bool, unused: tuple[Poly, ...]) -> Iterator[Poly]:
+        """Lower or upper bounds of `atom`."""
+        low, high = self.ranges.atom_interval(atom)
+        if lowest:
+            if low < 0 and isinstance(atom, Compound) and self.is_natural_division(atom, unused):
+                low = 0
+            if low != -inf:
+                yield Poly.of(int(low))
+            return
+        symbolic = ceilings(self.ranges, atom)
+        yield from symbolic
+        if high != inf and all(high < self.ranges.interval(bound)[1] for bound in symbolic):
+            yield Poly.of(int(high))
+
+    def is_natural_division(self, atom: Compound, unused: tuple[Poly, ...]) -> bool:
+        """Whether `atom` is a quotient or remainder that cannot be negative."""
+        if atom.op not in ("//", "%") or not self.holds(atom.b - 1, unused):
+            return False
+        return atom.op == "%" or self.holds(atom.a, unused)
+
+    def open_up(
+        self, atom: Compound, factor: Poly, rest: Poly, rising: bool, goal: float, unused: tuple[Poly, ...]
+    ) -> Iterator[float]:
+        """Bounds of `factor * atom + rest` from the definition of `atom`."""
+        a, b = atom.a, atom.b
+        if atom.op in ("min", "max"):
+            sides = sorted((a, b), key=self.ranges.poly_rank)
+            bounds = (self.lower(factor * side + rest, goal, unused) for side in sides)
+            if rising == (atom.op == "max"):
+                yield from bounds
+            else:
+                yield min(bounds)
+            return
+        if not self.holds(b - 1, unused):
+            return
+        if atom.op == "%":
+            if not rising and not ceilings(self.ranges, atom):
+                yield self.lower(factor * (b - 1) + rest, goal, unused)
+            if not a.variables.isdisjoint(rest.variables):
+                yield self.lower(factor * (a - b * Poly.of(compound("//", a, b))) + rest, goal, unused)
+            return
+        # a - b < (a // b) * b <= a
+        worst = a - b + 1 if rising else a
+        if rising and not b.terms:
+            worst += (a.constant - worst.constant) % gcd(self.ranges.stride(a), b.constant)
+        times, left_over = self.ranges.divide(factor, b)
+        if left_over == ZERO:
+            yield self.lower(times * worst + rest, goal, unused)
+        elif not b.terms:
+            yield self.scaled(factor * worst + rest * b, b.constant, goal, unused)
+        elif goal != inf and self.holds(factor * worst + (rest - int(goal) + 1) * b - 1, unused):
+            yield goal
+
+
+def ceilings(ranges: Ranges, atom: Atom) -> list[Poly]:
+    """Upper bounds of `atom` that can be read off, such as `n - 1` for `f // m` where `f < n * m`."""
+    if atom not in ranges.ceilings:
+        ranges.ceilings[atom] = []
+        ranges.ceilings[atom] = list(dict.fromkeys(_ceilings(ranges, atom)))
+    return ranges.ceilings[atom]
+
+
+def _ceilings(ranges: Ranges, atom: Atom) -> Iterator[Poly]:
+    if isinstance(atom, Leaf):
+        if isinstance(atom.expr, Var) and atom.expr in ranges.extents:
+            yield ranges.extents[atom.expr] - 1
+        return
+    least_divisor = ranges.interval(atom.b)[0]
+    if atom.op == "%" and least_divisor >= 1:
+        yield atom.b - 1
+    elif atom.op == "//" and least_divisor >= 1 and any(map(ranges.varies, atom.a.atoms)):
+        assumed = (atom.a + known for known in ranges.inequalities)
+        for top in (*assumed, peak(ranges, atom.a)):
+            if not any(map(ranges.varies, top.atoms)):
+                quotient, rest = ranges.divide(top, atom.b)
+                high = ranges.interval(rest)[1]
+                if high < least_divisor:
+                    yield quotient - (high < 0)
+
+
+def peak(ranges: Ranges, poly: Poly) -> Poly:
+    """An upper bound of `poly`, with as many of the atoms that depend on loops taken out as is easy."""
+    total = Poly.of(poly.constant)
+    for monomial, coefficient in poly.terms.items():
+        term = Poly.term(monomial, coefficient)
+        if any(map(ranges.varies, monomial)) and all(ranges.atom_interval(x)[0] >= 0 for x in monomial):
+            term = Poly.of(max(coefficient, 0))
+            for atom in monomial:
+                tops = ceilings(ranges, atom) if ranges.varies(atom) else []
+                term *= tops[0] if tops else Poly.of(atom)
+        total += term
+    return total
