@@ -1,0 +1,124 @@
+"""A reducer as a value: an identity and a commutative, associative way to combine two tuples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from looprules.tir.build import binary, const
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Binary, BinaryOp, Call, Const, Expr, Select
+
+# fmt: off
+Kind: TypeAlias = Literal[
+    "sum", "product", "min", "max", "and", "or", "bitwise_and", "bitwise_or", "bitwise_xor",
+    "arg_value", "arg_index", "exp_max", "exp_sum",
+]
+# The kinds that combine by one operator and need no other slot.
+OPERATORS: dict[Kind, BinaryOp] = {
+    "sum": "+", "product": "*", "min": "min", "max": "max", "and": "and", "or": "or",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+}
+# fmt: on
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """One accumulator of a reducer.
+
+    `partner` is the position of the other half of an arg-reduction, or of an "exp_sum"'s maximum.
+    `largest` tells argmax from argmin in an "arg_value", and last ties from first in an "arg_index".
+    """
+
+    kind: Kind
+    dtype: DType
+    partner: int = 0
+    largest: bool = False
+
+    @property
+    def identity(self) -> Const:
+        dtype = self.dtype
+        if self.kind in ("sum", "or", "bitwise_or", "bitwise_xor", "exp_sum"):
+            return const(0, dtype)
+        if self.kind in ("product", "and"):
+            return const(1, dtype)
+        if self.kind == "bitwise_and":
+            return const(-1, dtype)
+        if self.kind in ("max", "exp_max") or self.largest:
+            return const(-math.inf if dtype.is_float else dtype.lowest, dtype)
+        return const(math.inf if dtype.is_float else dtype.highest, dtype)
+
+    @property
+    def is_half_sum(self) -> bool:
+        return self.kind == "sum" and self.dtype.is_half
+
+
+@dataclass(frozen=True, slots=True)
+class Reducer:
+    """How to merge partial results, one slot for each accumulator.
+
+    An "exp_max" `x` and its "exp_sum" `w` stand for `w * exp(x)`; `exp` names the function they use.
+    """
+
+    slots: tuple[Slot, ...]
+    exp: str = "exp"
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        return tuple(slot.kind for slot in self.slots)
+
+    @property
+    def identity(self) -> tuple[Const, ...]:
+        return tuple(slot.identity for slot in self.slots)
+
+    def widened(self) -> Reducer:
+        """The same reducer with its 16-bit sums in float32."""
+        slots = (replace(slot, dtype=DType.FLOAT32) if slot.is_half_sum else slot for slot in self.slots)
+        return replace(self, slots=tuple(slots))
+
+    def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
+        """Merges two partial results, in the type of the operands.
+
+        Put the accumulator on the left: an arg-reduction then passes over a NaN, as `max` does.
+        """
+        return tuple(self._combine(position, left, right) for position in range(len(self.slots)))
+
+    def fold_init(self, init: Sequence[Expr], total: Sequence[Expr]) -> tuple[Expr, ...]:
+        """The result of a reduction that starts from `init`, given the `total` from the identity."""
+        if tuple(init) == self.identity:
+            return tuple(total)
+        folded = self.combine(init, total)
+        return tuple(
+            part if slot.kind in OPERATORS and start == slot.identity else both
+            for slot, start, part, both in zip(self.slots, init, total, folded, strict=True)
+        )
+
+    def _combine(self, position: int, left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+        slot = self.slots[position]
+        a, b = left[position], right[position]
+        match slot.kind:
+            case "arg_value":
+                return Select(binary(">" if slot.largest else "<", b, a), b, a)
+            case "arg_index":
+                best, rival = left[slot.partner], right[slot.partner]
+                better = binary(">" if self.slots[slot.partner].largest else "<", rival, best)
+                wins_tie = Binary(
+                    "and", binary("==", rival, best), binary(">" if slot.largest else "<", b, a)
+                )
+                return Select(Binary("or", better, wins_tie), b, a)
+            case "exp_max":
+                return binary("max", a, b)
+            case "exp_sum":
+                tops = left[slot.partner], right[slot.partner]
+                top = binary("max", *tops)
+                # Two maxima of -inf would otherwise give exp(-inf + inf), which is NaN.
+                shift = binary("max", top, const(top.dtype.lowest, top.dtype))
+                return binary("+", self._rescale(a, tops[0], shift), self._rescale(b, tops[1], shift))
+            case kind:
+                return binary(OPERATORS[kind], a, b)
+
+    def _rescale(self, weight: Expr, top: Expr, shift: Expr) -> Expr:
+        scale = Call(self.exp, (binary("-", top, shift),), shift.dtype)
+        return scale if weight == const(1, scale.dtype) else binary("*", weight, scale)
