@@ -149,6 +149,9 @@ def _quotient(ranges: Ranges, a: Poly, b: Poly) -> Poly:
 
 
 def _remainder(ranges: Ranges, a: Poly, b: Poly) -> Poly:
+    inner = (a - a.constant).as_atom()
+    if isinstance(inner, Compound) and inner.op == "%" and inner.b == b:
+        return floor_divmod(ranges, inner.a + a.constant, b)[1]
     if not b.terms and ranges.multiples:
         kept = {m: c for m, c in a.terms.items() if ranges.term_divisor(m, c) % b.constant}
         if len(kept) < len(a.terms):

@@ -106,7 +106,12 @@ class Ranges:
         for factors, divisor in self.multiples.items():
             if (rest := without(monomial, factors)) is not None:
                 monomial, coefficient = rest, coefficient * divisor
-        return abs(coefficient)
+        for atom in monomial if self.multiples else ():
+            if isinstance(atom, Compound) and atom.op == "%":
+                coefficient *= gcd(
+                    *(self.term_divisor(*term) for x in (atom.a, atom.b) for term in x.items())
+                )
+        return abs(coefficient) or 1
 
     def stride(self, poly: Poly) -> int:
         """The greatest constant known to divide every term but the constant; 0 if there is no such term."""
