@@ -1,0 +1,217 @@
+"""Everything that `=` means: a store, a local, a symbol, a buffer, a block iterator or a constant."""
+
+from __future__ import annotations
+
+import ast
+from collections import ChainMap
+from collections.abc import Sequence
+from dataclasses import replace
+
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Alloc, Buffer, Const, Let, Load, Store, Var
+from looprules.tir.parser.buffers import Handle, make_buffer, make_view, shape_of
+from looprules.tir.parser.constructs import Axis, BufferSpec, LetType
+from looprules.tir.parser.drafts import BodyDraft
+from looprules.tir.parser.interpreter import construct_name
+from looprules.tir.parser.intrinsics import ScalarType
+from looprules.tir.parser.scope import Mutable
+from looprules.tir.parser.source import Refusal
+from looprules.tir.parser.values import Alias, Value, View, cast, describe, value
+from looprules.tir.visit import loads
+
+
+def assign(body: BodyDraft, targets: Sequence[ast.expr], thing: object) -> None:
+    pairs = [pair for target in targets for pair in body.python.unpack(target, thing)]
+    if len(pairs) > 1 and any(_overwrites(body, target) for target, _ in pairs):
+        # As in Python, `A[i], A[j] = A[j], A[i]` reads both before it writes either.
+        pairs = [(target, snapshot(body, "value", part)) for target, part in pairs]
+    for target, part in pairs:
+        match target:
+            case ast.Subscript():
+                _store(body, target, part)
+            case ast.Name():
+                _define(body, target, part)
+            case _:
+                raise Refusal(f"{construct_name(target)} is not supported in a prim func")
+
+
+def declare(body: BodyDraft, node: ast.AnnAssign) -> None:
+    """`x: T.float32 = e`, which always makes a new local."""
+    annotation = body.python.eval(node.annotation)
+    if not isinstance(node.target, ast.Name):
+        raise Refusal("only a name can have a type annotation")
+    if node.value is None:
+        if not isinstance(annotation, ScalarType):
+            raise Refusal(f"`{node.target.id}` needs a value")
+        _allocate_scalar(body, node.target.id, annotation.dtype, is_annotated=True)
+        return
+    thing = body.python.eval(node.value)
+    if not isinstance(annotation, ScalarType | LetType) or isinstance(thing, Axis | Alias):
+        _define(body, node.target, thing)
+        return
+    initial = cast(annotation, thing) if isinstance(annotation, ScalarType) else value(thing)
+    _local(body, node.target, initial, is_annotated=True)
+
+
+def snapshot(body: BodyDraft, name: str, thing: object) -> object:
+    """`thing` as it is now, whatever is stored later."""
+    return _let(body, name, thing) if isinstance(thing, Value) and loads(thing.expr) else thing
+
+
+def _overwrites(body: BodyDraft, target: ast.expr) -> bool:
+    return not isinstance(target, ast.Name) or isinstance(body.python.scope.get(target.id), Mutable)
+
+
+def _store(body: BodyDraft, target: ast.Subscript, thing: object) -> None:
+    view = body.python.eval(target.value)
+    if not isinstance(view, View):
+        raise body.python.source.error(target, f"only a buffer can be stored to, not {describe(view)}")
+    place = body.python.eval(target)
+    if not isinstance(place, Value) or not isinstance(place.expr, Load):
+        raise body.python.source.error(target, "storing to a slice is not supported: write a loop")
+    body.emit(Store(view.buffer, place.expr.indices, cast(view.dtype, thing).expr))
+
+
+def _define(body: BodyDraft, target: ast.Name, thing: object) -> None:
+    name, names = target.id, body.python.scope.names
+    match thing:
+        case Alias():
+            names[name] = thing.target
+        case Axis():
+            names[name] = _iterator(body, name, thing)
+        case BufferSpec():
+            names[name] = _buffer(body, name, thing)
+        case Value(expr=Var(name="", dtype=dtype)):
+            names[name] = Value(Var(name, dtype))
+        case Value() | int() | float():
+            _scalar(body, target, thing)
+        case tuple() | list():
+            names[name] = type(thing)(snapshot(body, name, part) for part in thing)
+        case _:
+            names[name] = thing
+
+
+def _scalar(body: BodyDraft, target: ast.Name, thing: Value | int | float) -> None:
+    scope = body.python.scope
+    known = scope.get(target.id)
+    if isinstance(known, Mutable):
+        old, new = known.buffer.dtype, value(thing).expr.dtype
+        # Before 2026 a second assignment made a new variable, which could have another type.
+        is_new = target.id in scope.names and isinstance(thing, Value) and new is not old
+        if is_new and not known.is_annotated and not body.python.is_2026:
+            _local(body, target, value(thing), is_annotated=False, is_mutable=True)
+            return
+        if new.is_float and not old.is_float and not known.is_annotated:
+            raise Refusal(
+                f"`{target.id}` has the type {old} of its first value, and would truncate this {new}: "
+                f"declare it as `{target.id}: T.{new} = ...`"
+            )
+        body.emit(Store(known.buffer, (), cast(old, thing).expr))
+    elif target not in body.function.reassigned and _is_constant(body, thing):
+        scope.names[target.id] = thing
+    else:
+        _local(body, target, value(thing), is_annotated=False)
+
+
+def _is_constant(body: BodyDraft, thing: Value | int | float) -> bool:
+    """Whether `thing` is the same throughout a call, so that shapes and extents can hold it as it is."""
+    if not isinstance(thing, Value) or isinstance(thing.expr, Const):
+        return True
+    return body.is_top_level and not loads(thing.expr)
+
+
+def _local(
+    body: BodyDraft, target: ast.Name, initial: Value, is_annotated: bool, is_mutable: bool = False
+) -> None:
+    if is_mutable or target in body.function.reassigned:
+        buffer = _allocate_scalar(body, target.id, initial.expr.dtype, is_annotated)
+        body.emit(Store(buffer, (), initial.expr))
+    else:
+        body.python.scope.names[target.id] = _let(body, target.id, initial)
+
+
+def _let(body: BodyDraft, name: str, initial: Value) -> Value:
+    var = Var(name, initial.expr.dtype)
+    body.emit(Let(var, initial.expr))
+    return Value(var)
+
+
+def _allocate_scalar(body: BodyDraft, name: str, dtype: DType, is_annotated: bool) -> Buffer:
+    buffer = Buffer(name, (), dtype, "local")
+    body.emit(Alloc(buffer))
+    body.python.scope.names[name] = Mutable(buffer, is_annotated)
+    return buffer
+
+
+def _iterator(body: BodyDraft, name: str, axis: Axis) -> Value:
+    block = body.enclosing_block("T.axis")
+    domain = axis.domain and (
+        Value(body.hoisted(axis.domain[0].expr)),
+        Value(body.hoisted(axis.domain[1].expr)),
+    )
+    axis = replace(axis, domain=domain, binding=Value(body.hoisted(axis.binding.expr)))
+    iterator, meaning = body.function.ranges.iterator(name, axis)
+    block.iters.append(iterator)
+    body.definitions[iterator.var] = iterator.value
+    return Value(meaning)
+
+
+def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
+    if spec.construct == "Buffer":
+        raise Refusal("T.Buffer is for parameters: make a temporary with T.alloc_buffer")
+    if spec.construct == "match_buffer" and not isinstance(spec.source, Handle):
+        return make_view(name, spec, body.python)
+    shape = [extent.expr for extent in shape_of(spec, body.python)]
+    outer = [body.hoisted(extent) for extent in shape] if body.is_top_level else []
+    lasts_whole_call = body.is_top_level and not any(map(loads, outer))
+    buffer = make_buffer(name, spec, outer if lasts_whole_call else shape)
+    if isinstance(spec.source, Handle):
+        if not lasts_whole_call:
+            raise Refusal(
+                "a parameter is matched at the top of the function, with a shape that loads nothing"
+            )
+        if spec.source.buffer is not None:
+            raise Refusal(f"`{spec.source.node.arg}` is already matched to `{spec.source.buffer.name}`")
+        spec.source.buffer = buffer
+    elif lasts_whole_call and spec.construct == "alloc_buffer":
+        body.function.temps.append(buffer)
+    else:
+        body.emit(Alloc(buffer))
+    return View.of(buffer)
+
+
+def reassigned_locals(stmts: Sequence[ast.stmt]) -> set[ast.Name]:
+    """The targets that define a name which a later statement, while it is in scope, assigns again."""
+    found: set[ast.Name] = set()
+
+    def visit(stmts: Sequence[ast.stmt], visible: ChainMap[str, list[ast.Name]]) -> None:
+        for stmt in stmts:
+            match stmt:
+                case ast.Assign() | ast.AugAssign():
+                    for name in _names(stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]):
+                        if visible.get(name.id):
+                            found.update(visible[name.id])
+                        else:
+                            visible[name.id] = [name]
+                case ast.AnnAssign(target=ast.Name() as name):
+                    visible[name.id] = [name]
+                case ast.For():
+                    visit(stmt.body, visible.new_child({name.id: [] for name in _names([stmt.target])}))
+                case ast.While() | ast.With() | ast.FunctionDef():
+                    visit(stmt.body, visible.new_child())
+                case ast.If():
+                    # The names of an `if` that is settled while parsing outlive it.
+                    arms = [visible.new_child(), visible.new_child()]
+                    visit(stmt.body, arms[0])
+                    visit(stmt.orelse, arms[1])
+                    for arm in arms:
+                        for key, names in arm.maps[0].items():
+                            visible[key] = visible.get(key, []) + names
+
+    visit(stmts, ChainMap())
+    return found
+
+
+def _names(targets: Sequence[ast.expr]) -> list[ast.Name]:
+    nodes = (node for target in targets if not isinstance(target, ast.Subscript) for node in ast.walk(target))
+    return [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]

@@ -1,0 +1,109 @@
+"""Turns buffer declarations into buffers and views."""
+
+from __future__ import annotations
+
+import ast
+from dataclasses import dataclass
+
+from looprules.errors import ParseError
+from looprules.tir.build import as_int, product
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Buffer, Expr, Load, Var
+from looprules.tir.parser.constructs import BufferSpec
+from looprules.tir.parser.interpreter import Interpreter
+from looprules.tir.parser.source import Refusal, Source
+from looprules.tir.parser.values import Region, Value, View, binary, describe, index_typed, integer, value
+
+MAX_ELEMENTS = 2**63 - 1
+
+
+@dataclass(eq=False)
+class Handle:
+    """A `T.handle` parameter, which `T.match_buffer` has yet to give a shape."""
+
+    description = "a handle (give it a shape with T.match_buffer, and use the buffer that that gives)"
+    node: ast.arg
+    buffer: Buffer | None = None
+
+
+def shape_of(spec: BufferSpec, python: Interpreter) -> list[Value]:
+    if spec.shape is None:
+        raise Refusal(f"T.{spec.construct} needs a shape here")
+    return [_read_extent(extent, python) if isinstance(extent, str) else extent for extent in spec.shape]
+
+
+def _read_extent(text: str, python: Interpreter) -> Value:
+    """An extent given as a string, in which a new name is an int32 symbol."""
+    try:
+        source = Source(text)
+        match source.tree.body:
+            case [ast.Expr(value=expr)]:
+                for node in ast.walk(expr):
+                    if isinstance(node, ast.Name) and python.scope.owner(node.id) is None:
+                        python.scope.names[node.id] = Value(Var(node.id))
+                return index_typed(Interpreter(source, python.scope, python.budget).eval(expr), "an extent")
+    except ParseError as error:
+        reason = str(error).partition("\n")[0].removeprefix("line 1: ")
+        raise Refusal(f"cannot read the extent {describe(text)}: {reason}") from None
+    raise Refusal(f"the extent {describe(text)} is not an expression")
+
+
+def make_buffer(name: str, spec: BufferSpec, shape: list[Expr]) -> Buffer:
+    for extent in shape:
+        if (as_int(extent) or 0) < 0:
+            raise Refusal(f"`{name}` cannot have the negative extent {extent}")
+    elements = 1
+    for extent in shape:
+        elements *= as_int(extent) or 1
+    if elements > MAX_ELEMENTS:
+        raise Refusal(f"`{name}` has more elements than an int64 can count")
+    if spec.strides and len(spec.strides) != len(shape):
+        raise Refusal(f"`{name}` has rank {len(shape)}, but {len(spec.strides)} strides")
+    for axis, stride in enumerate(spec.strides):
+        # A symbolic stride accepts any layout, and so the dense one.
+        given = None if isinstance(stride, str) else integer(stride, "a stride").expr
+        if given is not None and not isinstance(given, Var):
+            dense = product(shape[axis + 1 :])
+            if given != dense and (as_int(given) is None or as_int(given) != as_int(dense)):
+                raise Refusal(f"`strides` must be dense and row-major: axis {axis} of `{name}` needs {dense}")
+    return Buffer(name, tuple(shape), spec.dtype or DType.FLOAT32, spec.scope, spec.align)
+
+
+def make_view(name: str, spec: BufferSpec, python: Interpreter) -> View:
+    """`T.match_buffer(X[i, 0:8], ...)`. No IR is made for it: its accesses become accesses of `X`."""
+    match spec.source:
+        case Region(view=whole, keys=keys):
+            pass
+        case View() as whole:
+            keys = (slice(None),) * len(whole.extents)
+        case Value(expr=Load() as load):
+            whole, keys = View.of(load.buffer), tuple(map(Value, load.indices))
+        case other:
+            raise Refusal(f"T.match_buffer takes a handle or a region of a buffer, not {describe(other)}")
+    if spec.dtype not in (None, whole.buffer.dtype):
+        raise Refusal(f"a view of `{whole.name}` must be {whole.dtype} too, not {spec.dtype}")
+    starts, lengths = zip(*map(_window, keys, whole.shape), strict=True) if keys else ((), ())
+    sliced = [axis for axis, key in enumerate(keys) if isinstance(key, slice)]
+    shape = [lengths[axis] for axis in sliced] if spec.shape is None else shape_of(spec, python)
+    # A view of lower rank leaves out the axes that are points, or else the leading ones.
+    axes = sliced if len(sliced) == len(shape) else list(range(len(keys)))[max(len(keys) - len(shape), 0) :]
+    extents = dict(zip(axes, shape, strict=False))
+    pairs = [(as_int(extents.get(axis, value(1)).expr), as_int(n.expr)) for axis, n in enumerate(lengths)]
+    if len(shape) > len(keys) or any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        raise Refusal(f"the shape of `{name}` is not that of the region of `{whole.name}` that it views")
+
+    def place(indices: list[Value]) -> list[Value]:
+        offsets = dict(zip(axes, indices, strict=True))
+        return whole.place([binary("+", start, offsets.get(axis, 0)) for axis, start in enumerate(starts)])
+
+    return View(name, whole.buffer, tuple(extent.expr for extent in shape), place)
+
+
+def _window(key: object, extent: Value) -> tuple[Value, Value]:
+    """The start and length of one axis of a region."""
+    if not isinstance(key, slice):
+        return integer(key, "an index"), value(1)
+    if key.step is not None:
+        raise Refusal("a slice with a step is not supported")
+    start = integer(0 if key.start is None else key.start, "an index")
+    return start, binary("-", extent if key.stop is None else integer(key.stop, "an index"), start)

@@ -1,0 +1,233 @@
+"""Finds the prim funcs in a file, and what the code around them defines."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn, Protocol
+
+from looprules.errors import ParseError
+from looprules.tir.nodes import IRModule, PrimFunc, Var
+from looprules.tir.parser.function import read_function
+from looprules.tir.parser.interpreter import Interpreter, augmented, parameter_defaults
+from looprules.tir.parser.scope import Budget, Deferred, Scope, decorator_named, define_helper
+from looprules.tir.parser.source import Refusal, Source, decode
+from looprules.tir.parser.values import Value
+from looprules.tir.parser.vocabulary import BUILTINS, MODULES, TIRX, Namespace
+
+COMMENTED_TIRX_IMPORT = re.compile(r"^# *from tvm\.script import tirx as T\b", re.MULTILINE)
+
+
+class HasScript(Protocol):
+    """A PrimFunc or an IRModule, ours or TVM's."""
+
+    def script(self) -> str: ...
+
+
+def parse(
+    text: str | bytes | HasScript, constants: Mapping[str, object] | None = None
+) -> PrimFunc | IRModule:
+    """Reads TVMScript without executing it: a PrimFunc for one bare function, and otherwise an IRModule.
+
+    `constants` gives values to the names that the functions use and do not define themselves. It takes
+    precedence over what the text assigns to them around the functions.
+    """
+    if isinstance(text, PrimFunc | IRModule):
+        return text
+    if constants is not None and not isinstance(constants, Mapping):
+        raise ParseError(f"`constants` must be a dict from names to values, not a {type(constants).__name__}")
+    source = Source(_text_of(text))
+    found = _read_file(source, constants or {}) or _read_strings(source, constants or {})
+    if not found:
+        is_path = len(source.lines) == 1 and source.text.endswith(".py")
+        hint = "pass the file's text, not its name" if is_path else "mark each function with @T.prim_func"
+        raise ParseError(f"the script has no prim func: {hint}")
+    if len(found) == 1 and not found[0].is_in_module:
+        return found[0].func
+    names = _distinct_names(found)
+    return IRModule({name: replace(entry.func, name=name) for name, entry in zip(names, found, strict=True)})
+
+
+def _text_of(text: object) -> str:
+    if callable(script := getattr(text, "script", None)) and not isinstance(text, type):
+        text = script()
+    if isinstance(text, bytes | bytearray):
+        return decode(bytes(text))
+    if isinstance(text, str):
+        return text
+    hint = ": decorate it with @T.prim_func" if callable(text) else ""
+    raise ParseError(f"expected TVMScript text, a PrimFunc or an IRModule, got a {type(text).__name__}{hint}")
+
+
+@dataclass(frozen=True)
+class Found:
+    func: PrimFunc
+    path: tuple[str, ...]  # the classes and functions around it, then its own name
+    is_in_module: bool
+
+
+def _read_file(source: Source, constants: Mapping[str, object]) -> list[Found]:
+    scope = Scope(Scope(names=BUILTINS), {"T": TIRX} if COMMENTED_TIRX_IMPORT.search(source.text) else {})
+    scope.names |= constants
+    try:
+        return list(
+            Surroundings(Interpreter(source, scope, Budget(source)), constants).read(source.tree.body)
+        )
+    except RecursionError:
+        raise ParseError("the code around the prim funcs is nested past the limit") from None
+
+
+def _read_strings(source: Source, constants: Mapping[str, object]) -> list[Found]:
+    """The functions of a file that keeps its scripts in strings: `SOURCE = '''@T.prim_func ...'''`."""
+    found = []
+    for node in source.tree.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant(value=str() as text)):
+                if re.search(r"@\w+\.prim_func", text):
+                    entries = _read_file(Source(text, first_line=node.value.lineno), constants)
+                    found += [replace(entry, path=(name, *entry.path)) for entry in entries]
+    return found
+
+
+def _distinct_names(found: Sequence[Found]) -> list[str]:
+    """Each function's own name, behind as many of the names around it as tell it from the others."""
+    names = [entry.func.name for entry in found]
+    for length in range(2, max(len(entry.path) for entry in found) + 1):
+        counts = Counter(names)
+        pairs = zip(names, found, strict=True)
+        names = ["_".join(entry.path[-length:]) if counts[name] > 1 else name for name, entry in pairs]
+    taken, seen = set(names), Counter[str]()
+    for position, name in enumerate(names):
+        while seen[name] and names[position] in taken:
+            names[position] = f"{name}_{seen[name]}"
+            seen[name] += 1
+        seen[name] = seen[name] or 1
+        taken.add(names[position])
+    return names
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """The code around prim funcs. It may be any Python: only what a prim func uses of it must make sense."""
+
+    python: Interpreter
+    constants: Mapping[str, object]
+    path: tuple[str, ...] = ()
+    is_module: bool = False
+
+    def read(self, nodes: Sequence[ast.AST]) -> Iterator[Found]:
+        python = self.python
+        for node in nodes:
+            match node:
+                case ast.FunctionDef() if decorator_named(node, "prim_func"):
+                    func = read_function(node, python.source, python.scope, python.budget)
+                    yield Found(func, (*self.path, node.name), self.is_module)
+                    self._unknown(node.name, "is a prim func, which another cannot call: make it a T.macro")
+                case ast.FunctionDef():
+                    self._define(node.name, define_helper(node, python.source, python.scope))
+                    yield from self._inside_function(node).read(node.body)
+                case ast.ClassDef():
+                    self._unknown(node.name, "is a class, and the text is not executed")
+                    is_module = decorator_named(node, "ir_module") is not None
+                    yield from self._inside(node.name, is_module).read(node.body)
+                case ast.Assign():
+                    self._assign(node.targets, node.value)
+                case ast.AnnAssign(value=ast.expr() as expr):
+                    self._assign([node.target], expr)
+                case ast.AugAssign():
+                    self._assign([node.target], augmented(node))
+                case ast.Import() | ast.ImportFrom():
+                    self._import(node)
+                case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name)))):
+                    if isinstance(python.scope.names.get(name), Assigned):
+                        self._unknown(name, "may be changed by a method call, and the text is not executed")
+                case ast.Name(ctx=ast.Store()):
+                    self._unknown(node.id, "gets its value when the file runs")
+                case ast.If() | ast.For() | ast.While() | ast.Try() | ast.Match():
+                    yield from self._read_branches(node)
+                case ast.With() | ast.withitem() | ast.Tuple():
+                    yield from self.read(list(ast.iter_child_nodes(node)))
+
+    def _read_branches(self, node: ast.stmt) -> Iterator[Found]:
+        """What an `if`, a loop or a `try` assigns is known in that arm, and unknown after it."""
+        arms = [[getattr(node, "target", ast.Pass()), *getattr(node, "body", [])]]
+        arms += [[case.pattern, *case.body] for case in getattr(node, "cases", [])]
+        arms += [handler.body for handler in getattr(node, "handlers", [])]
+        arms += [getattr(node, field, []) for field in ("orelse", "finalbody")]
+        changed: dict[str, object] = {}
+        for arm in arms:
+            inside = replace(self, python=self.python.nested())
+            yield from inside.read(arm)
+            changed = inside.python.scope.names | changed
+        for name, thing in changed.items():
+            if isinstance(thing, Namespace):
+                self._define(name, thing)
+            elif name != "T":
+                self._unknown(name, f"depends on what line {node.lineno} does when the file runs")
+
+    def _inside(self, name: str, is_module: bool = False) -> Surroundings:
+        return Surroundings(self.python.nested(), self.constants, (*self.path, name), is_module)
+
+    def _inside_function(self, node: ast.FunctionDef) -> Surroundings:
+        inside, defaults = self._inside(node.name), parameter_defaults(node.args)
+        for arg in (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs):
+            if arg.arg in defaults:
+                inside._assign([ast.Name(arg.arg, ast.Store())], defaults[arg.arg])
+            else:
+                inside._unknown(arg.arg, f"is a parameter of `{node.name}`")
+        return inside
+
+    def _define(self, name: str, thing: object) -> None:
+        if name not in self.constants:
+            self.python.scope.names[name] = thing
+
+    def _unknown(self, name: str, reason: str) -> None:
+        def refuse() -> NoReturn:
+            raise Refusal(f"`{name}` {reason}; to give it a value, pass it in `constants`")
+
+        self._define(name, Deferred(refuse))
+
+    def _assign(self, targets: Sequence[ast.expr], expr: ast.expr) -> None:
+        scope = self.python.scope
+        # The names that `expr` uses may be assigned again before it is worked out.
+        used = {node.id for node in ast.walk(expr) if isinstance(node, ast.Name) and scope.owner(node.id)}
+        python = replace(self.python, scope=Scope(scope, {name: scope.get(name) for name in used}))
+
+        def assigned(target: ast.expr, name: str) -> Assigned:
+            def compute() -> object:
+                inner = python.nested()
+                inner.bind(target, python.eval(expr))
+                match result := inner.scope.names[name]:
+                    case Value(expr=Var(name="", dtype=dtype)):
+                        return Value(Var(name, dtype))
+                return result
+
+            return Assigned(compute)
+
+        for target in targets:
+            for node in ast.walk(target):
+                match node:
+                    case ast.Name(ctx=ast.Store()):
+                        self._define(node.id, assigned(target, node.id))
+                    case ast.Subscript(value=ast.Name(id=name)) | ast.Attribute(value=ast.Name(id=name)):
+                        if isinstance(scope.get(name), Assigned):
+                            self._unknown(name, "is changed in place, and the text is not executed")
+
+    def _import(self, node: ast.Import | ast.ImportFrom) -> None:
+        package = node.module if isinstance(node, ast.ImportFrom) else None
+        parent = MODULES.get(package or "")
+        for alias in node.names:
+            name, dotted = alias.asname or alias.name, f"{package}.{alias.name}" if package else alias.name
+            if dotted in MODULES:
+                self._define(name, MODULES[dotted])
+            elif isinstance(parent, Namespace) and alias.name in parent.members:
+                self._define(name, parent.members[alias.name])
+            elif name != "T":
+                self._unknown(name.partition(".")[0], "is imported, and the text is not executed")
+
+
+class Assigned(Deferred):
+    """A name that the code around a prim func assigns."""

@@ -1,0 +1,213 @@
+"""Reads the statements of a prim func."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+
+from looprules.tir.attrs import Attrs
+from looprules.tir.limits import MAX_BLOCKS
+from looprules.tir.nodes import FALSE, TRUE, Alloc, Assert, Binary, Block, Body, Expr, If, Let, Loop, While
+from looprules.tir.parser.assignments import assign, declare, reassigned_locals, snapshot
+from looprules.tir.parser.constructs import (
+    Annotate,
+    Assume,
+    BlockStart,
+    Grid,
+    InitStart,
+    Range,
+    Where,
+    regions,
+)
+from looprules.tir.parser.drafts import BlockDraft, BodyDraft
+from looprules.tir.parser.interpreter import augmented, construct_name
+from looprules.tir.parser.scope import Helper, define_helper
+from looprules.tir.parser.source import MISTAKES, Refusal
+from looprules.tir.parser.values import Value, condition, describe, value
+from looprules.tir.visit import buffers_read, buffers_written, loads, map_exprs
+
+
+def read_body(body: BodyDraft, nodes: Sequence[ast.stmt]) -> Body:
+    _add_statements(body, nodes)
+    return tuple(body.stmts)
+
+
+def _add_statements(body: BodyDraft, nodes: Sequence[ast.stmt]) -> None:
+    for node in nodes:
+        try:
+            body.python.budget.spend()
+            _statement(body, node)
+        except MISTAKES as error:
+            raise body.python.source.error(node, str(error)) from error.__cause__
+
+
+def _statement(body: BodyDraft, node: ast.stmt) -> None:
+    python = body.python
+    match node:
+        case ast.Assign():
+            assign(body, node.targets, python.eval(node.value))
+        case ast.AugAssign():
+            assign(body, [node.target], python.eval(augmented(node)))
+        case ast.AnnAssign():
+            declare(body, node)
+        case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]):
+            raise Refusal("a loop's `else` is not supported")
+        case ast.For():
+            _for(body, node)
+        case ast.With():
+            _with(body, node)
+        case ast.If():
+            _if(body, node)
+        case ast.While():
+            test = condition(python.eval(node.test))
+            body.emit(While(test.expr, read_body(body.nested(), node.body)))
+        case ast.Assert():
+            _assert(
+                body, condition(python.eval(node.test)).expr, str(python.eval(node.msg)) if node.msg else ""
+            )
+        case ast.Pass() | ast.Expr(value=ast.Constant()):
+            pass
+        case ast.Expr():
+            _expression(body, node.value)
+        case ast.FunctionDef():
+            python.scope.names[node.name] = define_helper(node, python.source, python.scope)
+        case ast.Return():
+            raise Refusal("`return` is not supported in a prim func: store the result in an output parameter")
+        case ast.Break() | ast.Continue():
+            raise Refusal(f"{construct_name(node)} is not supported: put the rest of the loop under an `if`")
+        case _:
+            raise Refusal(f"{construct_name(node)} is not supported in a prim func")
+
+
+def _for(body: BodyDraft, node: ast.For) -> None:
+    loops = body.python.eval(node.iter)
+    if isinstance(loops, tuple | list):
+        for item in loops:
+            body.python.bind(node.target, item)
+            _add_statements(body, node.body)
+        return
+    if not isinstance(loops, Range | Grid):
+        raise Refusal(f"a loop runs over `range`, `T.grid` or the like, not over {describe(loops)}")
+    ranges = loops.ranges if isinstance(loops, Grid) else (loops,)
+    targets = node.target.elts if isinstance(node.target, ast.Tuple | ast.List) else [node.target]
+    names = [target.id for target in targets if isinstance(target, ast.Name)]
+    # `for axes in T.grid(a, b)` names all the variables at once.
+    packed = names[0] if isinstance(node.target, ast.Name) and len(ranges) != 1 else None
+    if packed:
+        names = [f"{packed}{position}" for position in range(len(ranges))]
+    elif not len(names) == len(targets) == len(ranges):
+        raise body.python.source.error(node.target, f"expected {len(ranges)} names here, one for each loop")
+    levels, spans = [body], []
+    for name, loop in zip(names, ranges, strict=True):
+        start = value(snapshot(body, f"{name}_start", loop.start)).expr
+        step = value(snapshot(body, f"{name}_step", loop.step)).expr
+        spans.append(body.function.ranges.loop(name, loop, start, step))
+        levels.append(levels[-1].nested())
+    meanings = [Value(span.meaning) for span in spans]
+    levels[-1].python.scope.names |= (
+        {packed: tuple(meanings)} if packed else zip(names, meanings, strict=True)
+    )
+    inner = read_body(levels[-1], node.body)
+    for level, span, loop in reversed(list(zip(levels, spans, ranges, strict=False))):
+        level.emit(Loop(span.var, span.extent, inner, loop.kind, loop.thread, loop.annotations))
+        inner = (level.stmts[-1],)
+
+
+def _if(body: BodyDraft, node: ast.If) -> None:
+    test = body.python.eval(node.test)
+    if isinstance(test, Value):
+        arms = (read_body(body.nested(), arm) for arm in (node.body, node.orelse))
+        body.emit(If(condition(test).expr, *arms))
+    else:
+        _add_statements(body, node.body if test else node.orelse)
+
+
+def _assert(body: BodyDraft, test: Expr, message: str) -> None:
+    if body.is_top_level and test == FALSE:
+        raise Refusal(f"this assertion fails{': ' if message else ''}{message}")
+    if body.is_top_level and not loads(body.hoisted(test)):
+        if test != TRUE:
+            body.function.assumptions.append(body.hoisted(test))
+    else:
+        body.emit(Assert(test, message))
+
+
+def _with(body: BodyDraft, node: ast.With) -> None:
+    start = body.python.eval(node.items[0].context_expr)
+    if len(node.items) > 1 or node.items[0].optional_vars:
+        raise Refusal("a `with` takes one T.block(...) or T.init(), and no `as`")
+    if isinstance(start, BlockStart):
+        _block(body, start.name, node.body)
+    elif isinstance(start, InitStart):
+        block = body.enclosing_block("T.init")
+        if block.init is not None:
+            raise Refusal("a block has only one T.init")
+        block.init = _init(body, node.body)
+    else:
+        raise Refusal(f"a `with` takes T.block(...) or T.init(), not {describe(start)}")
+
+
+def _init(body: BodyDraft, nodes: Sequence[ast.stmt]) -> Body:
+    """The init runs before the block's body, so it cannot see the locals that are written above it."""
+    init = read_body(body.nested(), nodes)
+    above = body.nested()
+    for stmt in body.stmts:
+        if isinstance(stmt, Let):
+            above.emit(stmt)
+    return map_exprs(init, above.hoisted) if above.stmts else init
+
+
+def _block(body: BodyDraft, name: str, nodes: Sequence[ast.stmt]) -> None:
+    body.function.blocks += 1
+    if body.function.blocks > MAX_BLOCKS:
+        raise Refusal(f"the function has more blocks than the limit of {MAX_BLOCKS:,}")
+    draft = BlockDraft()
+    inside = body.nested(draft)
+    inside.is_top_level = name == "root" and body.depth == 0
+    stmts = read_body(inside, nodes)
+    if inside.is_top_level and not (draft.iters or draft.predicates or draft.init):
+        body.function.attrs |= draft.attrs
+        body.stmts += stmts
+        return
+    predicate: Expr = TRUE
+    for test in draft.predicates:
+        predicate = test if predicate == TRUE else Binary("and", predicate, test)
+    header = Block(name, tuple(draft.iters), (), draft.init or (), predicate, Attrs(draft.attrs))
+    if allocated := {stmt.buffer for stmt in stmts if isinstance(stmt, Alloc)}:
+        for buffer in (*buffers_read(header), *buffers_written(header)):
+            if buffer in allocated:
+                raise Refusal(
+                    f"`{buffer.name}` is made in this block's body, but T.init, T.where and T.axis come "
+                    "before the body: make it outside the block"
+                )
+    body.emit(replace(header, body=stmts))
+
+
+def _expression(body: BodyDraft, node: ast.expr) -> None:
+    python = body.python
+    if isinstance(node, ast.Call):
+        callee = python.eval(node.func)
+        if callee is regions:
+            return
+        if isinstance(callee, Helper) and callee.is_macro and isinstance(callee.node, ast.FunctionDef):
+            inside = python.enter(callee, *python.arguments(node))
+            body.function.reassigned |= reassigned_locals(callee.node.body)
+            with python.budget:
+                _add_statements(body.read_by(inside), callee.node.body)
+            return
+    match result := python.eval(node):
+        case Where():
+            body.enclosing_block("T.where").predicates.append(body.hoisted(result.condition.expr))
+        case Annotate(on_block=True) if not (body.is_top_level and body.block is None):
+            body.enclosing_block("T.block_attr").attrs |= result.attrs
+        case Annotate():
+            body.function.attrs |= result.attrs
+        case Assume():
+            # Elsewhere it is a hint about values that no call could check, and is safe to forget.
+            if body.is_top_level and not loads(body.hoisted(result.condition.expr)):
+                _assert(body, result.condition.expr, "")
+        case None:
+            pass
+        case _:
+            raise Refusal(f"this statement does nothing with {describe(result)}")
