@@ -22,7 +22,7 @@ from looprules.tir.parser.values import (
     static_int,
 )
 
-SCOPES: dict[str, Scope] = {"": "global", "shared.dyn": "shared"} | {s: s for s in get_args(Scope)}
+SCOPES: dict[str, Scope] = {"": "global", "shared.dyn": "shared", **{s: s for s in get_args(Scope)}}
 THREAD_AXES: dict[str, ThreadAxis] = {axis: axis for axis in get_args(ThreadAxis)}
 REMAP_KINDS: dict[str, IterKind] = {"S": "spatial", "R": "reduce"}
 

@@ -111,7 +111,7 @@ class Interpreter:
             case ast.Slice():
                 return slice(*(part and self.eval(part) for part in (node.lower, node.upper, node.step)))
             case ast.Dict():
-                result = {}
+                result: dict[object, object] = {}
                 for key, entry in zip(node.keys, node.values, strict=True):
                     result.update({self.eval(key): self.eval(entry)} if key else self.eval(entry))
                 return result
