@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias, assert_never
+from typing import Any, TypeAlias, assert_never, cast
 
 import numpy as np
 
@@ -82,14 +82,19 @@ class Parameters:
         """Checks a call. `given` has an `ArrayType` in place of each array, and anything else as it came."""
         self.check_count(len(given))
         values: dict[Var, Number] = {}
-        origins: dict[Var, str] = {}
         arrays: dict[Buffer, ArrayType] = {}
         for param, argument in zip(self.func.params, given, strict=False):
             if isinstance(param, Buffer):
-                arrays[param] = self._array(param, argument)
+                arrays[param] = self.check_array(param, argument)
             else:
                 values[param] = self._scalar(param, argument)
-        self._solve_sizes(arrays, values, origins)
+        origins = self.solve_sizes(arrays, values)
+        for var, origin in origins.items():
+            if not 0 <= values[var] <= var.dtype.highest:
+                raise ArgumentError(
+                    f"{self.func.name}: the shape of `{origin}` makes {var.name} = {values[var]}, but an "
+                    f"{var.dtype} size must be from 0 to {var.dtype.highest}"
+                )
         for buffer, array in arrays.items():
             if (shape := shape_of(buffer, values)) != array.shape:
                 used = [var for extent in buffer.shape for var in variables(extent)]
@@ -117,7 +122,7 @@ class Parameters:
         position = self.func.params.index(param)
         return ArgumentError(f"{self.func.name}: `{param.name}` (argument {position + 1}) {problem}")
 
-    def _array(self, param: Buffer, argument: object) -> ArrayType:
+    def check_array(self, param: Buffer, argument: object) -> ArrayType:
         if not isinstance(argument, ArrayType):
             expected = f"a {param.dtype} array of shape {_spell(param.shape)}"
             raise self.error(param, f"must be {expected}, got {type(argument).__name__}")
@@ -144,38 +149,33 @@ class Parameters:
             raise self.error(param, f"must be from {lowest} to {dtype.highest} ({dtype}), got {value}")
         return int(value)
 
-    def _solve_sizes(
-        self, arrays: Mapping[Buffer, ArrayType], values: dict[Var, Number], origins: dict[Var, str]
-    ) -> None:
-        """Gives each size the value of a dimension that is that size, or failing that is linear in it."""
+    def solve_sizes(self, arrays: Mapping[Buffer, ArrayType], values: dict[Var, Number]) -> dict[Var, str]:
+        """Gives each size the value of a dimension that is that size, or failing that is linear in it.
+
+        Returns the buffer that each came from. Nothing is checked, so a tracer's symbolic integers will do.
+        """
+        origins: dict[Var, str] = {}
         dimensions = [
-            (buffer, axis, extent, array.shape[axis])
+            (buffer, extent, length)
             for buffer, array in arrays.items()
-            for axis, extent in enumerate(buffer.shape)
+            for extent, length in zip(buffer.shape, array.shape, strict=True)
             if not isinstance(extent, Const)
         ]
-        dimensions.sort(key=lambda dimension: not isinstance(dimension[2], Var))
-        for _ in self._sizes:
-            for buffer, axis, extent, length in dimensions:
+        dimensions.sort(key=lambda dimension: not isinstance(dimension[1], Var))
+        while unsolved := [var for var in self._sizes if var not in values]:
+            for buffer, extent, length in dimensions:
                 unknown = [var for var in variables(extent) if var not in values]
-                if len(unknown) != 1 or _degree(extent, var := unknown[0]) != 1:
-                    continue
-                start = host_int(extent, {**values, var: 0})
-                if (slope := host_int(extent, {**values, var: 1}) - start) == 0:
-                    continue
-                value, remainder = divmod(length - start, slope)
-                if remainder or not 0 <= value <= var.dtype.highest:
-                    wanted = f"{extent} for some {var.dtype} {var.name} >= 0"
-                    raise self.error(buffer, f"must have a dimension {axis} of {wanted}, got {length}")
-                values[var], origins[var] = value, buffer.name
-            if all(var in values for var in self._sizes):
-                return
-        for var in self._sizes:
-            if var not in values:
+                if len(unknown) == 1 and _degree(extent, var := unknown[0]) == 1:
+                    start = host_int(extent, {**values, var: 0})
+                    if (slope := host_int(extent, {**values, var: 1}) - start) != 0:
+                        values[var], origins[var] = (length - start) // slope, buffer.name
+            if not any(var in values for var in unsolved):
+                name = unsolved[0].name
                 raise ArgumentError(
-                    f"{self.func.name}: the arguments do not determine the size `{var.name}`: pass every "
-                    f"output, or make `{var.name}` a dimension of an array or a scalar parameter"
+                    f"{self.func.name}: the arguments do not determine the size `{name}`: pass every "
+                    f"output, or make `{name}` a dimension of an array or a scalar parameter"
                 )
+        return origins
 
 
 def check_assumptions(func: PrimFunc, values: Values) -> None:
@@ -191,7 +191,7 @@ def shape_of(buffer: Buffer, values: Values) -> tuple[int, ...]:
 
 
 def host_int(size: Expr | int, values: Values) -> int:
-    return size if isinstance(size, int) else int(host_value(size, values))
+    return size if isinstance(size, int) else cast(int, host_value(size, values))
 
 
 def _truncdiv(a: int, b: int) -> int:
@@ -243,7 +243,9 @@ def host_value(expr: Expr, values: Values) -> Number:
             assert_never(expr)
     try:
         result = operation(*[host_value(operand, values) for operand in operands(expr)])
-        return int(result) if expr.dtype.is_index else const(result, expr.dtype).value
+        if expr.dtype.is_index:
+            return int(result) if isinstance(result, float) else cast(int, result)
+        return const(result, expr.dtype).value
     except (ArithmeticError, ValueError) as error:
         raise ArgumentError(f"{expr} has no value for {_listing(variables(expr), values, {})}") from error
 
@@ -259,7 +261,7 @@ def _degree(expr: Expr, var: Var) -> float:
 
 
 def _accesses(body: Body, certain: bool, inner: frozenset[Var]) -> Iterator[tuple[Buffer, bool]]:
-    """In program order, each store (False) and each load (True) that no condition or `inner` loop may skip."""
+    """In order, each store (False), and each load (True) that no condition or `inner` loop may skip."""
     for stmt in body:
         if certain:
             yield from ((buffer, True) for expr in own_exprs(stmt) for buffer in _certain_loads(expr))

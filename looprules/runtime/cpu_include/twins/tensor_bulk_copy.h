@@ -1,0 +1,95 @@
+// Bulk tensor copies and mbarriers. A box holds poison until somebody waits for its barrier.
+#pragma once
+#include "lr_swizzle.h"
+
+struct lr_cpu_mbarrier {
+  unsigned phase : 2, arrivals : 15, missing : 15;
+  int bytes;
+
+  void count(int arrived, int announced) {
+    if (arrived > int(missing)) lr_cpu_fail("more threads arrive at an mbarrier than it expects");
+    missing -= arrived, bytes += announced;
+    if (!missing && !bytes) ++phase, missing = arrivals;
+  }
+};
+
+typedef lr_tensor_map lr_cpu_loose_map __attribute__((aligned(8)));
+
+struct lr_cpu_box {
+  const lr_cpu_mbarrier* barrier;
+  unsigned phase;
+  // A copy, since the thread that started the box may have ended by the time that it lands.
+  lr_cpu_loose_map map;
+  long offset;
+  int corner[5];
+
+  int extent(int axis) const {
+    return (map.box[axis] + map.element_strides[axis] - 1) / map.element_strides[axis];
+  }
+
+  long bytes() const {
+    long total = map.element_bytes;
+    for (int axis = 0; axis < map.rank; ++axis) total *= extent(axis);
+    return total;
+  }
+
+  void land() const {
+    const int size = map.element_bytes;
+    for (long element = 0, count = bytes() / size; element < count; ++element) {
+      long rest = element, from = 0;
+      bool inside = true;
+      for (int axis = 0; axis < map.rank; rest /= extent(axis++)) {
+        long at = corner[axis] + rest % extent(axis) * map.element_strides[axis];
+        inside &= 0 <= at && at < map.shape[axis];
+        from += at * (axis ? map.strides[axis - 1] : size);
+      }
+      void* to = lr_cpu_here.shared + lr_cpu_swizzle(offset + element * size, map.swizzle_bytes);
+      inside ? memcpy(to, map.base + from, size) : memset(to, 0, size);
+    }
+  }
+};
+
+struct lr_cpu_boxes {
+  static constexpr int CAPACITY = 256;
+  int count;
+  lr_cpu_box in_flight[CAPACITY];
+};
+
+inline void lr_mbarrier_init(void* barrier, int arrivals) {
+  lr_cpu_shared_offset(barrier, 8, "an mbarrier");
+  lr_check_aligned(barrier, 8);
+  *(lr_cpu_mbarrier*)barrier = {0, unsigned(arrivals), unsigned(arrivals), 0};
+}
+
+inline void lr_mbarrier_arrive(void* barrier) { ((lr_cpu_mbarrier*)barrier)->count(1, 0); }
+inline void lr_mbarrier_expect(void* barrier, int bytes) { ((lr_cpu_mbarrier*)barrier)->count(1, bytes); }
+
+inline void lr_mbarrier_wait(const void* address, int parity) {
+  auto barrier = (const lr_cpu_mbarrier*)address;
+  lr_cpu_wait_until("an mbarrier", [=] { return int(barrier->phase % 2) != parity; });
+  lr_cpu_boxes& boxes = lr_cpu_block_state<lr_cpu_boxes>();
+  int kept = 0;
+  for (int i = 0; i < boxes.count; ++i) {
+    const lr_cpu_box& box = boxes.in_flight[i];
+    if (box.barrier == barrier && box.phase != barrier->phase) box.land();
+    else boxes.in_flight[kept++] = box;
+  }
+  boxes.count = kept;
+}
+
+template <class... Coordinates>
+void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  auto barrier = (lr_cpu_mbarrier*)address;
+  lr_cpu_box box{barrier, barrier->phase, map, 0, {int(corner)...}};
+  if (sizeof...(corner) != map.rank) lr_cpu_fail("a bulk copy and its tensor map differ in rank");
+  if (box.corner[0] * map.element_bytes % 16) lr_cpu_fail("a bulk copy starts at a misaligned element");
+  box.offset = lr_cpu_shared_offset(shared, box.bytes(), "a bulk copy");
+  lr_check_aligned(shared, 128);
+  memset(shared, lr_cpu_poison, box.bytes());
+  lr_cpu_boxes& boxes = lr_cpu_block_state<lr_cpu_boxes>();
+  if (boxes.count == boxes.CAPACITY) lr_cpu_fail("too many bulk copies that nobody waits for");
+  boxes.in_flight[boxes.count++] = box;
+  barrier->count(0, -box.bytes());
+}
+
+inline void lr_sync_team(int number, int threads) { lr_cpu_named_barrier(number, threads, true); }

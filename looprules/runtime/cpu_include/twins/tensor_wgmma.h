@@ -1,0 +1,68 @@
+// wgmma. A product reads its tiles only when it is waited for, so that a tile refilled too early shows.
+#pragma once
+#include "cuda_bf16.h"
+#include "lr_swizzle.h"
+
+inline char lr_cpu_products;
+
+template <int WIDTH, int PANEL>
+unsigned long long lr_describe_tile(const void* first) {
+  lr_check_aligned(first, 16);
+  unsigned long long mode = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, eight_rows = 8 * WIDTH;
+  return mode << 62 | eight_rows / 16 << 32 | PANEL / 16 << 16 | lr_cpu_shared_offset(first, 16, "a tile") / 16;
+}
+
+// The 16 elements along k of row or column `at` of the tile that `descriptor` describes.
+template <class T, bool TRANSPOSED>
+void lr_cpu_read_tile(float* values, unsigned long long descriptor, int at) {
+  auto field = [&](int bit) { return long(descriptor >> bit & 0x3fff) * 16; };
+  const long start = field(0), leading = field(16), stride = field(32), width = 256 >> (descriptor >> 62);
+  for (int k = 0; k < 16; ++k) {
+    long offset = TRANSPOSED ? 2 * at / width * leading + k / 8 * stride + k % 8 * width + 2 * at % width
+                             : at / 8 * stride + at % 8 * width + 2 * k;
+    const unsigned char* address = lr_cpu_here.shared + lr_cpu_swizzle(start + offset, width);
+    lr_cpu_shared_offset(address, 2, "an operand of wgmma");
+    values[k] = *(const T*)address;
+  }
+}
+
+template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
+void lr_wgmma(float* d, unsigned long long a, unsigned long long b) {
+  struct Record { unsigned long long a, b; } mine{a, b};
+  lr_cpu_meet_threads(128, "wgmma", &mine, [](void* const* records) {
+    for (int thread = 1; thread < 128; ++thread)
+      if (__builtin_memcmp(records[thread], records[0], sizeof(Record)))
+        lr_cpu_fail("the threads of a warpgroup give wgmma different descriptors");
+  });
+  const int row = lr_cpu_here.thread % 128 / 32 * 16 + lr_cpu_lane() / 4, column = lr_cpu_lane() % 4 * 2;
+  lr_cpu_defer(&lr_cpu_products, [=] {
+    float left[2][16], right[16];
+    for (int h = 0; h < 2; ++h) lr_cpu_read_tile<T, TRANSPOSE_A>(left[h], a, row + 8 * h);
+    for (int j = 0; j < N / 8; ++j)
+      for (int e = 0; e < 2; ++e) {
+        lr_cpu_read_tile<T, TRANSPOSE_B>(right, b, 8 * j + column + e);
+        for (int h = 0; h < 2; ++h)
+          for (int k = 0; k < 16; ++k) d[4 * j + 2 * h + e] += left[h][k] * right[k];
+      }
+  });
+}
+
+inline void lr_wgmma_begin() {}
+inline void lr_wgmma_commit() { lr_cpu_commit(&lr_cpu_products); }
+
+template <int PENDING_GROUPS>
+void lr_wgmma_wait() {
+  lr_cpu_complete(&lr_cpu_products, PENDING_GROUPS);
+  lr_cpu_meet_warp(~0u, "wgmma.wait_group", nullptr, nullptr);
+}
+
+template <int COUNT>
+void lr_pin(float*) {}
+
+inline void lr_fence_async_proxy() {}
+
+template <int REGISTERS, bool MORE>
+void lr_set_registers() {
+  static_assert(REGISTERS % 8 == 0 && 24 <= REGISTERS && REGISTERS <= 256);
+  lr_cpu_meet_threads(128, "setmaxnreg", nullptr, nullptr);
+}

@@ -1,0 +1,211 @@
+"""A built function: it checks a call's arguments, finds the program for their class, and runs it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from looprules.cuda_emit.program import Program
+from looprules.errors import Error
+from looprules.runtime.arrays import Array, empty_like, view
+from looprules.runtime.backends import Backend, Executable, get_backend
+from looprules.runtime.gpu import GpuExecutable
+from looprules.runtime.launches import SizedProgram, size_program
+from looprules.runtime.memo import Memo
+from looprules.runtime.torch_calls import MISS, TorchCalls
+from looprules.runtime.variants import Variants
+from looprules.target import VECTOR_BYTES
+from looprules.tir.arguments import Parameters, Values, check_assumptions, shape_of
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Buffer, PrimFunc
+from looprules.tir.signature import buffer_params, sizes
+
+__all__ = ["Kernel"]
+
+# Scheduling and proving are pure Python over libraries that are not thread-safe. Compilers run outside this.
+_analysis_lock = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """What all calls with the same types, scalars and alignment share."""
+
+    program: Program
+    executable: Executable
+    sized: SizedProgram
+    missing: tuple[tuple[tuple[int, ...], DType], ...]  # the outputs to make
+
+
+class _Variant:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._lock = threading.Lock()
+        self._executable: Executable | None = None
+
+    def compile(self, backend: Backend) -> Executable:
+        with self._lock:
+            self._executable = self._executable or backend.compile(self.program)
+            return self._executable
+
+
+class Kernel:
+    """Call it with the function's arguments, in order. Any number of threads may do so at once.
+
+    Trailing outputs that are left out are made, of the inputs' kind, and returned: one alone, several in a
+    tuple. A call with every argument returns None.
+    """
+
+    def __init__(self, func: PrimFunc, variants: Variants, backend: str | Backend | None = None) -> None:
+        self.func = func
+        self.backend = get_backend(backend)
+        self._variants = variants
+        self._parameters = Parameters(func)
+        self._buffers = buffer_params(func)
+        self._written = [func.params.index(buffer) in self._parameters.written for buffer in self._buffers]
+        self._compiled: dict[Hashable, _Variant] = {}
+        self._prepared: Memo[Hashable, Prepared] = Memo()
+        self._torch_calls: TorchCalls | None = None
+
+    def __repr__(self) -> str:
+        params = ", ".join(param.name for param in self.func.params)
+        return f"<Kernel {self.func.name}({params}) on {self.backend.name}, {len(self._compiled)} variants>"
+
+    def __call__(self, *args: Any) -> Any:
+        if self._torch_calls is not None and (result := self._torch_calls.run(args)) is not MISS:
+            return result
+        prepared, given = self._prepare(args)
+        arrays = self._with_outputs(prepared, given)
+        if prepared.sized.launches:
+            prepared.executable.run(prepared.sized, arrays, self._written)
+        if isinstance(prepared.executable, GpuExecutable) and TorchCalls.can_repeat(prepared.sized, arrays):
+            self._torch_calls = self._torch_calls or TorchCalls()
+            self._torch_calls.remember(args, prepared.executable, prepared.sized, arrays, self._written)
+        made = tuple(array.owner for array in arrays[len(given) :])
+        return made[0] if len(made) == 1 else made or None
+
+    def compile_for(self, *args: Any) -> Program:
+        """Does all that a call would but run. Threads that call this compile side by side."""
+        return self._prepare(args)[0].program
+
+    def time(self, *args: Any, budget: float = 0.02) -> float:
+        """The seconds that a warm call keeps the device busy, measured on copies for about `budget` seconds.
+
+        On the cpu back end it is the wall time of the simulation.
+        """
+        prepared, given = self._prepare(args)
+        if not prepared.sized.launches:
+            return 0.0
+        return prepared.executable.time(
+            prepared.sized, self._with_outputs(prepared, given), self._written, budget
+        )
+
+    @property
+    def variants(self) -> Mapping[Hashable, Program]:
+        """The program of each class of calls that the kernel has seen."""
+        return {key: variant.program for key, variant in self._compiled.copy().items()}
+
+    @property
+    def source(self) -> str:
+        """The CUDA of every variant so far. A function with no sizes or scalars has one from the start."""
+        if not self._compiled:
+            if sizes(self.func) or len(self._buffers) < len(self.func.params):
+                raise Error(
+                    f"the source of {self.func.name} depends on its arguments: call it or use "
+                    "compile_for(*args) first, or get one source for all sizes from emit_cuda"
+                )
+            self._variant({}, frozenset())
+        return "\n".join(program.source for program in self.variants.values())
+
+    def _prepare(self, args: Sequence[Any]) -> tuple[Prepared, list[Array]]:
+        self._parameters.check_count(len(args))
+        views = [self._view(position, argument) for position, argument in enumerate(args)]
+        # A host array reaches a GPU as a copy, which is aligned.
+        misaligned = frozenset(
+            position
+            for position, array in enumerate(views)
+            if array and array.address % VECTOR_BYTES and array.nbytes and array.on_gpu == self.backend.on_gpu
+        )
+        given = [array.type if array else argument for array, argument in zip(views, args, strict=True)]
+        # Equal numbers can differ, as 1 does from 1.0 and 0.0 from -0.0.
+        key = (
+            misaligned,
+            *(a.type if a else (type(b), _spelling(b)) for a, b in zip(views, args, strict=True)),
+        )
+        arrays = [array for array in views if array]
+        if prepared := self._prepared.get(key):
+            self._check_memory(arrays)
+            return prepared, arrays
+        match = self._parameters.match(given)
+        self._check_memory(arrays)
+        variant = self._variant(match.values, misaligned)
+        check_assumptions(variant.program.func, match.values)
+        sized = size_program(variant.program, match.values)
+        missing = tuple((shape_of(buffer, match.values), buffer.dtype) for buffer in match.missing)
+        prepared = Prepared(variant.program, variant.compile(self.backend), sized, missing)
+        return self._prepared.remember(key, prepared), arrays
+
+    def _variant(self, values: Values, misaligned: frozenset[int]) -> _Variant:
+        with _analysis_lock:
+            key = self._variants.classify(values, misaligned)
+            if key not in self._compiled:
+                self._compiled[key] = _Variant(self._variants.program(key))
+            self._variants.check(key, values)
+            return self._compiled[key]
+
+    def _view(self, position: int, argument: object) -> Array | None:
+        try:
+            return view(argument)
+        except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            problem = f"is a {type(argument).__name__} that cannot be passed to a kernel: {error}"
+            raise self._parameters.error(self.func.params[position], problem) from error
+
+    def _check_memory(self, arrays: Sequence[Array]) -> None:
+        """Everything about the arrays that their types do not say."""
+        given = list(zip(self._buffers, arrays, self._written, strict=False))
+        for buffer, array, is_written in given:
+            if problem := self._why_unusable(array, is_written) or self._why_clashing(buffer, array, given):
+                raise self._parameters.error(buffer, problem)
+
+    def _why_unusable(self, array: Array, is_written: bool) -> str | None:
+        if array.on_gpu and not self.backend.on_gpu:
+            return (
+                "must be in host memory for the cpu back end, got an array on a GPU device: copy it to the "
+                "host, or install a GPU back end with `pip install 'looprules[nvrtc]'`"
+            )
+        if not array.is_dense:
+            return (
+                f"must be contiguous, with byte strides {array.dense_strides}, got {array.strides}: "
+                "pass a contiguous copy"
+            )
+        if is_written and not array.writable:
+            return "is an output, so it must be writable, got a read-only array"
+        if array.nbytes and not array.address:
+            return f"must have memory of its own, got a {type(array.owner).__name__} with none"
+        return None
+
+    def _why_clashing(
+        self, buffer: Buffer, array: Array, given: list[tuple[Buffer, Array, bool]]
+    ) -> str | None:
+        for other_buffer, other, is_written in given:
+            if other_buffer is buffer:
+                continue
+            if is_written and array.overlaps(other):
+                return f"overlaps the output `{other_buffer.name}` in memory: pass separate arrays"
+            # NumPy arrays are copied to wherever the others are.
+            elsewhere = not array.on_gpu or array.device not in (None, other.device)
+            if other.device is not None and array.library != "numpy" and elsewhere:
+                came = f"cuda:{array.device}" if array.on_gpu else "the CPU"
+                return f"must be on the device cuda:{other.device}, as `{other_buffer.name}` is, got {came}"
+        return None
+
+    def _with_outputs(self, prepared: Prepared, given: list[Array]) -> list[Array]:
+        model = max(given, key=lambda array: array.on_gpu, default=None)
+        return given + [empty_like(model, shape, dtype) for shape, dtype in prepared.missing]
+
+
+def _spelling(scalar: Any) -> Hashable:
+    if isinstance(scalar, int):
+        return scalar
+    return float(scalar).hex() if isinstance(scalar, float) else repr(scalar)

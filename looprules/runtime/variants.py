@@ -1,0 +1,40 @@
+"""Where a kernel gets its programs: one for each class of calls."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from looprules.cuda_emit.program import Program
+from looprules.tir.nodes import Var
+
+
+class Variants(Protocol):
+    """No two of these methods run at the same time, so they need not be thread-safe."""
+
+    def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> Hashable:
+        """The class of a call, from its sizes and scalars, and the positions of the parameters whose
+        addresses are no multiple of 16."""
+
+    def program(self, key: Any) -> Program:
+        """The program for a class. Its function has the kernel's parameter positions and size variables."""
+
+    def check(self, key: Any, values: Mapping[Var, int | float]) -> None:
+        """Raises if the program of this class must not run with these values."""
+
+
+@dataclass(frozen=True)
+class SingleProgram:
+    """One program for every call."""
+
+    only: Program
+
+    def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> Hashable:
+        return ()
+
+    def program(self, key: Hashable) -> Program:
+        return self.only
+
+    def check(self, key: Hashable, values: Mapping[Var, int | float]) -> None:
+        """Every call that fits the parameters may run."""
