@@ -34,6 +34,7 @@ def _divmod(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly]:
         return atom_value(ranges, compound("//", a, b)), atom_value(ranges, compound("%", a, b))
 
     # (i * m + j) // m is i + j // m.
+    a = recombine(ranges, a)
     whole, rest = ranges.divide(a, b)
     if not b.terms:
         whole, rest = whole + rest.constant // b.constant, rest - rest.constant // b.constant * b.constant
@@ -45,6 +46,7 @@ def _divmod(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly]:
         return ZERO, a
     quotient, remainder = (
         _cancel_common_factor(ranges, rest, b)
+        or _use_assumed_factor(ranges, rest, b)
         or _cancel_remainder(ranges, rest, b)
         or (_quotient(ranges, rest, b), _remainder(ranges, rest, b))
     )
@@ -79,14 +81,18 @@ def _cancel_common_factor(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly]
         if (carry := _known_quotient(ranges, low, unit)) is not None:
             quotient, remainder = floor_divmod(ranges, high + carry, b.divide_terms(common, k)[0])
             return quotient, (remainder - carry) * unit + low
+    return None
+
+
+def _use_assumed_factor(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly] | None:
+    """A factor that is only assumed, as in `m % 8 == 0`, cannot be cancelled, but it still stops a carry."""
     if not ranges.multiples:
         return None
-    # A factor that is only assumed, as in m % 8 == 0, cannot be cancelled, but it still stops a carry.
-    for high, low, step in lanes(ranges, a, ranges.term_divisor(*term)):
-        if high == ZERO or low == ZERO:
-            continue
-        quotient, remainder = floor_divmod(ranges, high, b)
-        return quotient, (low if Poly.of(step) == b else remainder + low)
+    modulus = gcd(ranges.stride(b), b.constant)
+    for high, low, step in lanes(ranges, a, modulus):
+        if high != ZERO and low != ZERO:
+            quotient, remainder = floor_divmod(ranges, high, b)
+            return quotient, (low if Poly.of(step) == b else remainder + low)
     return None
 
 
@@ -107,10 +113,14 @@ def lanes(ranges: Ranges, poly: Poly, modulus: int = 0) -> Iterator[tuple[Poly, 
                 yield poly - low, low, step
 
 
+def _atoms(ranges: Ranges, poly: Poly, op: str) -> list[Compound]:
+    found = {x for monomial in poly.terms for x in monomial if isinstance(x, Compound) and x.op == op}
+    return sorted(found, key=ranges.rank, reverse=True)
+
+
 def _remainders(ranges: Ranges, poly: Poly) -> Iterator[tuple[Compound, Poly, Poly]]:
     """Each `(atom, factor, rest)` where `poly == factor * atom + rest` and `atom` is a `%`."""
-    found = {x for monomial in poly.terms for x in monomial if isinstance(x, Compound) and x.op == "%"}
-    for atom in sorted(found, key=ranges.rank, reverse=True):
+    for atom in _atoms(ranges, poly, "%"):
         factor, rest = poly.split(atom)
         if atom not in factor.atoms and at_least(ranges, atom.b, 1):
             yield atom, factor, rest
@@ -138,13 +148,24 @@ def _cancel_remainder(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly] | N
 
 
 def _quotient(ranges: Ranges, a: Poly, b: Poly) -> Poly:
-    """`(x // c + y) // b` is `(x + y * c) // (c * b)`."""
-    for atom in ranges.ranked_atoms(a):
-        if isinstance(atom, Compound) and atom.op == "//":
-            factor, rest = a.split(atom)
-            if factor == ONE and at_least(ranges, atom.b, 1):
-                merged = recombine(ranges, atom.a + rest * atom.b)
-                return floor_divmod(ranges, merged, atom.b * b)[0]
+    """`a // b`, in the one form that all the ways to write this digit share."""
+    modulus = gcd(ranges.stride(b), b.constant)
+    for atom in _atoms(ranges, a, "//"):
+        factor, rest = a.split(atom)
+        # (x // c + y) // b is (x + y * c) // (c * b).
+        if factor == ONE and at_least(ranges, atom.b, 1):
+            return floor_divmod(ranges, atom.a + rest * atom.b, recombine(ranges, atom.b * b))[0]
+        # x // 8 * 8 // m is x // m if 8 divides m.
+        step = factor.as_int() or 0
+        if factor == atom.b and step > 0 and gcd(modulus, ranges.stride(rest), rest.constant) % step == 0:
+            return floor_divmod(ranges, rest + atom.a, b)[0]
+    # x % 24 // 16 is x // 8 % 3 // 2.
+    inner = a.as_atom()
+    if isinstance(inner, Compound) and inner.op == "%" and not inner.b.terms and not b.terms:
+        common = gcd(inner.b.constant, b.constant)
+        if 1 < common < min(inner.b.constant, b.constant):
+            digit = floor_divmod(ranges, a, Poly.of(common))[0]
+            return floor_divmod(ranges, digit, Poly.of(b.constant // common))[0]
     return atom_value(ranges, compound("//", a, b))
 
 
@@ -173,6 +194,8 @@ def _join_digits(ranges: Ranges, poly: Poly) -> Poly | None:
         quotient = floor_divmod(ranges, atom.a, atom.b)[0]
         weight = factor * atom.b
         upper = quotient * weight
+        if len(atom.b.terms) == 1:
+            upper = _undo_exact_division(ranges, upper) or upper
         if upper.terms and all(rest.terms.get(monomial) == c for monomial, c in upper.terms.items()):
             return rest - upper + factor * atom.a
         # f // 3 % 4 * 3 + f % 3 is f % 12.
@@ -186,8 +209,7 @@ def _join_digits(ranges: Ranges, poly: Poly) -> Poly | None:
 
 def _undo_exact_division(ranges: Ranges, poly: Poly) -> Poly | None:
     """`m // 8 * 8` is `m` where `m % 8 == 0`."""
-    found = {x for monomial in poly.terms for x in monomial if isinstance(x, Compound) and x.op == "//"}
-    for atom in sorted(found, key=ranges.rank):
+    for atom in _atoms(ranges, poly, "//"):
         factor, rest = poly.split(atom)
         times = exact_quotient(ranges, factor, atom.b)
         if times is not None and floor_divmod(ranges, atom.a, atom.b)[1] == ZERO:

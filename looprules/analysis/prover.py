@@ -86,7 +86,9 @@ class _Search:
                 yield self.lower(factor * worst + rest, goal, unused)
             if isinstance(atom, Compound):
                 yield from self.open_up(atom, factor, rest, rising, goal, unused)
-            return
+            # Opening up a weighted quotient loses its rounding, which may matter less once others are gone.
+            if isinstance(atom, Leaf) or atom.op != "//" or factor.as_int() in (1, -1) or goal == inf:
+                return
 
     def cancel(self, poly: Poly, atom: Atom, goal: float, unused: tuple[Poly, ...]) -> Iterator[float]:
         """Subtracts a multiple of an assumption, which is >= 0, so that a term with `atom` vanishes."""
@@ -148,6 +150,14 @@ class _Search:
             if not a.variables.isdisjoint(rest.variables):
                 yield self.lower(factor * (a - b * Poly.of(compound("//", a, b))) + rest, goal, unused)
             return
+        if factor.as_int() not in (1, -1):
+            # A digit with a weight: bound the digit alone, or the weight would multiply its rounding.
+            weight, digit = (factor, Poly.of(atom)) if rising else (-factor, -Poly.of(atom))
+            whole, part = self.ranges.divide(rest, weight)
+            for spare in (1, 0) if whole.terms else ():
+                if self.holds(digit + whole - spare, unused):
+                    yield self.lower(part + weight * spare, goal, unused)
+                    break
         # a - b < (a // b) * b <= a
         worst = a - b + 1 if rising else a
         if rising and not b.terms:

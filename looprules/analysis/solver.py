@@ -153,18 +153,30 @@ class Solver:
         return None
 
     def _join_digits(self) -> bool:
-        """Recovers `a` from `a % b`, given `a // b`, or given that `a` takes at most `b` values."""
-        for atom, remainder in self.solved.items():
-            if not isinstance(atom, Compound) or atom.op != "%" or atom in self._joined:
+        for atom, value in self.solved.items():
+            if not isinstance(atom, Compound) or atom.op not in ("//", "%") or atom in self._joined:
                 continue
-            if (divisor := self.value(atom.b)) is None:
-                continue
-            if (quotient := self.value(floor_divmod(self.ranges, atom.a, atom.b)[0])) is not None:
-                self.add(atom.a, quotient * divisor + remainder)
-            elif (floor := self._window(atom.a, atom.b)) and (start := self.value(floor)) is not None:
-                self.add(atom.a - floor, (remainder - start) % divisor)
-            else:
-                continue
-            self._joined.add(atom)
-            return True
+            if self.value(atom.a) is None and (equation := self._dividend(atom, value)) is not None:
+                self._joined.add(atom)
+                self.add(*equation)
+                return True
         return False
+
+    def _dividend(self, atom: Compound, value: Expr) -> tuple[Poly, Expr] | None:
+        """An equation for `a`, where `atom` is `a // b` or `a % b` and has `value`."""
+        if (divisor := self.value(atom.b)) is None:
+            return None
+        quotient, remainder = floor_divmod(self.ranges, atom.a, atom.b)
+        if atom.op == "//":
+            low = self.value(remainder)
+            return None if low is None else (atom.a, value * divisor + low)
+        if (high := self.value(quotient)) is not None:
+            return atom.a, high * divisor + value
+        # `a` takes at most `b` values, as in a rotation.
+        if (floor := self._window(atom.a, atom.b)) and (start := self.value(floor)) is not None:
+            return atom.a - floor, (value - start) % divisor
+        # The quotient is known only as part of a sum.
+        for poly, total in self._pending:
+            if all(poly.terms.get(monomial) == c for monomial, c in quotient.terms.items()):
+                return (poly - quotient) * atom.b + atom.a, total * divisor + value
+        return None
