@@ -113,5 +113,6 @@ def test_agrees_with_the_scalar_interpreter(monkeypatch, lanes, min_array, first
     monkeypatch.setattr(machine, "MAX_LANES", lanes)
     monkeypatch.setattr(machine, "EPOCHS", 5)
     monkeypatch.setattr(recurrence, "MIN_ARRAY", min_array)
+    monkeypatch.setattr(recurrence, "STRETCH", 1)
     for seed in range(first_seed, first_seed + 100):
         check(seed)

@@ -26,6 +26,8 @@ from looprules.tir.visit import loads, map_operands, operands, statements, store
 MAX_NODES = 1000
 # Arithmetic on fewer elements than this is quicker one scalar at a time.
 MIN_ARRAY = 8
+# How many scalar steps to take before looking whether they changed anything.
+STRETCH = 64
 
 # From the cells' values, followed by the terms' values in one lane, to a value.
 Step: TypeAlias = Callable[[Sequence[Value]], Value]
@@ -145,11 +147,36 @@ def _run_chains(
     for chain in np.flatnonzero(lengths > together):
         rest = slice(starts[chain] + together, starts[chain] + lengths[chain])
         scalars = [values[chain] for values in state]
-        for row in zip(*(term[rest] for term in terms), range(rest.stop - rest.start), strict=True):
-            scalars += row
-            scalars = [update(scalars) for update in updates]
+        scalars = _run_chain(updates, scalars, [term[rest] for term in terms], rest.stop - rest.start)
         for values, scalar in zip(state, scalars, strict=True):
             values[chain] = scalar
+
+
+def _run_chain(updates: list[Step], state: list[Value], terms: list[Array], length: int) -> list[Value]:
+    done = 0
+    while done < length:
+        before, stop = state, min(done + STRETCH, length)
+        for row in zip(*(term[done:stop] for term in terms), range(done, stop), strict=True):
+            inputs = [*state, *row]
+            state = [update(inputs) for update in updates]
+        done, ahead = stop, STRETCH
+        # A state that has settled, like the best so far of a long search, can skip to its next change.
+        settled = not np.any(_differs(state, before))
+        while settled and done < length:
+            ahead = min(4 * ahead, length - done)
+            inputs = [*state, *(term[done : done + ahead] for term in terms)]
+            changes = np.flatnonzero(_differs([update(inputs) for update in updates], state))
+            settled = not len(changes)
+            done += ahead if settled else int(changes[0])
+    return state
+
+
+def _differs(new: list[Value], old: list[Value]) -> Value:
+    """Compares bits, which tell 0.0 from -0.0 and find a NaN equal to itself."""
+    differs = np.False_
+    for a, b in zip(new, old, strict=True):
+        differs = differs | (np.asarray(a).view(f"u{a.itemsize}") != np.asarray(b).view(f"u{b.itemsize}"))
+    return differs
 
 
 class _Steps:
