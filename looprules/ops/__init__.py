@@ -1,0 +1,36 @@
+"""Common operators as plain TVMScript, to build as they are or to print, copy and change.
+
+Each function returns a `PrimFunc`. A size left as None is symbolic. Arithmetic is in float32.
+"""
+
+from looprules.ops.elementwise import embedding, gelu, rope, silu_mul, transpose
+from looprules.ops.exponentials import cross_entropy, log_softmax, logsumexp, masked_softmax, softmax
+from looprules.ops.norms import add_rms_norm, group_norm, layer_norm, rms_norm, rms_norm_int8
+from looprules.ops.products import int4_gemv, linear
+from looprules.ops.reductions import argmax, sum
+from looprules.ops.windows import avg_pool2d, conv2d, max_pool2d
+
+__all__ = [
+    "add_rms_norm",
+    "argmax",
+    "avg_pool2d",
+    "conv2d",
+    "cross_entropy",
+    "embedding",
+    "gelu",
+    "group_norm",
+    "int4_gemv",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "logsumexp",
+    "masked_softmax",
+    "max_pool2d",
+    "rms_norm",
+    "rms_norm_int8",
+    "rope",
+    "silu_mul",
+    "softmax",
+    "sum",
+    "transpose",
+]
