@@ -1,0 +1,71 @@
+import pytest
+from reductions import assert_same, function, nest
+
+from looprules.analysis.precision import blocks_reaching_only_half_outputs
+from looprules.primitives.approximate import approximate
+from looprules.tir.nodes import Call
+from looprules.tir.visit import subexprs
+
+ROWS = """
+for i in range(n):
+    with T.block("fold"):
+        vi = T.axis.spatial(n, i)
+"""
+
+
+def calls(func):
+    return {expr.op for expr in subexprs(func.body) if isinstance(expr, Call)}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("value", "tanh", "expected"),
+    [
+        ("T.exp(B[vi])", False, {"fast_exp"}),
+        ("A[vi] / B[vi]", False, {"fast_reciprocal"}),
+        ("B[vi] / 3", False, set()),
+        ("T.sigmoid(B[vi])", False, {"fast_exp", "fast_reciprocal"}),
+        ("T.sigmoid(B[vi])", True, {"fast_tanh"}),
+        ("T.tanh(B[vi])", True, {"fast_tanh"}),
+    ],
+)
+def test_rewrites(value, tanh, expected, dtype):
+    func = function(nest(f"A[vi] = {value}", loops=ROWS), dtype=dtype)
+    after = approximate(func, "fold", tanh)
+    assert calls(after) == expected and " / " not in after.script()
+    assert_same(func, after, 2e-3 if dtype == "float16" else 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [
+        ("T.exp(B[vi]) / A[vi]", "float64"),
+        ("B[vi] / T.float32(n * m)", "float32"),
+        ("B[vi] / T.float32(1e-40)", "float32"),
+        ("T.tanh(B[vi])", "float32"),
+    ],
+)
+def test_leaves_exact(value, dtype):
+    func = function(nest(f"A[vi] = {value}", loops=ROWS), dtype=dtype)
+    assert approximate(func, "fold") is func
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("A[vi] = E[vi]", {"exp", "use"}),
+        ("A[vi] = T.Select(E[vi] > 1, E[vi], T.float32(0))", {"exp", "use"}),
+        ("X[vi, 0] = E[vi]", set()),
+        ("e = E[vi] * 2\nX[vi, 0] = e", set()),
+        ("At[vi] = T.Select(E[vi] > 1, 1, 0)", set()),
+        ("if E[vi] > 1:\n    At[vi] = 1", set()),
+        ("A[vi] = T.float16(E[vi] > 1)", {"use"}),
+        ("A[vi] = X[vi, T.int32(E[vi])]", {"use"}),
+        ("A[vi] = T.floor(E[vi])", {"use"}),
+        ("A[vi] = T.round(E[vi] / X[vi, 0])", set()),
+    ],
+)
+def test_which_blocks_reach_only_half_outputs(use, expected):
+    first = 'E = T.alloc_buffer((n,), "float32")' + nest("E[vi] = T.exp(T.float32(B[vi]))", None, ROWS, "exp")
+    func = function(first, nest(use, None, ROWS, "use"), out="float16")
+    assert blocks_reaching_only_half_outputs(func) == expected
