@@ -1,0 +1,87 @@
+"""The benchmark's references agree with its prim funcs, and its harness survives and reports failures."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report, results
+from looprules.tir.evaluator import evaluate
+
+# A fresh process, because the harness forks.
+FAULTY_RUN = """
+import os
+from benchmarks import harness, memory
+from benchmarks.contenders import COPY, EAGER, Contender
+
+def faulty(name, launch):
+    return Contender(name, lambda case, device: lambda inputs, outputs: lambda: launch(outputs))
+
+contenders = [
+    faulty("dies", lambda outputs: os._exit(1)),
+    faulty("raises", lambda outputs: 1 / 0),
+    faulty("idle", lambda outputs: outputs),
+    EAGER,
+    *COPY,
+]
+options = harness.option_parser("", budget=600).parse_args()
+harness.run("memory", harness.select(memory.CASES, options), lambda case: contenders, options)
+"""
+
+
+def test_each_case_computes_what_its_reference_does():
+    pytest.importorskip("torch")
+    from benchmarks import memory
+    from benchmarks.case import poison
+    from benchmarks.contenders import kernel_argument
+
+    for case in (case.shrunk() for case in memory.CASES):
+        inputs, outputs = case.inputs("cpu"), case.outputs("cpu")
+        poison(outputs)
+        assert case.mismatch(inputs, outputs), case.name
+        evaluate(case.func, *map(kernel_argument, [*inputs, *outputs]))
+        assert case.mismatch(inputs, outputs) is None, case.name
+
+
+def test_a_failure_costs_only_its_own_trial(tmp_path):
+    pytest.importorskip("torch")
+    options = ["--device=cpu", "--jobs=1", "--only=^rms_norm 8x", f"--json={tmp_path / 'run.json'}"]
+    subprocess.run([sys.executable, "-c", FAULTY_RUN, *options], check=True, cwd=Path(__file__).parents[2])
+    record = json.loads((tmp_path / "run.json").read_text())
+    assert [line.split(": ", 1)[1] for line in results.problems(record)] == [
+        "the process died",
+        "ZeroDivisionError: division by zero",
+        "72 of 72 elements of Y are wrong",
+    ]
+    assert all(results.best(row, name) for row in record["cases"] for name in ("eager", "copy"))
+
+
+def row(name, tags, **times):
+    measured = {key.replace("_", "/"): {"us": us, "bytes": 2**28} for key, us in times.items()}
+    return {"name": name, "tags": tags, "bytes": 2**28, "results": measured}
+
+
+def test_the_summary_takes_the_best_right_peer():
+    a = row("a", ["yardstick"], looprules=10, copy=9, eager=50, compile_default=60, compile_max=40, dlight=1)
+    a["results"]["dlight"]["wrong"] = "all of it"
+    b = row("b", ["yardstick"], looprules=10, copy=7, eager=10, dlight=30)
+    table, summary = report.memory_report({"cases": [a, b, row("c", ["yardstick"], copy=9)]})
+    assert table[1] == ["a", "268.4", "10.0", "9.0", "50.0", "40.0", "wrong", "90%", "4.00"]
+    assert summary[0].endswith("2 of 3 measured: geometric mean 2.00x, lowest 1.00 (b)")
+    assert summary[-1].endswith("median 80% of copy speed, lowest 70% (b)")
+
+
+def test_the_sweep_is_summarised_and_plotted(tmp_path):
+    pytest.importorskip("matplotlib")
+    cases = [
+        row("softmax 4096", ["softmax", "long"], looprules=10, copy=1, compile_max=20),
+        row("softmax 1", ["softmax"], looprules=10, copy=8),
+    ]
+    record = {"card": "A card", "cases": cases}
+    table, summary = report.sweep_report(record)
+    assert table[1:] == [["1", "10.0", "80%", "-"], ["4096", "10.0", "10%", "2.00"]]
+    assert [line.split("lowest ")[1] for line in summary] == ["80% (softmax 1)", "2.00 (softmax 4096)"]
+    report.plot_sweep(record, tmp_path / "sweep.svg")
+    assert "A card" in (tmp_path / "sweep.svg").read_text()
