@@ -122,7 +122,7 @@ def _remainders(ranges: Ranges, poly: Poly) -> Iterator[tuple[Compound, Poly, Po
     """Each `(atom, factor, rest)` where `poly == factor * atom + rest` and `atom` is a `%`."""
     for atom in _atoms(ranges, poly, "%"):
         factor, rest = poly.split(atom)
-        if atom not in factor.atoms and at_least(ranges, atom.b, 1):
+        if atom not in factor.atoms:
             yield atom, factor, rest
 
 
@@ -135,7 +135,7 @@ def _cancel_remainder(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly] | N
     """Divides what holds a remainder by a multiple of `b`: `x % 12` by 3, or `x - x % 8 + v` by 8."""
     for atom, factor, rest in _remainders(ranges, a):
         times = exact_quotient(ranges, factor * atom.b, b)
-        if times is None:
+        if times is None or not at_least(ranges, atom.b, 1):
             continue
         if factor == ONE and rest == ZERO:
             quotient, remainder = floor_divmod(ranges, atom.a, b)
@@ -201,7 +201,9 @@ def _join_digits(ranges: Ranges, poly: Poly) -> Poly | None:
         # f // 3 % 4 * 3 + f % 3 is f % 12.
         for other, other_factor, others in _remainders(ranges, rest):
             above = other.a - quotient
-            if other_factor == weight and quotient.terms and above.atoms.isdisjoint(quotient.atoms):
+            if other_factor != weight or not quotient.terms or not above.atoms.isdisjoint(quotient.atoms):
+                continue
+            if at_least(ranges, atom.b, 1) and at_least(ranges, other.b, 1):
                 joined = floor_divmod(ranges, above * atom.b + atom.a, atom.b * other.b)[1]
                 return others + factor * joined
     return None

@@ -8,7 +8,7 @@ from typing import Any
 from looprules.analysis.facts import Facts
 from looprules.tir.build import index
 from looprules.tir.nodes import Binary, Cast, Const, Expr
-from looprules.tir.visit import variables
+from looprules.tir.visit import subexprs
 
 
 def same_extent(a: Expr | int, b: Expr | int, facts: Facts | None = None) -> bool:
@@ -19,13 +19,14 @@ def same_extent(a: Expr | int, b: Expr | int, facts: Facts | None = None) -> boo
         return True
     if not (facts.is_index(a) and facts.is_index(b)):
         return False
-    # Importing sympy takes longer than scheduling a function, so it is not asked what is plain already:
-    # polynomials with different normal forms differ.
+    # Importing sympy takes longer than scheduling a function, so it is asked only where it may know more:
+    # it flattens nested minima and maxima, and it is given `%` in terms of `//`.
     facts = facts.knowing(a, b)
     gap = facts.poly(a) - facts.poly(b)
-    if all(len(atom.variables) == 1 and facts.ranges.rank(atom)[1] == 0 for atom in gap.atoms):
+    parts = subexprs(facts.expr(gap))
+    if not any(isinstance(part, Binary) and part.op in ("%", "min", "max") for part in parts):
         return False
-    return set(variables(a)) == set(variables(b)) and _expands_to_zero(a - b)
+    return _expands_to_zero(a - b)
 
 
 def _expands_to_zero(expr: Expr) -> bool:

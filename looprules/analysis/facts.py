@@ -6,13 +6,14 @@ polynomials (`polynomial.py`) by the prover (`prover.py`) and the division rules
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 
 from looprules.analysis.comparisons import OPPOSITE, learn_comparison, prove_comparison, shorten_comparison
 from looprules.analysis.division import floor_divmod, recombine
 from looprules.analysis.learning import learn_loop
 from looprules.analysis.normal_form import is_index, monomial_expr, ordered_terms, to_expr, to_poly
-from looprules.analysis.polynomial import ZERO, Poly
+from looprules.analysis.polynomial import ZERO, Leaf, Poly
 from looprules.analysis.prover import lower_bound
 from looprules.analysis.ranges import UNBOUNDED, Ranges
 from looprules.tir.build import binary, cast, index, negate
@@ -39,6 +40,11 @@ from looprules.tir.visit import loads, map_operands, statements, variables
 
 __all__ = ["Facts", "is_index"]
 
+# Scheduling one function again and again makes new loop variables each time. Do not remember them all.
+MAX_EXTENSIONS = 512
+# How many of an expression's Selects are taken arm by arm. Each doubles the work.
+MAX_SELECTS = 3
+
 
 class Facts:
     """Ranges of variables and conditions that hold. Immutable: adding a fact gives another `Facts`.
@@ -50,6 +56,9 @@ class Facts:
         self.ranges = Ranges()
         self._data: frozenset[Var] = frozenset()  # variables that hold loaded values, whose arithmetic wraps
         self._truths: dict[Expr, bool] = {}  # conditions assumed, as they were written
+        self._forget_answers()
+
+    def _forget_answers(self) -> None:
         self._extensions: dict[object, Facts] = {}
         self._polys: dict[Expr, Poly] = {}
         self._simplified: dict[tuple[Expr, bool], Expr] = {}
@@ -67,25 +76,13 @@ class Facts:
     def with_loop(self, var: Var, extent: Expr | int) -> Facts:
         """Adds `0 <= var < extent`, and so `extent >= 1`."""
         extent = index(extent)
-        facts = self._extensions.get((var, extent))
-        if facts is None:
-            known = self.knowing(extent, var)
-            facts = known._copy()
-            if loads(extent):  # memory may change while the loop runs
-                learn_comparison(facts.ranges, ">=", known.poly(var), ZERO)
-            else:
-                learn_loop(facts.ranges, var, known.poly(extent))
-            self._extensions[var, extent] = facts
-        return facts
+        return self._extension((var, extent), lambda: self.knowing(extent, var)._enter(var, extent))
 
     def assuming(self, condition: Expr) -> Facts:
         """Adds `condition`, but for its parts that read memory, which a store could make false."""
         if isinstance(condition, Const):
             return self
-        facts = self._extensions.get(condition)
-        if facts is None:
-            facts = self._extensions[condition] = self.knowing(condition)._assume(condition, True)
-        return facts
+        return self._extension(condition, lambda: self.knowing(condition)._assume(condition, True))
 
     def inside(self, stmt: Stmt) -> Facts:
         """Adds what holds in the body of a loop or block, or after a `Let`."""
@@ -97,12 +94,8 @@ class Facts:
                 for it in stmt.iters:
                     facts = facts.with_loop(it.var, it.extent)
                 return facts
-            case Let() if stmt.var.dtype.is_index and stmt.var not in self._data:
-                if not self.is_index(stmt.value):
-                    if (stmt.var, None) not in self._extensions:
-                        self._extensions[stmt.var, None] = facts = self._copy()
-                        facts._data |= {stmt.var}
-                    return self._extensions[stmt.var, None]
+            case Let(var=var) if var.dtype.is_index and not self.is_index(stmt.value):
+                return self if var in self._data else self._extension((var, "data"), lambda: self._copy(var))
         return self
 
     def is_index(self, expr: Expr) -> bool:
@@ -136,8 +129,9 @@ class Facts:
         if not expr.dtype.is_index:
             return (None, None) if expr.dtype.is_float else (int(expr.dtype.lowest), int(expr.dtype.highest))
         facts = self.knowing(expr)
-        poly = facts.poly(expr)
-        low, high = lower_bound(facts.ranges, poly), -lower_bound(facts.ranges, -poly)
+        cases = facts._cases(facts.poly(expr))
+        low = min(lower_bound(case.ranges, poly) for case, poly in cases)
+        high = max(-lower_bound(case.ranges, -poly) for case, poly in cases)
         return None if low in UNBOUNDED else int(low), None if high in UNBOUNDED else int(high)
 
     def divides(self, k: Expr | int, expr: Expr | int) -> bool:
@@ -162,15 +156,7 @@ class Facts:
         """The same facts, with a place in the order of terms for each variable of `exprs`."""
         order = self.ranges.order
         new = tuple(var for e in exprs if e not in self._polys for var in variables(e) if var not in order)
-        if not new:
-            return self
-        key = ("knowing", new)
-        if key not in self._extensions:
-            facts = self._copy()
-            for var in new:
-                facts.ranges.order.setdefault(var, len(facts.ranges.order))
-            self._extensions[key] = facts
-        return self._extensions[key]
+        return self._extension(new, lambda: self._meet(new)) if new else self
 
     def poly(self, expr: Expr) -> Poly:
         """The normal form of an integer, all of whose variables must be known: see `knowing`."""
@@ -182,9 +168,30 @@ class Facts:
     def expr(self, poly: Poly) -> Expr:
         return to_expr(recombine(self.ranges, poly), self.ranges)
 
-    def _copy(self) -> Facts:
+    def _extension(self, key: object, make: Callable[[], Facts]) -> Facts:
+        facts = self._extensions.get(key)
+        if facts is None:
+            if len(self._extensions) >= MAX_EXTENSIONS:
+                self._forget_answers()
+            facts = self._extensions[key] = make()
+        return facts
+
+    def _copy(self, *data: Var) -> Facts:
         facts = Facts()
-        facts.ranges, facts._data, facts._truths = self.ranges.copy(), self._data, self._truths
+        facts.ranges, facts._data, facts._truths = self.ranges.copy(), self._data.union(data), self._truths
+        return facts
+
+    def _meet(self, new: tuple[Var, ...]) -> Facts:
+        facts = self._copy()
+        for var in new:
+            facts.ranges.order.setdefault(var, len(facts.ranges.order))
+        return facts
+
+    def _enter(self, var: Var, extent: Expr) -> Facts:
+        if loads(extent):  # memory may change while the loop runs
+            return self.assuming(var >= 0)
+        facts = self._copy()
+        learn_loop(facts.ranges, var, self.poly(extent))
         return facts
 
     def _assume(self, condition: Expr, truth: bool) -> Facts:
@@ -225,8 +232,27 @@ class Facts:
                 return self._prove(a, truth) or self._given(a, not truth)._prove(b, truth)
             case Binary(a=a, b=b) if condition.op in COMPARISONS and a.dtype.is_index:
                 op = condition.op if truth else OPPOSITE[condition.op]
-                return prove_comparison(self.ranges, op, self.poly(a), self.poly(b))
+                gap = self.poly(a) - self.poly(b)
+                if prove_comparison(self.ranges, op, gap, ZERO):
+                    return True
+                cases = self._cases(gap)
+                return len(cases) > 1 and all(prove_comparison(f.ranges, op, x, ZERO) for f, x in cases)
         return False
+
+    def _cases(self, poly: Poly, budget: int = MAX_SELECTS) -> list[tuple[Facts, Poly]]:
+        """What `poly` is for each choice of arms of its Selects, with the facts that hold then."""
+        choices = [atom for atom in poly.atoms if isinstance(atom, Leaf) and isinstance(atom.expr, Select)]
+        atom = max(choices, key=self.ranges.rank, default=None)
+        if atom is None or not isinstance(atom.expr, Select) or not budget:
+            return [(self, poly)]
+        factor, rest = poly.split(atom)
+        arms = [
+            (self._given(atom.expr.condition, truth), arm)
+            for truth, arm in ((True, atom.expr.then), (False, atom.expr.otherwise))
+        ]
+        return [
+            case for facts, arm in arms for case in facts._cases(factor * facts.poly(arm) + rest, budget - 1)
+        ]
 
     def _simplify(self, expr: Expr, keep_type: bool) -> Expr:
         if isinstance(expr, Const) and keep_type:

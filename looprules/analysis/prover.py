@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from math import gcd, inf
+from typing import TypeAlias
 
 from looprules.analysis.polynomial import ZERO, Atom, Compound, Leaf, Poly, compound, without
 from looprules.analysis.ranges import UNBOUNDED, Ranges
@@ -16,6 +17,8 @@ from looprules.tir.nodes import Var
 
 # Proofs about real schedules take a few dozen steps at most. The limit bounds the cost of a failure.
 MAX_STEPS = 150
+
+Assumptions: TypeAlias = tuple[Poly, ...]  # each is >= 0
 
 
 def lower_bound(ranges: Ranges, poly: Poly, goal: float = inf) -> float:
@@ -49,7 +52,7 @@ class _Search:
         self.ranges = ranges
         self.steps = 0
 
-    def lower(self, poly: Poly, goal: float, unused: tuple[Poly, ...]) -> float:
+    def lower(self, poly: Poly, goal: float, unused: Assumptions) -> float:
         """`unused` holds the assumptions that this branch of the search may still call on."""
         best, high = self.ranges.interval(poly)
         if best >= goal or not poly.terms or (high < goal < inf):
@@ -66,32 +69,43 @@ class _Search:
                     break
         return best if best in UNBOUNDED else best + (poly.constant - best) % stride
 
-    def holds(self, poly: Poly, unused: tuple[Poly, ...]) -> bool:
+    def holds(self, poly: Poly, unused: Assumptions) -> bool:
         return self.lower(poly, 0, unused) >= 0
 
-    def scaled(self, multiple: Poly, scale: int, goal: float, unused: tuple[Poly, ...]) -> float:
+    def scaled(self, multiple: Poly, scale: int, goal: float, unused: Assumptions) -> float:
         """A lower bound of an integer that, times `scale`, is at least `multiple`."""
         bound = self.lower(multiple, (goal - 1) * scale + 1, unused)
         return bound if bound in UNBOUNDED else -(-bound // scale)
 
-    def eliminate(self, poly: Poly, goal: float, unused: tuple[Poly, ...]) -> Iterator[float]:
+    def eliminate(self, poly: Poly, goal: float, unused: Assumptions) -> Iterator[float]:
         """Bounds from each way to be rid of the innermost atom in which `poly` is monotonic."""
         for atom in self.ranges.ranked_atoms(poly):
             factor, rest = poly.split(atom)
-            yield from self.cancel(poly, atom, goal, unused)
+            # An assumption that shortens `poly` is likely the one meant for it. The others come later.
+            uses = list(self.cancel(poly, atom, unused))
+            for shorter, scale, left in uses:
+                if len(shorter.terms) < len(poly.terms):
+                    yield self.scaled(shorter, scale, goal, left)
             rising = self.holds(factor, unused)
-            if not rising and not self.holds(-factor, unused):
-                continue
-            for worst in self.extremes(atom, rising, unused):
+            monotonic = rising or self.holds(-factor, unused)
+            for worst in self.extremes(atom, rising, unused) if monotonic else ():
                 yield self.lower(factor * worst + rest, goal, unused)
+            for longer, scale, left in uses:
+                if len(longer.terms) >= len(poly.terms):
+                    yield self.scaled(longer, scale, goal, left)
+            if not monotonic:
+                continue
             if isinstance(atom, Compound):
                 yield from self.open_up(atom, factor, rest, rising, goal, unused)
             # Opening up a weighted quotient loses its rounding, which may matter less once others are gone.
             if isinstance(atom, Leaf) or atom.op != "//" or factor.as_int() in (1, -1) or goal == inf:
                 return
 
-    def cancel(self, poly: Poly, atom: Atom, goal: float, unused: tuple[Poly, ...]) -> Iterator[float]:
-        """Subtracts a multiple of an assumption, which is >= 0, so that a term with `atom` vanishes."""
+    def cancel(self, poly: Poly, atom: Atom, unused: Assumptions) -> Iterator[tuple[Poly, int, Assumptions]]:
+        """Subtracts a multiple of an assumption, which is >= 0, so that a term with `atom` vanishes.
+
+        Gives what remains, the number by which `poly` had to be scaled, and the other assumptions.
+        """
         for known in unused:
             if not any(atom in monomial for monomial in known.terms):
                 continue
@@ -107,9 +121,9 @@ class _Search:
                 others, c, k = pair
                 common = gcd(c, k)
                 remainder = poly * (k // common) - known * Poly.term(others, c // common)
-                yield self.scaled(remainder, k // common, goal, tuple(p for p in unused if p is not known))
+                yield remainder, k // common, tuple(other for other in unused if other is not known)
 
-    def extremes(self, atom: Atom, lowest: bool, unused: tuple[Poly, ...]) -> Iterator[Poly]:
+    def extremes(self, atom: Atom, lowest: bool, unused: Assumptions) -> Iterator[Poly]:
         """Lower or upper bounds of `atom`."""
         low, high = self.ranges.atom_interval(atom)
         if lowest:
@@ -123,14 +137,14 @@ class _Search:
         if high != inf and all(high < self.ranges.interval(bound)[1] for bound in symbolic):
             yield Poly.of(int(high))
 
-    def is_natural_division(self, atom: Compound, unused: tuple[Poly, ...]) -> bool:
+    def is_natural_division(self, atom: Compound, unused: Assumptions) -> bool:
         """Whether `atom` is a quotient or remainder that cannot be negative."""
         if atom.op not in ("//", "%") or not self.holds(atom.b - 1, unused):
             return False
         return atom.op == "%" or self.holds(atom.a, unused)
 
     def open_up(
-        self, atom: Compound, factor: Poly, rest: Poly, rising: bool, goal: float, unused: tuple[Poly, ...]
+        self, atom: Compound, factor: Poly, rest: Poly, rising: bool, goal: float, unused: Assumptions
     ) -> Iterator[float]:
         """Bounds of `factor * atom + rest` from the definition of `atom`."""
         a, b = atom.a, atom.b
@@ -174,7 +188,6 @@ class _Search:
 def ceilings(ranges: Ranges, atom: Atom) -> list[Poly]:
     """Upper bounds of `atom` that can be read off, such as `n - 1` for `f // m` where `f < n * m`."""
     if atom not in ranges.ceilings:
-        ranges.ceilings[atom] = []
         ranges.ceilings[atom] = list(dict.fromkeys(_ceilings(ranges, atom)))
     return ranges.ceilings[atom]
 

@@ -153,8 +153,7 @@ class Ranges:
     def atom_interval(self, atom: Atom) -> Interval:
         known = self._intervals.get(atom)
         if known is None:
-            # The limits stand in while we work, since a variable may occur in its own extent.
-            low, high = self._intervals[atom] = self.limits.get(atom, UNBOUNDED)
+            low, high = self.limits.get(atom, UNBOUNDED)
             a, b = self._leaf_interval(atom) if isinstance(atom, Leaf) else self._compound_interval(atom)
             known = self._intervals[atom] = max(low, a), min(high, b, self._product_limit((atom,)))
         return known

@@ -1,11 +1,14 @@
 """The simplifications and proofs that schedules rely on, with constant and with symbolic sizes."""
 
+import itertools
+
 import pytest
 
 from looprules.analysis.facts import Facts, is_index
 from looprules.tir.build import binary, cast, ceildiv, eq, index, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import FALSE, TRUE, Binary, Buffer, Const, Let, Load, PrimFunc, Select, Var
+from looprules.tir.visit import substitute
 
 n, m, c, b, f, g, i, j, k, o, r, s, t, v, x = (Var(name) for name in "nmcbfgijkorstvx")
 DATA = Buffer("data", (n,), DType.INT32)
@@ -188,3 +191,23 @@ def test_terms_come_in_reading_order():
     assert facts.simplify(v * -1 + m - 1) == m - v - 1
     assert facts.simplify(v * -1 + 7) == 7 - v
     assert facts.terms(m * r * 2 + v - 5) == ({r * m: 2, v: 1}, -5)
+
+
+def test_selects_are_bounded_arm_by_arm():
+    mirrored = Select(i < 8, i, 15 - i)
+    assert within((i, 16)).bounds(mirrored * 2) == (0, 14)
+    assert within((i, n * 2)).prove(Select(i < n, i, i - n) < n)
+    assert not within((i, n * 2 + 1)).prove(Select(i < n, i, i - n) < n)
+
+
+def test_the_result_does_not_depend_on_names_or_addresses():
+    def simplified(names):
+        n, m, a, b, c = (Var(name) for name in names)
+        facts = Facts().with_loop(a, n).with_loop(b, m).with_loop(c, m)
+        result = facts.simplify(
+            c + binary("min", m, b) * a + binary("max", b, c) + m * n + b + a % m + a // m
+        )
+        assert facts.simplify(result) == result
+        return str(substitute(result, dict(zip((n, m, a, b, c), (f, g, i, j, k), strict=True))))
+
+    assert len({simplified(names) for names in itertools.permutations("abcde")}) == 1
