@@ -45,15 +45,10 @@ class Array:
         return math.prod(self.type.shape) * self.itemsize
 
     @property
-    def dense_strides(self) -> tuple[int, ...]:
-        shape = self.type.shape
-        return tuple(self.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-    @property
     def is_dense(self) -> bool:
         if self.strides is None or self.nbytes == 0:
             return True
-        axes = zip(self.type.shape, self.strides, self.dense_strides, strict=True)
+        axes = zip(self.type.shape, self.strides, dense_strides(self.type.shape, self.itemsize), strict=True)
         return all(extent == 1 or stride == dense for extent, stride, dense in axes)
 
     def overlaps(self, other: Array) -> bool:
@@ -63,6 +58,10 @@ class Array:
 
     def host_memory(self) -> memoryview:
         return memoryview((ctypes.c_char * self.nbytes).from_address(self.address)).cast("B")
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def view(argument: Any) -> Array | None:
@@ -187,9 +186,10 @@ def _empty(model: Array | None, shape: tuple[int, ...], dtype: DType) -> Any:
     # The protocols only read arrays. The next best is an array that speaks them too.
     if not model.on_gpu:
         return np.empty(shape, dtype.numpy)
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+    if "torch" in sys.modules and (torch := sys.modules["torch"]).cuda.is_available():
         return torch.empty(shape, dtype=getattr(torch, dtype), device=torch.device("cuda", model.device))
-    if cupy := sys.modules.get("cupy"):
+    if "cupy" in sys.modules:
+        cupy = sys.modules["cupy"]
         with cupy.cuda.Device(model.device):
             return cupy.empty(shape, dtype.numpy)
     return None

@@ -55,7 +55,9 @@ class HostCompiler:
         """The executable of the simulated GPU."""
         with self._lock:
             if self._device is None:
-                self._device = self._build("the simulated GPU", '#include "main.cpp"\n', (), _LINK_DEVICE)
+                self._device = self._build(
+                    "the simulated GPU", '#include "main.cpp"\n', ("-O2",), _LINK_DEVICE
+                )
             return self._device
 
     def library(self, program: Program) -> bytes:

@@ -9,12 +9,12 @@ from typing import Any
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import Error
-from looprules.runtime.arrays import Array, empty_like, view
+from looprules.runtime.arrays import Array, dense_strides, empty_like, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu import GpuExecutable
 from looprules.runtime.launches import SizedProgram, size_program
 from looprules.runtime.memo import Memo
-from looprules.runtime.torch_calls import MISS, TorchCalls
+from looprules.runtime.repeats import MISS, Repeats, repeats_for
 from looprules.runtime.variants import Variants
 from looprules.target import VECTOR_BYTES
 from looprules.tir.arguments import Parameters, Values, check_assumptions, shape_of
@@ -66,22 +66,22 @@ class Kernel:
         self._written = [func.params.index(buffer) in self._parameters.written for buffer in self._buffers]
         self._compiled: dict[Hashable, _Variant] = {}
         self._prepared: Memo[Hashable, Prepared] = Memo()
-        self._torch_calls: TorchCalls | None = None
+        self._repeats: Repeats | None = None
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.func.params)
         return f"<Kernel {self.func.name}({params}) on {self.backend.name}, {len(self._compiled)} variants>"
 
     def __call__(self, *args: Any) -> Any:
-        if self._torch_calls is not None and (result := self._torch_calls.run(args)) is not MISS:
+        if self._repeats is not None and (result := self._repeats.run(args)) is not MISS:
             return result
         prepared, given = self._prepare(args)
         arrays = self._with_outputs(prepared, given)
         if prepared.sized.launches:
             prepared.executable.run(prepared.sized, arrays, self._written)
-        if isinstance(prepared.executable, GpuExecutable) and TorchCalls.can_repeat(prepared.sized, arrays):
-            self._torch_calls = self._torch_calls or TorchCalls()
-            self._torch_calls.remember(args, prepared.executable, prepared.sized, arrays, self._written)
+        if isinstance(prepared.executable, GpuExecutable) and (kind := repeats_for(prepared.sized, arrays)):
+            self._repeats = repeats = self._repeats if isinstance(self._repeats, kind) else kind()
+            repeats.remember(args, prepared.executable, prepared.sized, arrays, self._written)
         made = tuple(array.owner for array in arrays[len(given) :])
         return made[0] if len(made) == 1 else made or None
 
@@ -129,7 +129,7 @@ class Kernel:
         )
         given = [array.type if array else argument for array, argument in zip(views, args, strict=True)]
         # Equal numbers can differ, as 1 does from 1.0 and 0.0 from -0.0.
-        key = (
+        key: tuple[object, ...] = (
             misaligned,
             *(a.type if a else (type(b), _spelling(b)) for a, b in zip(views, args, strict=True)),
         )
@@ -175,10 +175,8 @@ class Kernel:
                 "host, or install a GPU back end with `pip install 'looprules[nvrtc]'`"
             )
         if not array.is_dense:
-            return (
-                f"must be contiguous, with byte strides {array.dense_strides}, got {array.strides}: "
-                "pass a contiguous copy"
-            )
+            dense = dense_strides(array.type.shape, array.itemsize)
+            return f"must be contiguous, with byte strides {dense}, got {array.strides}: pass a dense copy"
         if is_written and not array.writable:
             return "is an output, so it must be writable, got a read-only array"
         if array.nbytes and not array.address:

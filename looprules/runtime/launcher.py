@@ -79,7 +79,7 @@ class Launcher:
         self._current_pointer = byref(self._current)
         self._get_context = driver.library().cuCtxGetCurrent
         self._launch = driver.library().cuLaunchKernelEx
-        self._addresses = (c_uint64 * (len(sized.arrays) + len(sized.workspace)))()
+        self._addresses: Any = (c_uint64 * (len(sized.arrays) + len(sized.workspace)))()
         self._scalars: list[object] = []
         self._maps: list[_EncodedMap] = []
         self._launches: list[tuple[str, _Config, tuple[Any, ...]]] = []

@@ -95,9 +95,9 @@ def one_block(body, threads=32, blocks=1, shared=0, cluster=1, length=None):
     return program(signature("probe", [x], [y]), source, launch)
 
 
-def scale(dtype=F32):
+def scale(dtype=F32, names=("x", "y")):
     """y = a * x"""
-    x, a, y = array("x", n, dtype=dtype), Var("a", F32), array("y", n, dtype=dtype)
+    x, a, y = array(names[0], n, dtype=dtype), Var("a", F32), array(names[1], n, dtype=dtype)
     c_type = {F32: "float", DType.FLOAT16: "half", DType.BFLOAT16: "__nv_bfloat16"}[dtype]
     source = f"""extern "C" __global__ void scale(const {c_type}* x, float a, {c_type}* y, int n) {{
       int i = blockIdx.x * 256 + threadIdx.x;

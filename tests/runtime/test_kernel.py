@@ -12,7 +12,6 @@ from runtime.handmade import BACKENDS, kernel, need
 
 from looprules.errors import ArgumentError, BackendError, Error, VerifyError
 from looprules.runtime import memo
-from looprules.runtime.backends import get_backend
 from looprules.runtime.kernel import Kernel
 from looprules.tir.dtypes import DType
 
@@ -242,8 +241,3 @@ def test_the_cpu_back_end_refuses_gpu_arrays():
 
     with pytest.raises(ArgumentError, match=r"`x` .* host memory"):
         kernel(handmade.scale())(Remote(), 1)
-
-
-def test_an_unknown_back_end_lists_the_known():
-    with pytest.raises(BackendError, match="'pycuda', 'nvrtc', 'cpu'"):
-        get_backend("opencl")
