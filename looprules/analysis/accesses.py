@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, wraps
+from functools import wraps
 from typing import TypeVar
 
 from looprules.analysis.facts import Facts, is_index
@@ -28,8 +28,7 @@ from looprules.tir.nodes import (
     While,
 )
 from looprules.tir.visit import (
-    buffers_read,
-    buffers_written,
+    bodies,
     loads,
     operands,
     own_exprs,
@@ -41,7 +40,7 @@ Node = TypeVar("Node")
 Result = TypeVar("Result")
 
 # Enough for every nest of a very large function, and small enough that old versions are soon let go.
-MEMO_SIZE = 4096
+MEMO_SIZE = 1 << 15
 
 
 def by_identity(compute: Callable[[Node], Result]) -> Callable[[Node], Result]:
@@ -64,21 +63,15 @@ def by_identity(compute: Callable[[Node], Result]) -> Callable[[Node], Result]:
     return memoised
 
 
-@lru_cache(maxsize=64)
-def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, ...]) -> Facts:
-    return Facts.of(PrimFunc("", params, (), assumptions=assumptions))
-
-
 def function_facts(func: PrimFunc) -> Facts:
-    """`Facts.of(func)`, shared by all versions of a function so that what it has worked out is kept."""
-    return _signature_facts(func.params, func.assumptions)
+    """What the parameters and assumptions say. Unlike `Facts.of`, it does not walk the body for its locals."""
+    return Facts.of(replace(func, body=()))
 
 
 def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:
     """What is known in `bodies(stmt)[which]`, given `facts` outside `stmt`."""
     if isinstance(stmt, If):
-        condition = negate(stmt.condition) if which else stmt.condition
-        return facts.assuming(all_of(part for part in conjuncts(condition) if not loads(part)))
+        return facts.assuming(negate(stmt.condition) if which else stmt.condition)
     return facts.inside(stmt) if isinstance(stmt, Loop | Block) else facts
 
 
@@ -100,7 +93,17 @@ class Footprint:
 
 @by_identity
 def footprint(stmt: Stmt) -> Footprint:
-    return Footprint(frozenset(buffers_read(stmt)), frozenset(buffers_written(stmt)))
+    inner = joint_footprint(child for body in bodies(stmt) for child in body)
+    reads = {load.buffer for expr in own_exprs(stmt) for load in loads(expr)}
+    return Footprint(
+        inner.reads | reads, frozenset({stmt.buffer}) if isinstance(stmt, Store) else inner.writes
+    )
+
+
+def joint_footprint(stmts: Iterable[Stmt]) -> Footprint:
+    parts = [footprint(stmt) for stmt in stmts]
+    reads, writes = (part.reads for part in parts), (part.writes for part in parts)
+    return Footprint(frozenset().union(*reads), frozenset().union(*writes))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -108,18 +111,22 @@ class Context:
     """Where an access stands within the statement that was searched.
 
     It happens in the iterations of `loops` where all `guards` hold; if `exact`, in each of them once.
-    `values` gives the block iterators and index-valued locals in terms of loop variables, and `opaque`
-    holds the locals whose values come from data.
+    `lets` gives the values of the index-valued locals, `values` those and the block iterators in terms of
+    loop variables, and `opaque` holds the variables whose values come from data. `local` gives the extents
+    of the innermost block's iterators and of the loops inside that block.
     """
 
     loops: tuple[Loop, ...] = ()
     guards: tuple[Expr, ...] = ()
     blocks: tuple[Block, ...] = ()
     values: Mapping[Var, Expr] = field(default_factory=dict)
+    lets: Mapping[Var, Expr] = field(default_factory=dict)
+    local: Mapping[Var, Expr] = field(default_factory=dict)
     opaque: frozenset[Var] = frozenset()
     private: frozenset[Buffer] = frozenset()
     exact: bool = True
     in_init: bool = False
+    repeats: bool = False  # inside a `while`
 
     def resolve(self, expr: Expr) -> Expr:
         return substitute(expr, self.values) if self.values else expr
@@ -136,7 +143,7 @@ class Context:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Access:
-    """A load or a store. `indices` are over loop variables, and `written` is how the text has them."""
+    """A load or a store. `indices` are over loop variables, and `written` over block iterators."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -158,6 +165,16 @@ class Access:
     def guard(self) -> Expr:
         return all_of(self.context.guards)
 
+    @property
+    def load(self) -> Load:
+        return Load(self.buffer, self.written)
+
+    def in_block(self, outside: Facts) -> Facts:
+        """What is known about the variables of `written`, given the facts outside the statement."""
+        for var, extent in self.context.local.items():
+            outside = outside.with_loop(var, extent)
+        return outside
+
     def in_loops(self, outside: Facts) -> Facts:
         """What is known in the loops around the access, given the facts outside the statement."""
         for var, extent in self.ranges.items():
@@ -173,13 +190,20 @@ class Access:
 @by_identity
 def accesses(stmt: Stmt) -> tuple[Access, ...]:
     """The accesses of `stmt` in the order of the text, but for those to buffers allocated inside it."""
-    return body_accesses((stmt,))
-
-
-def body_accesses(body: Body) -> tuple[Access, ...]:
     found: list[Access] = []
-    _in_body(body, Context(), found)
+    _in_body((stmt,), Context(), found)
     return tuple(found)
+
+
+def accesses_to(buffer: Buffer, stmt: Stmt) -> list[Access]:
+    return [access for access in accesses(stmt) if access.buffer is buffer]
+
+
+def by_buffer(found: Iterable[Access]) -> dict[Buffer, list[Access]]:
+    groups: dict[Buffer, list[Access]] = {}
+    for access in found:
+        groups.setdefault(access.buffer, []).append(access)
+    return groups
 
 
 def _in_body(body: Body, context: Context, found: list[Access]) -> None:
@@ -188,7 +212,7 @@ def _in_body(body: Body, context: Context, found: list[Access]) -> None:
             _in_block(stmt, context, found)
             continue
         if isinstance(stmt, While):
-            repeated = replace(context, exact=False)
+            repeated = replace(context, exact=False, repeats=True)
             _in_expr(stmt.condition, repeated, found)
             _in_body(stmt.body, repeated, found)
             continue
@@ -199,11 +223,16 @@ def _in_body(body: Body, context: Context, found: list[Access]) -> None:
                 _record(stmt.buffer, stmt.indices, True, context, found)
             case Let():
                 context = _define(context, stmt.var, stmt.value)
+                if stmt.var not in context.opaque:
+                    lets = {**context.lets, stmt.var: substitute(stmt.value, context.lets)}
+                    context = replace(context, lets=lets)
             case Alloc():
                 context = replace(context, private=context.private | {stmt.buffer})
             case Loop():
                 exact = context.exact and context.is_static(context.resolve(stmt.extent))
-                _in_body(stmt.body, replace(context, loops=(*context.loops, stmt), exact=exact), found)
+                local = {**context.local, stmt.var: substitute(stmt.extent, context.lets)}
+                inside = replace(context, loops=(*context.loops, stmt), local=local, exact=exact)
+                _in_body(stmt.body, inside, found)
             case If():
                 _in_body(stmt.then, context.under(stmt.condition), found)
                 _in_body(stmt.otherwise, context.under(negate(stmt.condition)), found)
@@ -218,7 +247,8 @@ def _define(context: Context, var: Var, value: Expr) -> Context:
 
 def _in_block(block: Block, context: Context, found: list[Access]) -> None:
     _in_expr(block.predicate, context, found)
-    context = replace(context.under(block.predicate), blocks=(*context.blocks, block))
+    local = {it.var: it.extent for it in block.iters}
+    context = replace(context.under(block.predicate), blocks=(*context.blocks, block), local=local)
     for it in block.iters:
         _in_expr(it.value, context, found)
         context = _define(context, it.var, it.value)
@@ -249,4 +279,5 @@ def _record(
     buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, context: Context, found: list[Access]
 ) -> None:
     if buffer not in context.private:
-        found.append(Access(buffer, tuple(map(context.resolve, indices)), is_write, context, indices))
+        written = tuple(substitute(index, context.lets) for index in indices) if context.lets else indices
+        found.append(Access(buffer, tuple(map(context.resolve, indices)), is_write, context, written))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Generic, TypeAlias, TypeVar
 
 from looprules.analysis.accesses import by_identity, facts_in_body, function_facts
 from looprules.analysis.facts import Facts
 from looprules.errors import ScheduleError
-from looprules.tir.nodes import Block, Body, Buffer, Loop, PrimFunc, Stmt, Var
+from looprules.tir.nodes import Block, Body, Buffer, Let, Loop, PrimFunc, Stmt, Var
 from looprules.tir.printer import print_stmt
+from looprules.tir.signature import buffer_params, sizes
 from looprules.tir.visit import blocks, bodies, map_bodies
 
 S_co = TypeVar("S_co", bound=Stmt, covariant=True)
@@ -49,9 +51,14 @@ class Site(Generic[S_co]):
     @property
     def facts(self) -> Facts:
         """What is known just outside the statement."""
-        facts = function_facts(self.func)
-        for parent, (which, _) in zip(self.parents, self.route[1:], strict=True):
-            facts = facts_in_body(facts, parent, which)
+        facts, body = function_facts(self.func), self.func.body
+        for depth, (which, position) in enumerate(self.route):
+            if depth:
+                parent = self.parents[depth - 1]
+                facts, body = facts_in_body(facts, parent, which), bodies(parent)[which]
+            for stmt in body[:position]:
+                if isinstance(stmt, Let):
+                    facts = facts.inside(stmt)
         return facts
 
     @property
@@ -98,35 +105,37 @@ class Site(Generic[S_co]):
 
 
 @by_identity
-def _routes(top: Stmt) -> dict[str | Var, Route]:
-    """The way down from `top` to each of its blocks, by name, and each of its loops, by variable."""
-
-    def walk(stmt: Stmt, route: Route) -> Iterator[tuple[str | Var, Route]]:
-        if isinstance(stmt, Block | Loop):
-            yield (stmt.name if isinstance(stmt, Block) else stmt.var), route
-        for which, body in enumerate(bodies(stmt)):
-            for position, inner in enumerate(body):
-                yield from walk(inner, (*route, (which, position)))
-
-    return dict(walk(top, ()))
+def _keys(stmt: Stmt) -> frozenset[str | Var]:
+    """The names of the blocks and the variables of the loops in `stmt`."""
+    own = [stmt.name] if isinstance(stmt, Block) else [stmt.var] if isinstance(stmt, Loop) else []
+    return frozenset[str | Var](own).union(*(_keys(inner) for body in bodies(stmt) for inner in body))
 
 
-def site_at(func: PrimFunc, route: Route) -> Site[Stmt]:
-    chain = [func.body[route[0][1]]]
-    for which, position in route[1:]:
-        chain.append(bodies(chain[-1])[which][position])
-    return Site(func, chain[-1], tuple(chain[:-1]), route)
+def sites(func: PrimFunc, enter: Callable[[Stmt], bool]) -> Iterator[Site[Stmt]]:
+    """The statements that `enter` accepts, in the order of the text. Others are not looked into."""
+
+    def walk(children: tuple[Body, ...], parents: tuple[Stmt, ...], route: Route) -> Iterator[Site[Stmt]]:
+        for which, body in enumerate(children):
+            for position, stmt in enumerate(body):
+                if enter(stmt):
+                    site = Site(func, stmt, parents, (*route, (which, position)))
+                    yield site
+                    yield from walk(bodies(stmt), (*parents, stmt), site.route)
+
+    return walk((func.body,), (), ())
 
 
 def _find(func: PrimFunc, key: str | Var) -> Site[Stmt] | None:
-    for position, top in enumerate(func.body):
-        route = _routes(top).get(key)
-        if route is not None:
-            return site_at(func, ((0, position), *route))
+    for site in sites(func, lambda stmt: key in _keys(stmt)):
+        stmt = site.stmt
+        if (isinstance(stmt, Block) and stmt.name == key) or (isinstance(stmt, Loop) and stmt.var is key):
+            return site
     return None
 
 
 def find_block(func: PrimFunc, name: str) -> Site[Block]:
+    if not isinstance(name, str):
+        raise ScheduleError(f"expected a block, from get_block or by name, but got {type(name).__name__}")
     site = _find(func, name)
     if site is None or not isinstance(site.stmt, Block):
         known = ", ".join(f"`{name}`" for name in block_names(func)) or "none"
@@ -135,6 +144,8 @@ def find_block(func: PrimFunc, name: str) -> Site[Block]:
 
 
 def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
+    if not isinstance(var, Var):
+        raise ScheduleError(f"expected a loop, such as get_loops returns, but got {var!r}")
     site = _find(func, var)
     if site is None or not isinstance(site.stmt, Loop):
         raise ScheduleError(
@@ -146,10 +157,20 @@ def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
 
 def block_names(func: PrimFunc) -> list[str]:
     """The names of all blocks, in the order of the text."""
-    return [key for top in func.body for key in _routes(top) if isinstance(key, str)]
+    return [block.name for block in blocks(func.body)]
 
 
-def unique_name(name: str, taken: Collection[str]) -> str:
+def buffers(func: PrimFunc) -> list[Buffer]:
+    """The buffer parameters, then the temporaries."""
+    return [*buffer_params(func), *func.temps]
+
+
+def symbols(func: PrimFunc) -> list[Var]:
+    """The variables that keep one value throughout a call: the sizes, then the scalar parameters."""
+    return list(dict.fromkeys([*sizes(func), *(param for param in func.params if isinstance(param, Var))]))
+
+
+def unique_name(name: str, taken: Collection[object]) -> str:
     """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
     candidate, count = name, 0
     while candidate in taken:
@@ -159,7 +180,7 @@ def unique_name(name: str, taken: Collection[str]) -> str:
 
 
 def new_block_name(func: PrimFunc, name: str) -> str:
-    return unique_name(name, set(block_names(func)))
+    return unique_name(name, frozenset[str | Var]().union(*map(_keys, func.body)))
 
 
 def new_buffer_name(func: PrimFunc, name: str) -> str:
@@ -176,6 +197,28 @@ def refusal(action: str, site: Site[Stmt], why: str) -> ScheduleError:
     `why` gives the evidence and, where there is one, the way out.
     """
     return ScheduleError(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
+
+
+class Obstacle(Exception):
+    """Why a primitive is not legal. Checks raise it, and `refusing` or `why_not` takes it from there."""
+
+
+@contextmanager
+def refusing(action: str, site: Site[Stmt]) -> Iterator[None]:
+    """Turns an obstacle into the refusal to do `action` to `site`."""
+    try:
+        yield
+    except Obstacle as obstacle:
+        raise refusal(action, site, str(obstacle)) from None
+
+
+def why_not(attempt: Callable[[], object]) -> str | None:
+    """The obstacle that `attempt` meets, if any."""
+    try:
+        attempt()
+    except Obstacle as obstacle:
+        return str(obstacle)
+    return None
 
 
 def _excerpt(site: Site[Stmt]) -> str:

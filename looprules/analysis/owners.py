@@ -1,0 +1,161 @@
+"""Which iteration owns an element: the one that a write's indices, inverted, lead back to.
+
+If every access to a buffer leads back to the iteration that makes it, no two iterations share an element.
+This needs only the simplifier, so it is quick, and it works where isl cannot: `f // n` with a symbolic `n`,
+or `X[r, label[r]]`, whose first index is enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from looprules.analysis.accesses import Access
+from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.iter_map import invert
+from looprules.tir.build import all_of, eq, index
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import TRUE, Binary, Expr, Var
+from looprules.tir.visit import loads, substitute, variables
+
+
+@cache
+def _placeholder(position: int, dtype: DType) -> Var:
+    return Var(f"index{position}", dtype if dtype.is_index else DType.INT64)
+
+
+@dataclass(frozen=True, slots=True)
+class Inverse:
+    """The variables that some indices determine, as functions of those indices' values."""
+
+    results: tuple[Var, ...]
+    values: Mapping[Var, Expr]
+
+    def at(self, element: Sequence[Expr]) -> dict[Var, Expr]:
+        given = dict(zip(self.results, element, strict=True))
+        return {var: substitute(value, given) for var, value in self.values.items()}
+
+
+def inverse_of(
+    indices: Sequence[Expr],
+    ranges: Mapping[Var, Expr],
+    facts: Facts,
+    predicate: Expr = TRUE,
+    varying: Collection[Var] = (),
+) -> Inverse:
+    """Inverts `indices` over `ranges`. The variables of `varying` are neither constant nor to be solved for."""
+    return _inverse_of(tuple(indices), tuple(ranges.items()), facts, predicate, frozenset(varying))
+
+
+@lru_cache(maxsize=4096)
+def _inverse_of(
+    indices: tuple[Expr, ...],
+    ranges: tuple[tuple[Var, Expr], ...],
+    facts: Facts,
+    predicate: Expr,
+    varying: frozenset[Var],
+) -> Inverse:
+    results = tuple(_placeholder(n, value.dtype) for n, value in enumerate(indices))
+    usable = [
+        n for n, value in enumerate(indices) if is_index(value) and varying.isdisjoint(variables(value))
+    ]
+    values = invert(
+        [indices[n] for n in usable], dict(ranges), [results[n] for n in usable], facts, predicate
+    )
+    unsolved = varying | {var for var, _ in ranges}
+    closed = {v: e for v, e in values.items() if unsolved.isdisjoint(variables(e)) and not loads(e)}
+    return Inverse(results, closed)
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """From an element to the iteration in which an access touches it, in two steps.
+
+    Going to the block's iterators first, and from them to the loops, keeps each step simple where a reshape
+    and a split cut an index at different places.
+    """
+
+    to_iterators: Inverse | None
+    to_loops: Inverse
+
+    def of(self, access: Access, facts: Facts) -> dict[Var, Expr]:
+        """The owner of the element that `access` touches, in terms of the loops around `access`."""
+        element: Sequence[Expr] = access.indices
+        if self.to_iterators is not None:
+            inside, values = access.in_block(facts), self.to_iterators.at(access.written).values()
+            element = [access.context.resolve(inside.simplify_index(value)) for value in values]
+        return {var: e for var, e in self.to_loops.at(element).items() if access.context.is_static(e)}
+
+
+def owners(access: Access, facts: Facts) -> Iterator[Owner]:
+    """The ways to invert `access`, the likeliest first. `facts` hold outside the statement searched."""
+    context, ranges = access.context, access.ranges
+    bounds = all_of(guard for guard in context.guards if not (isinstance(guard, Binary) and guard.op == "=="))
+    if (block := access.block) is not None:
+        outer = {*ranges, *context.values, *context.opaque}.difference(context.local)
+        step = inverse_of(access.written, context.local, facts, varying=outer)
+        if context.in_init:
+            zeros = {it.var: index(0) for it in block.iters if it.kind == "reduce"}
+            step = replace(step, values={**step.values, **zeros})
+        bindings = [context.resolve(var) for var in step.values]
+        yield Owner(step, inverse_of(bindings, ranges, facts, bounds, context.opaque))
+    yield Owner(None, inverse_of(access.indices, ranges, facts, bounds, context.opaque))
+
+
+def owned_loops(group: Sequence[Access], loops: Collection[Var], facts: Facts) -> set[Var]:
+    """Those of `loops` that have one value in all the accesses of `group` that touch one element."""
+    owned = {var for var in loops if facts.prove(group[0].ranges[var] <= 1)}
+    writes = [access for access in group if access.is_write] or group
+    writer = next((access for access in writes if not access.context.in_init), writes[0])
+    others = {_signature(access): access for access in group}
+    del others[_signature(writer)]
+    for owner in owners(writer, facts) if len(owned) < len(loops) else ():
+        candidates = [var for var in loops if var in owner.to_loops.values and var not in owned]
+        for access in others.values():
+            if candidates:
+                found, known = owner.of(access, facts), access.facts(facts)
+                candidates = [var for var in candidates if var in found and known.equal(found[var], var)]
+        owned.update(candidates)
+        if len(owned) == len(loops):
+            break
+    return owned
+
+
+def _signature(access: Access) -> object:
+    """Equal for accesses that touch the same elements in the same iterations."""
+    return access.indices, access.context.guards, tuple(loop.var for loop in access.context.loops)
+
+
+def provides(write: Access, read: Access, facts: Facts) -> bool:
+    """Whether `write`, in some iteration of its statement, stores each element that `read` loads.
+
+    The proof names that iteration. The two accesses come from different statements, both under `facts`.
+    """
+    if not write.context.exact:
+        return False
+    read, known = _in_bounds(read, facts)
+    if write.context.in_init and write.block is not None:
+        # An empty reduction stores its init too.
+        extents = (it.extent for it in write.block.iters if it.kind == "reduce")
+        known = known.assuming(all_of(write.context.resolve(extent) >= 1 for extent in extents))
+    for owner in owners(write, facts):
+        found = owner.of(read, facts)
+        iteration = {var: known.simplify_index(found.get(var, 0)) for var in write.ranges}
+        conditions = [*(eq(a, b) for a, b in zip(write.indices, read.indices, strict=True)), write.guard]
+        conditions += [all_of((var >= 0, var < extent)) for var, extent in write.ranges.items()]
+        if all(known.prove(substitute(condition, iteration)) for condition in conditions):
+            return True
+    return False
+
+
+def _in_bounds(read: Access, facts: Facts) -> tuple[Access, Facts]:
+    """`read` with an unknown for each index from data, and what holds if it stays within its buffer."""
+    indices, written = list(read.indices), list(read.written)
+    known = read.facts(facts)
+    for n, extent in enumerate(read.buffer.shape):
+        if not (read.context.is_static(indices[n]) and is_index(indices[n])):
+            indices[n] = written[n] = Var("loaded", DType.INT64)
+        inside = all_of((indices[n] >= 0, indices[n] < extent))
+        known = known if known.prove(inside) else known.assuming(inside)
+    return replace(read, indices=tuple(indices), written=tuple(written)), known

@@ -1,0 +1,284 @@
+"""Schedule: a function, the primitives that change it, and the record of those that did.
+
+Each primitive is a plain function in a file of its own family, whose docstring says when it is legal. A method
+here only swaps handles for names and variables, calls it, and records the call.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast, overload
+
+from looprules.errors import ScheduleError
+from looprules.primitives import inline, layout, loops, marks
+from looprules.primitives.accumulator import widen_accumulator
+from looprules.primitives.approximate import approximate
+from looprules.primitives.cache import cache_read, cache_write
+from looprules.primitives.compute_at import compute_at
+from looprules.primitives.decompose import decompose_reduction
+from looprules.primitives.flow import BufferArg
+from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.max_sum import merge_max_sum
+from looprules.primitives.merge import merge, move_before
+from looprules.primitives.recorder import Recorder
+from looprules.primitives.reindex_read import reindex_cache_read, without_locals
+from looprules.primitives.reindex_write import reindex_cache_write
+from looprules.primitives.reverse_compute_at import reverse_compute_at
+from looprules.primitives.reverse_inline import reverse_compute_inline
+from looprules.primitives.rfactor import rfactor
+from looprules.primitives.ties import order_ties
+from looprules.primitives.trace import Trace
+from looprules.primitives.tree import block_names, buffers, find_block, find_loop, symbols
+from looprules.primitives.unique import with_unique_names
+from looprules.tir.nodes import Block, Buffer, Expr, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.visit import statements
+
+# As in TVM, a block's name will do for its handle.
+BlockArg: TypeAlias = BlockRef | str
+Named = TypeVar("Named", Buffer, Var)
+
+
+class Schedule:
+    """Changes how a function runs, step by step, and never what it computes.
+
+    A primitive that cannot prove itself legal raises `ScheduleError` and leaves the schedule as it was.
+    """
+
+    def __init__(self, func: PrimFunc) -> None:
+        if not isinstance(func, PrimFunc):
+            raise ScheduleError(
+                f"a Schedule takes one PrimFunc, not a {type(func).__name__}: "
+                "parse text first, and pick a module's function by name"
+            )
+        self._func = with_unique_names(func)
+        self._recorder = Recorder()
+
+    @property
+    def func(self) -> PrimFunc:
+        return self._func
+
+    @property
+    def trace(self) -> Trace:
+        return Trace(tuple(self._recorder.steps))
+
+    def copy(self) -> Schedule:
+        """A schedule that goes its own way from here. The handles of this one work in it."""
+        other = copy.copy(self)
+        other._recorder = self._recorder.copy()
+        return other
+
+    def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> Any:
+        """Runs and records a primitive that has its method's name. Options that are not set are left out."""
+        options = {key: value for key, value in options.items() if _is_set(value)}
+        result = primitive(self._func, *map(_unwrap, args), **{k: _unwrap(v) for k, v in options.items()})
+        func, made = result if isinstance(result, tuple) else (result, None)
+        handles = _wrap(made)
+        self._recorder.record(self._func, primitive.__name__, args, options, handles)
+        self._func = func
+        return handles
+
+    # Looking things up
+
+    @overload
+    def get(self, handle: BlockArg) -> Block: ...
+    @overload
+    def get(self, handle: LoopRef) -> Loop: ...
+    def get(self, handle: BlockArg | LoopRef) -> Block | Loop:
+        """The block or loop as it is now."""
+        if isinstance(handle, LoopRef):
+            return find_loop(self._func, handle.var).stmt
+        return find_block(self._func, _unwrap(handle)).stmt
+
+    def get_block(self, name: str) -> BlockRef:
+        return BlockRef(self.get(name).name)
+
+    def get_blocks(self) -> list[BlockRef]:
+        """All blocks, in the order of the text."""
+        return [BlockRef(name) for name in block_names(self._func)]
+
+    def get_loops(self, block: BlockArg) -> list[LoopRef]:
+        """The loops around `block`, outermost first, up to the block that holds it, if any."""
+        return [LoopRef(loop.var) for loop in find_block(self._func, _unwrap(block)).loops]
+
+    def get_loop(self, key: str | int) -> LoopRef:
+        """A loop by its variable's name or its position in the text, for loops that hold no block."""
+        every = [stmt.var for stmt in statements(self._func.body) if isinstance(stmt, Loop)]
+        return LoopRef(self._pick("loop", every, key))
+
+    def size(self, key: str | int) -> Var:
+        """A symbolic size or a scalar parameter, by name or position."""
+        return self._pick("size", symbols(self._func), key)
+
+    def buffer(self, key: str | int) -> Buffer:
+        """A parameter or a temporary, by name or position."""
+        return self._pick("buffer", buffers(self._func), key)
+
+    def _pick(self, kind: str, known: Sequence[Named], key: str | int) -> Named:
+        found = [item for position, item in enumerate(known) if key in (position, item.name)]
+        if len(found) != 1:
+            listed = ", ".join(f"{position}: `{item.name}`" for position, item in enumerate(known)) or "none"
+            raise ScheduleError(
+                f"{key!r} does not pick out one {kind} of `{self._func.name}`, which has {listed}"
+            )
+        return found[0]
+
+    # Loops
+
+    def split(
+        self, loop: LoopRef, factors: Sequence[Expr | int | None], shift: Expr | int | None = None
+    ) -> list[LoopRef]:
+        """Replaces a loop by a nest with these extents, outermost first. One may be None."""
+        return cast(list[LoopRef], self._apply(loops.split, loop, factors, shift=shift))
+
+    def fuse(self, *nested: LoopRef) -> LoopRef:
+        """Replaces directly nested loops by one."""
+        return cast(LoopRef, self._apply(loops.fuse, *nested))
+
+    def reorder(self, *order: LoopRef) -> None:
+        """Puts loops of one chain in this order."""
+        self._apply(loops.reorder, *order)
+
+    def merge(self, *siblings: LoopRef) -> LoopRef:
+        """Makes sibling loops of equal extents into one."""
+        return cast(LoopRef, self._apply(merge, *siblings))
+
+    def add_unit_loop(self, target: BlockArg | LoopRef) -> LoopRef:
+        """Wraps a block or a loop in a loop of one iteration."""
+        return cast(LoopRef, self._apply(loops.add_unit_loop, target))
+
+    def bind(self, loop: LoopRef, axis: ThreadAxis) -> None:
+        """Spreads a loop over a thread axis."""
+        self._apply(marks.bind, loop, axis)
+
+    def vectorize(self, loop: LoopRef) -> None:
+        self._apply(marks.vectorize, loop)
+
+    def unroll(self, loop: LoopRef) -> None:
+        self._apply(marks.unroll, loop)
+
+    def parallel(self, loop: LoopRef) -> None:
+        self._apply(marks.parallel, loop)
+
+    def annotate(self, target: BlockArg | LoopRef, key: str, value: object) -> None:
+        self._apply(marks.annotate, target, key, value)
+
+    def unannotate(self, target: BlockArg | LoopRef, key: str) -> None:
+        self._apply(marks.unannotate, target, key)
+
+    # Where a block is computed
+
+    def compute_inline(self, block: BlockArg) -> None:
+        """Computes what a block stores wherever it is loaded."""
+        self._apply(inline.compute_inline, block)
+
+    def reverse_compute_inline(self, block: BlockArg) -> None:
+        """Does an elementwise block's work where its producer stores."""
+        self._apply(reverse_compute_inline, block)
+
+    def remove_dead(self, block: BlockArg) -> None:
+        """Removes a block whose temporaries nothing reads."""
+        self._apply(inline.remove_dead, block)
+
+    def compute_at(self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False) -> None:
+        """Moves a producer under a loop of its consumers."""
+        self._apply(compute_at, block, loop, preserve_unit_loops=preserve_unit_loops)
+
+    def reverse_compute_at(self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False) -> None:
+        """Moves a consumer under a loop of its producer."""
+        self._apply(reverse_compute_at, block, loop, preserve_unit_loops=preserve_unit_loops)
+
+    def move_before(self, block: BlockArg, other: BlockArg) -> None:
+        """Moves a block's nest to just before another's."""
+        self._apply(move_before, block, other)
+
+    def transform_block_layout(self, block: BlockArg, index_map: layout.IndexFunction) -> None:
+        """Gives a block new iterators, `index_map(*old)`, and a loop for each."""
+        self._apply(
+            layout.transform_block_layout, block, layout.index_map_of(self._func, _unwrap(block), index_map)
+        )
+
+    # Memory
+
+    def cache_read(
+        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+    ) -> BlockRef:
+        """Reads a buffer through a copy of the same shape, and returns the block that copies."""
+        return cast(BlockRef, self._apply(cache_read, block, buffer, scope, consumer_blocks=consumer_blocks))
+
+    def cache_write(
+        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+    ) -> BlockRef:
+        """Writes a buffer through a copy of the same shape, and returns the block that copies back."""
+        return cast(BlockRef, self._apply(cache_write, block, buffer, scope, consumer_blocks=consumer_blocks))
+
+    def reindex_cache_read(
+        self, block: BlockArg, load: Load, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+    ) -> BlockRef:
+        """Serves a load from a copy indexed by the block's iterators, and returns the block that copies."""
+        load = without_locals(self.get(block), load) if isinstance(load, Load) else load
+        return cast(
+            BlockRef, self._apply(reindex_cache_read, block, load, scope, consumer_blocks=consumer_blocks)
+        )
+
+    def reindex_cache_write(
+        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+    ) -> BlockRef | None:
+        """Keeps a result in a temporary indexed by the block's iterators. Returns the copy back, if needed."""
+        made = self._apply(reindex_cache_write, block, buffer, scope, consumer_blocks=consumer_blocks)
+        return cast(BlockRef | None, made)
+
+    def set_scope(self, block: BlockArg, buffer: BufferArg, scope: Scope) -> None:
+        """Moves a temporary that a block writes to global, shared or local memory."""
+        self._apply(marks.set_scope, block, buffer, scope)
+
+    # Reductions
+
+    def rfactor(self, loop: LoopRef, factor_axis: int) -> BlockRef:
+        """Keeps a partial result for each iteration of a reduce loop, and returns the block that makes them."""
+        return cast(BlockRef, self._apply(rfactor, loop, factor_axis))
+
+    def decompose_reduction(self, block: BlockArg, loop: LoopRef) -> BlockRef:
+        """Takes a reduction's init out into a block before `loop`, and returns that."""
+        return cast(BlockRef, self._apply(decompose_reduction, block, loop))
+
+    def widen_accumulator(self, block: BlockArg) -> BlockRef | None:
+        """Writes out the float32 accumulator of a 16-bit sum. Returns the block that rounds it, if any."""
+        return cast(BlockRef | None, self._apply(widen_accumulator, block))
+
+    def order_ties(self, block: BlockArg) -> None:
+        """Makes an argmax or argmin break ties by index, so that its order no longer matters."""
+        self._apply(order_ties, block)
+
+    def merge_max_sum(self, max_block: BlockArg, sum_block: BlockArg) -> BlockRef:
+        """Merges a maximum with its sum of exponentials into one pass."""
+        return cast(BlockRef, self._apply(merge_max_sum, max_block, sum_block))
+
+    def approximate(self, block: BlockArg, tanh: bool = False) -> None:
+        """Lets a block use the hardware's approximate exponential and reciprocal, and perhaps tanh."""
+        self._apply(approximate, block, tanh=tanh)
+
+    # The whole function
+
+    def assume(self, condition: Expr) -> None:
+        """Narrows the function to the sizes for which `condition` holds."""
+        self._apply(marks.assume, condition)
+
+    def mark_scheduled(self) -> None:
+        self._apply(marks.mark_scheduled)
+
+
+def _is_set(option: object) -> bool:
+    return not (option is None or option is False or (isinstance(option, list | tuple) and not option))
+
+
+def _unwrap(value: object) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrap(item) for item in value]
+    return value.name if isinstance(value, BlockRef) else value.var if isinstance(value, LoopRef) else value
+
+
+def _wrap(made: object) -> Any:
+    if isinstance(made, list | tuple):
+        return [_wrap(item) for item in made]
+    return BlockRef(made) if isinstance(made, str) else LoopRef(made) if isinstance(made, Var) else made
