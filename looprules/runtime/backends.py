@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -59,6 +60,12 @@ def _first_gpu_backend() -> Backend | None:
     for make in (PycudaBackend, NvrtcBackend):
         with suppress(BackendError):
             return make()
+    if present_target():
+        warnings.warn(
+            "there is a GPU but no back end for it, so kernels run on the slow cpu back end: "
+            "install one with `pip install 'looprules[nvrtc]'`",
+            stacklevel=2,
+        )
     return None
 
 

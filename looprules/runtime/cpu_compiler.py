@@ -117,7 +117,7 @@ def _twins() -> dict[str, set[str]]:
     """For each header of twins, the helpers that it defines: the names on its unindented lines."""
     return {
         f"twins/{path.name}": set(
-            re.findall(r"\blr_\w+", "\n".join(re.findall(r"(?m)^\w.*", path.read_text())))
+            re.findall(r"\blr_\w+", "\n".join(re.findall(r"(?m)^\w.*", path.read_text("utf-8"))))
         )
         for path in sorted(_INCLUDE.glob("twins/*.h"))
     }

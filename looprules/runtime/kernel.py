@@ -72,6 +72,10 @@ class Kernel:
         params = ", ".join(param.name for param in self.func.params)
         return f"<Kernel {self.func.name}({params}) on {self.backend.name}, {len(self._compiled)} variants>"
 
+    def __deepcopy__(self, copies: object) -> Kernel:
+        """A copy of a model shares its kernels, as it shares its functions."""
+        return self
+
     def __call__(self, *args: Any) -> Any:
         if self._repeats is not None and (result := self._repeats.run(args)) is not MISS:
             return result

@@ -6,6 +6,7 @@ from runtime import handmade
 from looprules.errors import BackendError
 from looprules.runtime import backends, driver
 from looprules.runtime.nvrtc import compile_cubin
+from looprules.target import Target
 
 
 @pytest.fixture
@@ -21,6 +22,13 @@ def test_without_a_driver(no_driver):
     for name in handmade.GPU_BACKENDS:
         with pytest.raises(BackendError, match=r'no NVIDIA driver .* backend="cpu"'):
             backends.get_backend(name)
+
+
+def test_a_gpu_that_cannot_be_used_is_pointed_out(no_driver, monkeypatch):
+    monkeypatch.setattr(driver, "current_device", lambda: driver.Device(0, 86, 28, 101376))
+    assert backends.present_target() == Target("sm_86", 28)
+    with pytest.warns(UserWarning, match=r"looprules\[nvrtc\]"):
+        assert backends.get_backend().name == "cpu"
 
 
 def test_an_unknown_back_end_lists_the_known():

@@ -1,5 +1,6 @@
 """What a call does, on every back end."""
 
+import copy
 import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -187,7 +188,7 @@ def test_each_class_is_compiled_once_and_checked_for_each_size():
         scale(ramp(length), 1)
         scale(ramp(length), 1, ramp(length + 1)[1:])
     assert variants.made == list(scale.variants) == [frozenset(), frozenset({2})]
-    assert "void scale" in scale.source
+    assert "void scale" in scale.source and copy.deepcopy(scale) is scale
     for _ in range(2):
         with pytest.raises(VerifyError):
             scale(ramp(13), 1)

@@ -10,7 +10,8 @@
 constexpr long STACK_BYTES = 1 << 20, STACK_GUARD_BYTES = 1 << 16;
 
 inline char* new_stack() {
-  void* start = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+  int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
+  void* start = mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (start == MAP_FAILED) lr_cpu_fail("out of memory for the stacks of threads");
   mprotect(start, STACK_GUARD_BYTES, PROT_NONE);
   return (char*)start;

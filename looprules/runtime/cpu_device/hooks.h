@@ -22,12 +22,14 @@ void lr_cpu_sync_block(int line) {
 void lr_cpu_named_barrier(int id, int count, bool wait) {
   if (id < 0 || id > 15 || count % 32) lr_cpu_fail("there is no barrier %d for %d threads", id, count);
   Meeting& barrier = scheduler.block().named_barriers[id];
-  if (arrive(barrier, count, count, "one named barrier expects both %d and %d threads")) scheduler.open(barrier);
+  const char* mismatch = "one named barrier expects both %d and %d threads";
+  if (arrive(barrier, count, count, mismatch)) scheduler.open(barrier);
   else if (wait) scheduler.wait_at(barrier, "a named barrier");
 }
 
 // A meeting of `count` threads among the `span` from number `first` on. `key` tells it from others there.
-static void meet(int first, int span, int count, long key, const char* what, void* record, lr_cpu_action action) {
+static void meet(int first, int span, int count, long key, const char* what, void* record,
+                 lr_cpu_action action) {
   std::vector<Meeting>& meetings = scheduler.block().meetings[first / 32];
   Meeting *meeting = nullptr, *unused = nullptr;
   for (Meeting& other : meetings) {

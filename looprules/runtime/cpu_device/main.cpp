@@ -17,8 +17,8 @@ static pid_t caller;
 static void print_place() {
   if (*kernel_name) fprintf(stderr, "kernel %s", kernel_name);
   if (scheduler.current)
-    fprintf(stderr, ", block (%u, %u, %u), thread (%u, %u, %u)", blockIdx.x, blockIdx.y, blockIdx.z, threadIdx.x,
-            threadIdx.y, threadIdx.z);
+    fprintf(stderr, ", block (%u, %u, %u), thread (%u, %u, %u)", blockIdx.x, blockIdx.y, blockIdx.z,
+            threadIdx.x, threadIdx.y, threadIdx.z);
   if (*kernel_name) fputs(": ", stderr);
 }
 

@@ -70,7 +70,8 @@ class Allocation {
       long offset = address - a->data;
       if (0 <= offset && offset < a->bytes) lr_cpu_fail("a write to %s, which is only an input", a->name);
       if (a->open - GUARD_BYTES <= address && address < a->open + a->open_bytes + GUARD_BYTES)
-        lr_cpu_fail("out of bounds: an access at byte %ld of %s, which has %ld bytes", offset, a->name, a->bytes);
+        lr_cpu_fail("out of bounds: an access at byte %ld of %s, which has %ld bytes", offset, a->name,
+                    a->bytes);
     }
     lr_cpu_fail("an access that is misaligned or far out of bounds (address %p)", (const void*)address);
   }

@@ -121,7 +121,8 @@ inline void Scheduler::run(const Launch& next) {
   for (long i = 0; i < clusters; ++i) {
     long position = next.reverse ? clusters - 1 - i : i;
     first_block = position % across * next.cluster;
-    blockIdx = {first_block, unsigned(position / across % gridDim.y), unsigned(position / across / gridDim.y)};
+    blockIdx.y = position / across % gridDim.y;
+    blockIdx.z = position / across / gridDim.y;
     run_cluster();
   }
   Allocation::check_bands();
@@ -142,8 +143,8 @@ inline void Scheduler::run_cluster() {
     if (!thread.fiber) continue;
     enter(&thread);
     int exited = block().finished;
-    lr_cpu_fail("deadlock: this thread waits for ever at %s, which not all threads reach (%d of the block's %d "
-                "have exited)", thread.waits_for, exited, lr_cpu_here.block_threads);
+    lr_cpu_fail("deadlock: this thread waits for ever at %s, which not all threads reach (%d of the "
+                "block's %d have exited)", thread.waits_for, exited, lr_cpu_here.block_threads);
   }
   for (Block& block : blocks)
     if (blocks.size() > 1 && !is_poison(block.shared->data, block.shared->bytes))

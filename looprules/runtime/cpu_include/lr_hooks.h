@@ -81,11 +81,11 @@ State& lr_cpu_block_state(int rank = lr_cpu_here.rank) {
 inline long lr_cpu_shared_offset(const void* address, long bytes, const char* what) {
   long offset = (const unsigned char*)address - lr_cpu_here.shared;
   if (offset < 0 || offset + bytes > lr_cpu_here.shared_bytes)
-    lr_cpu_fail("%s is out of bounds of the block's %ld bytes of shared memory", what, lr_cpu_here.shared_bytes);
+    lr_cpu_fail("%s is out of bounds of the %ld bytes of shared memory", what, lr_cpu_here.shared_bytes);
   return offset;
 }
 
 inline void lr_check_aligned(const void* address, int bytes) {
   if (int past = (unsigned long)address % bytes)
-    lr_cpu_fail("misaligned access: %d bytes at an address that is %d past a multiple of %d", bytes, past, bytes);
+    lr_cpu_fail("misaligned access: %d bytes at an address %d past a multiple of %d", bytes, past, bytes);
 }
