@@ -33,6 +33,8 @@ def to_tvm(func: PrimFunc) -> Any:
     text = func.script().replace("T.block(", "T.sblock(").replace("T.alloc_buffer(", "T.sblock_alloc_buffer(")
     text = re.sub(r"@T\.prim_func.*\ndef \w+", "@T.prim_func(s_tir=True)\ndef main", text)
     text = re.sub(r"^(\s+\w+): (T\.\w+) = ", r"\1: T.let[\2] = ", text, flags=re.MULTILINE)
+    # TVM knows an argmax only when its locals are written with `Select`.
+    text = re.sub(r"(T\.let\[.*?\] = )T\.if_then_else", r"\1T.Select", text)
     return tvm.script.from_source(text, {"T": tirx}).with_attr("tirx.noalias", True)
 
 
@@ -76,6 +78,8 @@ def read_host(script: str) -> dict[str, Any]:
                 workspace.append(math.prod(_literal(call.args[0])) * dtype.bytes)
             case "T.decl_buffer":
                 positions[name] = positions[_buffer_name(keywords["data"])]
+            case method if method.endswith(".view"):
+                positions[name] = positions[method.removesuffix(".view")]
             case "T.call_ffi_kernel":
                 axes = _literal(keywords["launch_params"])
                 count = len(call.args) - len(axes)
@@ -128,7 +132,7 @@ def main() -> None:
                 programs[case.name] = program = program_of(case)
                 print(case.name, *((k["grid"], k["block"]) for k in program["launches"]), flush=True)
             except Exception as error:  # TVM has no one base class for its errors.
-                programs[case.name] = {"error": f"TVM: {' '.join(str(error).split())[:300]}"}
+                programs[case.name] = {"error": " ".join(f"{type(error).__name__}: {error}".split())[:300]}
                 print(case.name, programs[case.name]["error"], flush=True)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     options.out.write_text(json.dumps(programs))

@@ -10,6 +10,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -47,7 +48,8 @@ def select(cases: Sequence[Case], options: argparse.Namespace) -> list[Case]:
 def standard_contenders(options: argparse.Namespace) -> list[Contender]:
     """In order of priority, for when the budget is short."""
     contenders = [LOOPRULES, *(COPY if options.peers != "none" else ())]
-    contenders += [dlight(options.dlight)] if options.dlight else []
+    if options.dlight:  # A rehearsal cannot launch its kernels, and so has nothing of theirs to check.
+        contenders.append(replace(dlight(options.dlight), checked=options.device == "cuda"))
     return contenders + ([EAGER, *COMPILE] if options.peers == "all" else [])
 
 

@@ -32,7 +32,7 @@ def soft_threshold(rows, length, dtype):
             with T.block("peak"):
                 vi, vk = T.axis.remap("SR", [i, k])
                 with T.init():
-                    Peak[vi] = 0.0
+                    Peak[vi] = T.min_value("float32")
                 Peak[vi] = T.max(Peak[vi], T.abs(Shrunk[vi, vk]))
         for i, j in T.grid(n, m):
             with T.block("scale"):

@@ -33,7 +33,7 @@ def argmax(rows: int | None = None, length: int | None = None, dtype: str = "flo
     @T.prim_func
     def argmax(X: T.Buffer((n, m), dtype), At: T.Buffer((n,), "int64")):
         Best = T.alloc_buffer((n,))
-        for i, k in T.grid(n, m):
+        for i, k in T.grid(n, T.int64(m)):
             with T.block("argmax"):
                 vi, vk = T.axis.remap("SR", [i, k])
                 with T.init():
