@@ -10,7 +10,7 @@ from looprules.primitives.reduction_nest import ReductionNest
 from looprules.primitives.tree import Site, find_block, new_block_name, new_buffer_name, refusal, with_temp
 from looprules.tir.build import binary, cast
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, Buffer, Load, PrimFunc
+from looprules.tir.nodes import Binary, Block, Buffer, Expr, Load, PrimFunc
 
 
 def why_not_widen_accumulator(func: PrimFunc, block: str) -> str | None:
@@ -39,7 +39,7 @@ def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]
             old = target.buffer
             buffer = Buffer(new_buffer_name(func, f"{old.name}_acc"), old.shape, DType.FLOAT32, old.scope)
             func, wide[target] = with_temp(func, buffer), Load(buffer, target.indices)
-            updates[target] = binary("+", wide[target], cast(DType.FLOAT32, value))
+            updates[target] = binary("+", wide[target], _widen(value))
     targets = [wide.get(target, target) for target in reduction.targets]
     widened = replace(
         site.stmt,
@@ -56,3 +56,10 @@ def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]
 def _with_half_sum(site: Site[Block]) -> Reduction | None:
     reduction = match_reduction(site.stmt, site.facts)
     return reduction if reduction and any(slot.is_half_sum for slot in reduction.reducer.slots) else None
+
+
+def _widen(term: Expr) -> Expr:
+    """A product is contracted with the addition, as tensor cores do it: in float32 it is exact."""
+    if isinstance(term, Binary) and term.op == "*":
+        return binary("*", cast(DType.FLOAT32, term.a), cast(DType.FLOAT32, term.b))
+    return cast(DType.FLOAT32, term)
