@@ -42,7 +42,7 @@ from looprules.tir.nodes import (
 from looprules.tir.parser import parse
 from looprules.tir.parser.files import HasScript
 from looprules.tir.signature import buffer_params, sizes
-from looprules.tir.visit import buffers_read, buffers_written, loads, operands, rewrite, subexprs, substitute
+from looprules.tir.visit import buffers_read, buffers_written, loads, operands, rewrite, substitute
 
 
 class NotEqualError(Error, AssertionError):
@@ -166,7 +166,7 @@ class Comparison:
                 self.expr(f"the value stored to `{a.buffer.name}`", a.value, b.value, facts)
             case Let(), Let():
                 self.expr(f"the value of `{a.var.name}`", a.value, b.value, facts)
-                if not _is_mathematical(a.value, facts):
+                if not facts.is_index(a.value):
                     self.same(f"the dtype of `{a.var.name}`", a.var.dtype, b.var.dtype)
                 self.vars[b.var] = a.var
             case Alloc(), Alloc():
@@ -265,19 +265,8 @@ def _equal(a: Expr, b: Expr, facts: Facts) -> bool:
     return a.dtype.is_index and b.dtype.is_index and facts.equal(a, b)
 
 
-def _is_mathematical(expr: Expr, facts: Facts) -> bool:
-    """Whether `expr` is index arithmetic, conditionals included, and so means the same in either width."""
-
-    def allowed(part: Expr) -> bool:
-        if isinstance(part, Var | Load):
-            return facts.is_index(part)
-        return part.op == "not" if isinstance(part, Call) else part.dtype.is_index or part.dtype is DType.BOOL
-
-    return expr.dtype.is_index and all(map(allowed, subexprs(expr)))
-
-
 def _without_width(expr: Expr, facts: Facts) -> Expr:
-    while isinstance(expr, Cast) and expr.value.dtype.is_index and _is_mathematical(expr, facts):
+    while isinstance(expr, Cast) and expr.value.dtype.is_index and facts.is_index(expr):
         expr = expr.value
     return expr
 
@@ -307,6 +296,6 @@ def _equal_parts(a: Expr, b: Expr, facts: Facts) -> bool:
             alike = True
         case _:
             return False
-    if a.dtype is not b.dtype and not (_is_mathematical(a, facts) and _is_mathematical(b, facts)):
+    if a.dtype is not b.dtype and not (facts.is_index(a) and facts.is_index(b)):
         return False
     return alike and all(_equal(x, y, facts) for x, y in zip(operands(a), operands(b), strict=True))

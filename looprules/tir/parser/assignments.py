@@ -17,7 +17,10 @@ from looprules.tir.parser.intrinsics import ScalarType
 from looprules.tir.parser.scope import Mutable
 from looprules.tir.parser.source import Refusal
 from looprules.tir.parser.values import Alias, Value, View, cast, describe, value
-from looprules.tir.visit import loads
+from looprules.tir.visit import loads, variables
+
+# A larger expression stays a local, so that a chain of them does not grow exponentially.
+MAX_ALIAS_SIZE = 64
 
 
 def assign(body: BodyDraft, targets: Sequence[ast.expr], thing: object) -> None:
@@ -55,7 +58,10 @@ def declare(body: BodyDraft, node: ast.AnnAssign) -> None:
 
 def snapshot(body: BodyDraft, name: str, thing: object) -> object:
     """`thing` as it is now, whatever is stored later."""
-    return _let(body, name, thing) if isinstance(thing, Value) and loads(thing.expr) else thing
+    if not isinstance(thing, Value):
+        return thing
+    body.python.budget.spend(thing.measure.size)
+    return _let(body, name, thing) if loads(thing.expr) else thing
 
 
 def _overwrites(body: BodyDraft, target: ast.expr) -> bool:
@@ -117,7 +123,9 @@ def _is_constant(body: BodyDraft, thing: Value | int | float) -> bool:
     """Whether `thing` is the same throughout a call, so that shapes and extents can hold it as it is."""
     if not isinstance(thing, Value) or isinstance(thing.expr, Const):
         return True
-    return body.is_top_level and not loads(thing.expr)
+    if not body.is_top_level or thing.measure.size > MAX_ALIAS_SIZE:
+        return False
+    return not loads(thing.expr) and not any(var in body.definitions for var in variables(thing.expr))
 
 
 def _local(
@@ -187,10 +195,13 @@ def reassigned_locals(stmts: Sequence[ast.stmt]) -> set[ast.Name]:
     def visit(stmts: Sequence[ast.stmt], visible: ChainMap[str, list[ast.Name]]) -> None:
         for stmt in stmts:
             match stmt:
+                case ast.Assign(value=ast.Call(func=ast.Attribute() as callee)) if _makes_no_local(callee):
+                    visible.update({name.id: [] for name in _names(stmt.targets)})
                 case ast.Assign() | ast.AugAssign():
                     for name in _names(stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]):
                         if visible.get(name.id):
                             found.update(visible[name.id])
+                            del visible[name.id][1:]  # they need not be found again
                         else:
                             visible[name.id] = [name]
                 case ast.AnnAssign(target=ast.Name() as name):
@@ -206,10 +217,14 @@ def reassigned_locals(stmts: Sequence[ast.stmt]) -> set[ast.Name]:
                     visit(stmt.orelse, arms[1])
                     for arm in arms:
                         for key, names in arm.maps[0].items():
-                            visible[key] = visible.get(key, []) + names
+                            visible.maps[0].setdefault(key, [*visible.get(key, [])]).extend(names)
 
     visit(stmts, ChainMap())
     return found
+
+
+def _makes_no_local(callee: ast.Attribute) -> bool:
+    return callee.attr.endswith(("_buffer", "meta_var")) or getattr(callee.value, "attr", "") == "axis"
 
 
 def _names(targets: Sequence[ast.expr]) -> list[ast.Name]:

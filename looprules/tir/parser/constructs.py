@@ -172,8 +172,8 @@ def _items(thing: object) -> tuple[object, ...]:
     return tuple(thing) if isinstance(thing, tuple | list) else (thing,)
 
 
-def _allocator(construct: str) -> Callable[..., BufferSpec]:
-    return lambda shape, dtype=None, **options: _buffer(construct, shape, dtype, **options)
+def _allocator(construct: str, **fixed: object) -> Callable[..., BufferSpec]:
+    return lambda shape, dtype=None, **options: _buffer(construct, shape, dtype, **fixed, **options)
 
 
 def _match_buffer(param: object, shape: object = None, dtype: object = None, **options: object) -> BufferSpec:
@@ -297,6 +297,8 @@ CONSTRUCTS: dict[str, object] = {
     "match_buffer": _match_buffer,
     "alloc_buffer": _allocator("alloc_buffer"),
     "sblock_alloc_buffer": _allocator("alloc_buffer"),
+    "alloc_local": _allocator("alloc_buffer", scope="local"),
+    "alloc_shared": _allocator("alloc_buffer", scope="shared"),
     "decl_buffer": _allocator("decl_buffer"),
     "serial": serial,
     "parallel": _loop("parallel"),

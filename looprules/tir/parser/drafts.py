@@ -24,6 +24,7 @@ class FunctionDraft:
     blocks: int = 0
     # The assignment targets that define a local which is assigned again later.
     reassigned: set[ast.Name] = field(default_factory=set)
+    macros: set[ast.AST] = field(default_factory=set)  # those whose locals `reassigned` covers
 
 
 @dataclass

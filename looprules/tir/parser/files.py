@@ -217,16 +217,16 @@ class Surroundings:
                             self._unknown(name, "is changed in place, and the text is not executed")
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
-        package = node.module if isinstance(node, ast.ImportFrom) else None
-        parent = MODULES.get(package or "")
         for alias in node.names:
-            name, dotted = alias.asname or alias.name, f"{package}.{alias.name}" if package else alias.name
-            if dotted in MODULES:
-                self._define(name, MODULES[dotted])
-            elif isinstance(parent, Namespace) and alias.name in parent.members:
-                self._define(name, parent.members[alias.name])
+            name = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.Import):
+                thing: object = MODULES.get(alias.name if alias.asname else name)
+            else:
+                thing = MODULES[node.module].members.get(alias.name) if node.module in MODULES else None
+            if thing is not None:
+                self._define(name, thing)
             elif name != "T":
-                self._unknown(name.partition(".")[0], "is imported, and the text is not executed")
+                self._unknown(name, "is imported, and the text is not executed")
 
 
 class Assigned(Deferred):

@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -19,11 +18,13 @@ from looprules.errors import ParseError
 from looprules.tir.nodes import Load
 from looprules.tir.operators import Operators
 from looprules.tir.parser import arithmetic, intrinsics
+from looprules.tir.parser.constructs import Range
 from looprules.tir.parser.scope import Budget, Deferred, Helper, Mutable, Scope, define_helper
 from looprules.tir.parser.source import MISTAKES, Refusal, Source
-from looprules.tir.parser.values import Alias, Value, View, binary, describe, value
+from looprules.tir.parser.values import Alias, Value, View, as_text, binary, describe, value
 from looprules.tir.parser.vocabulary import MODULES, TIR, TIRX, Namespace, items
 
+ITEMS_PER_STEP = 32  # of a large result, which costs more to handle than a small one
 ATTRIBUTES: dict[type, tuple[str, ...]] = {
     Value: ("dtype", "astype"),
     View: ("dtype", "shape", "name"),
@@ -49,11 +50,6 @@ def construct_name(node: ast.AST) -> str:
     return CONSTRUCT_NAMES.get(kind, f"`{kind.lower()}`")
 
 
-@lru_cache(maxsize=1024)
-def _symbol_for(variable: TypeVar) -> Value:
-    return intrinsics.symbol("int64", variable.__name__)
-
-
 @dataclass(frozen=True)
 class Interpreter:
     source: Source
@@ -67,7 +63,8 @@ class Interpreter:
     def eval(self, node: ast.expr) -> Any:
         try:
             result = self._eval(node)
-            self.budget.spend(1 if isinstance(result, Value) else 1 + arithmetic.weigh(result) // 4)
+            size = result.measure.size if isinstance(result, Value) else arithmetic.weigh(result)
+            self.budget.spend(1 + size // ITEMS_PER_STEP)
         except MISTAKES as error:
             raise self.source.error(node, str(error)) from error.__cause__
         except RecursionError:
@@ -89,10 +86,7 @@ class Interpreter:
             case ast.BinOp():
                 return arithmetic.apply(node.op, self.eval(node.left), self.eval(node.right))
             case ast.Subscript():
-                base = self.eval(node.value)
-                if not hasattr(base, "__getitem__"):
-                    raise Refusal(f"cannot index {describe(base)}")
-                return self._adopt(base[self.eval(node.slice)])
+                return self._item(self.eval(node.value), self.eval(node.slice))
             case ast.Tuple():
                 return tuple(self._spread(node.elts))
             case ast.List():
@@ -120,7 +114,7 @@ class Interpreter:
             case ast.JoinedStr():
                 return "".join(map(self.eval, node.values))
             case ast.FormattedValue(format_spec=None):
-                return str(self.eval(node.value))
+                return as_text(self.eval(node.value))
             case ast.FormattedValue():
                 raise Refusal("a format specification in an f-string is not supported")
             case ast.Lambda():
@@ -140,15 +134,13 @@ class Interpreter:
             result = found.compute()
             found.compute = lambda: result
             found = result
-        if isinstance(found, TypeVar):
-            return _symbol_for(found)
         return self._adopt(found)
 
     def _adopt(self, thing: object) -> object:
         """What a script makes of an object of the caller's."""
         if isinstance(thing, ModuleType) and MODULES.get(thing.__name__) in (TIR, TIRX):
             thing = MODULES[thing.__name__]
-        if isinstance(thing, Operators):
+        if isinstance(thing, Operators | TypeVar):
             return value(thing)
         if isinstance(thing, np.generic):
             return thing.item()
@@ -172,6 +164,14 @@ class Interpreter:
             raise Refusal(f"{describe(base)} has no attribute `{name}` in a script")
         return self._adopt(getattr(base, name))
 
+    def _item(self, base: Any, key: object) -> object:
+        if not hasattr(base, "__getitem__"):
+            raise Refusal(f"cannot index {describe(base)}")
+        try:
+            return self._adopt(base[key])
+        except LookupError:
+            raise Refusal(f"there is no item {describe(key)} in {describe(base)}") from None
+
     def _spread(self, nodes: Sequence[ast.expr]) -> list[object]:
         result: list[object] = []
         for node in nodes:
@@ -182,7 +182,10 @@ class Interpreter:
         return result
 
     def iterate(self, node: ast.expr) -> list[object]:
-        result = items(self.eval(node))
+        return self._listed(self.eval(node))
+
+    def _listed(self, thing: object) -> list[object]:
+        result = items(thing)
         self.budget.spend(len(result))
         return result
 
@@ -260,6 +263,7 @@ class Interpreter:
                 return next(inside._returns(callee.node.body), None)
         if not callable(callee):
             raise Refusal(f"cannot call {describe(callee)}")
+        args = [self._listed(arg) if isinstance(arg, Range) else arg for arg in args]
         try:
             return self._adopt(callee(*args, **keywords))
         except (ParseError, RecursionError):

@@ -59,6 +59,7 @@ class Budget:
     """Bounds the work of one parse, so that its time is linear in the length of the text."""
 
     STEPS_PER_CHARACTER = 4
+    STEPS_PER_CALL = 8
 
     def __init__(self, source: Source) -> None:
         self.steps = MAX_EXPANSION + self.STEPS_PER_CHARACTER * len(source.text)
@@ -73,6 +74,7 @@ class Budget:
         """Enters a call of a helper or a macro."""
         if self.call_depth >= MAX_CALL_DEPTH:
             raise Refusal(f"helpers and macros call one another past the limit of {MAX_CALL_DEPTH} levels")
+        self.spend(self.STEPS_PER_CALL)
         self.call_depth += 1
 
     def __exit__(self, *error: object) -> None:

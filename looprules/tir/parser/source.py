@@ -34,7 +34,13 @@ class Source:
         self.lines = _dedent(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")))
         self.text = "\n".join(self.lines)
         self.type_parameters: dict[int, list[str]] = {}  # by the line of their `def`
-        self.tree = self._read(self._strip_type_parameters())
+        stripped = self._strip_type_parameters()
+        try:
+            self.tree = self._read(self.text)
+        except ParseError:
+            if stripped == self.text:
+                raise
+            self.tree = self._read(stripped)
 
     def error(self, node: ast.AST, message: str) -> ParseError:
         """An error that shows `node`'s line, with carets under the node."""

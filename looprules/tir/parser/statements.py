@@ -24,7 +24,7 @@ from looprules.tir.parser.drafts import BlockDraft, BodyDraft
 from looprules.tir.parser.interpreter import augmented, construct_name
 from looprules.tir.parser.scope import Helper, define_helper
 from looprules.tir.parser.source import MISTAKES, Refusal
-from looprules.tir.parser.values import Value, condition, describe, value
+from looprules.tir.parser.values import Value, as_text, condition, describe, value
 from looprules.tir.visit import buffers_read, buffers_written, loads, map_exprs
 
 
@@ -63,9 +63,8 @@ def _statement(body: BodyDraft, node: ast.stmt) -> None:
             test = condition(python.eval(node.test))
             body.emit(While(test.expr, read_body(body.nested(), node.body)))
         case ast.Assert():
-            _assert(
-                body, condition(python.eval(node.test)).expr, str(python.eval(node.msg)) if node.msg else ""
-            )
+            test = condition(python.eval(node.test))
+            _assert(body, test.expr, _message(python.eval(node.msg)) if node.msg else "")
         case ast.Pass() | ast.Expr(value=ast.Constant()):
             pass
         case ast.Expr():
@@ -123,6 +122,13 @@ def _if(body: BodyDraft, node: ast.If) -> None:
         _add_statements(body, node.body if test else node.orelse)
 
 
+def _message(thing: object) -> str:
+    match thing:
+        case (str(), list() as parts):  # how TVM prints it: `("RuntimeError", ["text"])`
+            return "".join(map(as_text, parts))
+    return as_text(thing)
+
+
 def _assert(body: BodyDraft, test: Expr, message: str) -> None:
     if body.is_top_level and test == FALSE:
         raise Refusal(f"this assertion fails{': ' if message else ''}{message}")
@@ -165,6 +171,8 @@ def _block(body: BodyDraft, name: str, nodes: Sequence[ast.stmt]) -> None:
     draft = BlockDraft()
     inside = body.nested(draft)
     inside.is_top_level = name == "root" and body.depth == 0
+    if inside.is_top_level:
+        inside.definitions = body.definitions
     stmts = read_body(inside, nodes)
     if inside.is_top_level and not (draft.iters or draft.predicates or draft.init):
         body.function.attrs |= draft.attrs
@@ -192,7 +200,9 @@ def _expression(body: BodyDraft, node: ast.expr) -> None:
             return
         if isinstance(callee, Helper) and callee.is_macro and isinstance(callee.node, ast.FunctionDef):
             inside = python.enter(callee, *python.arguments(node))
-            body.function.reassigned |= reassigned_locals(callee.node.body)
+            if callee.node not in body.function.macros:
+                body.function.macros.add(callee.node)
+                body.function.reassigned |= reassigned_locals(callee.node.body)
             with python.budget:
                 _add_statements(body.read_by(inside), callee.node.body)
             return

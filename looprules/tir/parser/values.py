@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
+from functools import lru_cache
+from typing import NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from looprules.tir import build
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, Measure, measure
 from looprules.tir.literals import Number, convert, literal, unify
-from looprules.tir.nodes import COMPARISONS, Binary, BinaryOp, Buffer, Call, Const, Expr, Load
+from looprules.tir.nodes import COMPARISONS, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
 from looprules.tir.operators import Operators
 from looprules.tir.parser.source import Refusal
 
@@ -72,7 +73,7 @@ class Value:
         )
 
     def __index__(self) -> int:
-        return static_int(self, "this number")
+        return static_int(self, "a number that Python itself uses")
 
     def __neg__(self) -> Value:
         if isinstance(self.expr, Const) and self.expr.dtype is not DType.BOOL:
@@ -176,7 +177,7 @@ def describe(thing: object) -> str:
             text = repr(thing)
             return f"`{text if len(text) <= 40 else text[:37] + '...'}`"
     return getattr(
-        type(thing), "description", "a function" if callable(thing) else f"a {type(thing).__name__}"
+        type(thing), "description", "a function" if callable(thing) else f"a Python {type(thing).__name__}"
     )
 
 
@@ -190,10 +191,22 @@ def operand(thing: object) -> Operand:
             return thing
         case Alias():
             return operand(thing.target)
+        case TypeVar():
+            return _symbol_for(thing)
         case Operators():
             return thing  # type: ignore[return-value]
     hint = ": index it, with `[()]` if its rank is 0" if isinstance(thing, View) else ""
     raise Refusal(f"expected a number or an expression, got {describe(thing)}{hint}")
+
+
+@lru_cache(maxsize=1024)
+def _symbol_for(variable: TypeVar) -> Var:
+    return Var(variable.__name__, DType.INT64)
+
+
+def as_text(thing: object) -> str:
+    """What `str` and f-strings give. Only messages and names need it, so it does not spell out much."""
+    return str(thing) if isinstance(thing, str | Number) else describe(thing).strip("`")
 
 
 def value(thing: object) -> Value:

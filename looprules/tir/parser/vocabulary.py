@@ -14,7 +14,7 @@ from looprules.tir.limits import MAX_ITEMS
 from looprules.tir.parser.constructs import AXES, CONSTRUCTS, Range, serial
 from looprules.tir.parser.intrinsics import INTRINSICS, symbol
 from looprules.tir.parser.source import Refusal
-from looprules.tir.parser.values import Value, describe, static_int
+from looprules.tir.parser.values import Value, as_text, describe, static_int
 
 # What TVM has and looprules leaves out, by prefix, with the way out.
 # fmt: off
@@ -111,7 +111,7 @@ BUILTINS: dict[str, object] = {
     "round": _on_constants(
         "round", lambda x, digits=None: round(x) if digits is None else round(1.0 * x, digits)
     ),
-    "str": lambda thing: str(thing),
+    "str": as_text,
     "range": serial,
     "len": lambda things: len(items(things)),
     "list": lambda things=(): items(things),
@@ -130,13 +130,16 @@ BUILTINS: dict[str, object] = {
     "math": MATH,
 }
 
+SCRIPT = Namespace("script", {"tir": TIR, "tirx": TIRX})
+
 # What an import gives, by dotted name. Nothing is really imported.
-MODULES: dict[str, object] = {
-    **{f"{package}.script.tir": TIR for package in ("tvm", "looprules")},
-    **{f"{package}.script.tirx": TIRX for package in ("tvm", "looprules")},
-    "tvm.tir": TIR,
-    "tvm.tirx": TIRX,
+MODULES: dict[str, Namespace] = {
+    "tvm": Namespace("tvm", {"script": SCRIPT, **SCRIPT.members}),
+    "looprules": Namespace("looprules", {"script": SCRIPT}),
+    **{f"{package}.script": SCRIPT for package in ("tvm", "looprules")},
+    **{f"{package}.tir": TIR for package in ("tvm", "tvm.script", "looprules.script")},
+    **{f"{package}.tirx": TIRX for package in ("tvm", "tvm.script", "looprules.script")},
     "math": MATH,
     "numpy": NUMPY,
-    "typing.TypeVar": BUILTINS["TypeVar"],
+    "typing": Namespace("typing", {"TypeVar": BUILTINS["TypeVar"]}),
 }
