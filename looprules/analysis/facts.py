@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import gcd
 
 from looprules.analysis.comparisons import OPPOSITE, learn_comparison, prove_comparison, shorten_comparison
 from looprules.analysis.division import floor_divmod, recombine
@@ -141,7 +142,9 @@ class Facts:
             return False
         facts = self.knowing(k, expr)
         value, divisor = facts.poly(expr), facts.poly(k)
-        if facts.ranges.divide(value, divisor)[1] == ZERO:
+        rest = facts.ranges.divide(value, divisor)[1]
+        step = gcd(facts.ranges.stride(rest), rest.constant)
+        if not step or (not divisor.terms and divisor.constant and step % divisor.constant == 0):
             return True
         return floor_divmod(facts.ranges, value, divisor)[1] == ZERO
 

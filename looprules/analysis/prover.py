@@ -61,7 +61,7 @@ class _Search:
         stride = self.ranges.stride(poly)
         if goal != inf:
             goal -= (goal - poly.constant - 1) % stride
-        if best < goal and self.steps < MAX_STEPS:
+        if best < goal and self.steps < MAX_STEPS and not self.is_box(poly, unused):
             self.steps += 1
             for bound in self.eliminate(poly, goal, unused):
                 best = max(best, bound)
@@ -69,8 +69,20 @@ class _Search:
                     break
         return best if best in UNBOUNDED else best + (poly.constant - best) % stride
 
+    def is_box(self, poly: Poly, unused: Assumptions) -> bool:
+        """Whether `poly` is a sum of unrelated variables, so that its interval cannot be bettered."""
+        for monomial in poly.terms:
+            atom = monomial[0]
+            if len(monomial) > 1 or isinstance(atom, Compound):
+                return False
+            if any(bound.terms for bound in ceilings(self.ranges, atom)):
+                return False
+            if any(atom in other for known in unused for other in known.terms):
+                return False
+        return True
+
     def holds(self, poly: Poly, unused: Assumptions) -> bool:
-        return self.lower(poly, 0, unused) >= 0
+        return (self.lower(poly, 0, unused) if poly.terms else poly.constant) >= 0
 
     def scaled(self, multiple: Poly, scale: int, goal: float, unused: Assumptions) -> float:
         """A lower bound of an integer that, times `scale`, is at least `multiple`."""
@@ -106,14 +118,12 @@ class _Search:
 
         Gives what remains, the number by which `poly` had to be scaled, and the other assumptions.
         """
+        own_terms = self.ranges.ranked_terms(poly, atom) if unused else []
         for known in unused:
-            if not any(atom in monomial for monomial in known.terms):
-                continue
             pairs = (
                 (others, abs(c), abs(k))
-                for theirs, k in self.ranges.ranked_terms(known)
-                if atom in theirs
-                for ours, c in self.ranges.ranked_terms(poly)
+                for theirs, k in self.ranges.ranked_terms(known, atom)
+                for ours, c in own_terms
                 if c * k > 0 and (others := without(ours, theirs)) is not None
                 if self.ranges.product_interval(others)[0] >= 0
             )

@@ -33,6 +33,7 @@ class Ranges:
 
     def forget_answers(self) -> None:
         self._intervals: dict[Atom, Interval] = {}
+        self._product_intervals: dict[Monomial, Interval] = {}
         self.lower_bounds: dict[tuple[Poly, float], float] = {}
         self.ceilings: dict[Atom, list[Poly]] = {}
         self.divisions: dict[tuple[Poly, Poly], tuple[Poly, Poly]] = {}
@@ -66,9 +67,12 @@ class Ranges:
     def poly_rank(self, poly: Poly) -> Rank:
         return tuple(sorted(((self.monomial_rank(m), c) for m, c in poly.items()), reverse=True))
 
-    def ranked_terms(self, poly: Poly) -> list[tuple[Monomial, int]]:
-        """The terms other than the constant, those of the innermost variables first."""
-        return sorted(poly.terms.items(), key=lambda term: self.monomial_rank(term[0]), reverse=True)
+    def ranked_terms(self, poly: Poly, atom: Atom | None = None) -> list[tuple[Monomial, int]]:
+        """All terms but the constant, or those that hold `atom`, with the innermost variables' first."""
+        terms = [term for term in poly.terms.items() if atom is None or atom in term[0]]
+        if len(terms) > 1:
+            terms.sort(key=lambda term: self.monomial_rank(term[0]), reverse=True)
+        return terms
 
     def ranked_atoms(self, poly: Poly) -> list[Atom]:
         return sorted(poly.atoms, key=self.rank, reverse=True)
@@ -124,7 +128,7 @@ class Ranges:
         low: float = poly.constant
         high: float = poly.constant
         for monomial, coefficient in poly.terms.items():
-            a, b = self.atom_interval(monomial[0]) if len(monomial) == 1 else self.product_interval(monomial)
+            a, b = self._product_intervals.get(monomial) or self.product_interval(monomial)
             if coefficient < 0:
                 a, b = b, a
             low += a * coefficient
@@ -132,12 +136,15 @@ class Ranges:
         return low, high
 
     def product_interval(self, monomial: Monomial) -> Interval:
-        low: float = 1
-        high: float = 1
-        for atom in monomial:
-            corners = [x * y if x and y else 0 for x in (low, high) for y in self.atom_interval(atom)]
-            low, high = min(corners), max(corners)
-        return low, min(high, self._product_limit(monomial))
+        known = self._product_intervals.get(monomial)
+        if known is None:
+            low: float = 1
+            high: float = 1
+            for atom in monomial:
+                corners = [x * y if x and y else 0 for x in (low, high) for y in self.atom_interval(atom)]
+                low, high = min(corners), max(corners)
+            known = self._product_intervals[monomial] = low, min(high, self._product_limit(monomial))
+        return known
 
     def _product_limit(self, monomial: Monomial) -> float:
         """A bound on a product also bounds some of its factors, if the others are positive."""

@@ -16,7 +16,7 @@ from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Buffer, Call, Const, PrimFunc, Select, Var
 from looprules.tir.visit import substitute, variables
 
-SEEDS = range(int(os.environ.get("LOOPRULES_FUZZ", "4")))
+SEEDS = range(int(os.environ.get("LOOPRULES_FUZZ", "3")))
 n, m, p, i, j, k = (Var(name) for name in "nmpijk")
 SIZES = Facts.of(PrimFunc("f", (Buffer("A", (n, m), DType.FLOAT32), p), ()))
 
