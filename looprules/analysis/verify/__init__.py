@@ -1,0 +1,43 @@
+"""Proves a function free of the faults that a wrong schedule would bring in, from its text alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from looprules.analysis.verify.bounds import bounds_claims
+from looprules.analysis.verify.coverage import coverage_claims
+from looprules.analysis.verify.definitions import definitions
+from looprules.analysis.verify.events import Events
+from looprules.analysis.verify.races import race_claims
+from looprules.analysis.verify.reads import output_claims, read_claims
+from looprules.analysis.verify.report import Claim, Report
+from looprules.errors import Error, VerifyError
+from looprules.tir.nodes import PrimFunc
+
+__all__ = ["Claim", "Report", "verify"]
+
+
+def verify(func: PrimFunc) -> Report:
+    """Checks bounds, coverage, races and the reads of temporaries, for all sizes that `func` accepts.
+
+    Raises `VerifyError`, with a witness, at the first claim that is false.
+    """
+    if not isinstance(func, PrimFunc):
+        raise Error(
+            f"verify takes a PrimFunc, got {type(func).__name__}. For a module, verify each function."
+        )
+    claims = []
+    for claim in _claims(Events(func)):
+        if claim.status == "refuted":
+            raise VerifyError(f"in `{func.name}`, it is false that {claim.text}.\n\n{claim.reason}")
+        claims.append(claim)
+    return Report(func.name, tuple(claims))
+
+
+def _claims(events: Events) -> Iterator[Claim]:
+    yield from bounds_claims(events)
+    yield from coverage_claims(events)
+    fixed = definitions(events)
+    yield from race_claims(events, fixed)
+    yield from read_claims(events, fixed)
+    yield from output_claims(events)

@@ -1,0 +1,129 @@
+"""Claims that no two threads touch an element, one of them to write it, with no barrier in between.
+
+Lowering puts barriers between the thread loops of a block or a cluster, so there only the iterations of one
+loop can race. Nothing orders the blocks of a grid, so any two accesses of a launch can race across it.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+from looprules.analysis.affine import Point
+from looprules.analysis.verify.events import Event, Events
+from looprules.analysis.verify.links import agreeing
+from looprules.analysis.verify.report import Claim, Finding, worst
+from looprules.analysis.verify.search import Instances, search, valid_sizes
+from looprules.analysis.verify.threads import GRID_AXES, PRIVATE_AXES, launch_axes, loop_on, threads_of
+from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, same_element, show_indices
+from looprules.tir.build import binary, index
+from looprules.tir.nodes import Buffer, Expr, Loop, ThreadAxis, Var
+
+
+def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Claim]:
+    """The elements of `definitions` have one value, whoever computes them."""
+    for buffer, everywhere in events.by_buffer.items():
+        launches: dict[int, list[Event]] = defaultdict(list)
+        for event in everywhere:
+            launches[event.launch].append(event)
+        for launch, group in launches.items():
+            if any(event.is_write for event in group):
+                yield from _claims(events, buffer, launch, _distinct(group), buffer in definitions)
+
+
+def _distinct(group: Sequence[Event]) -> list[Event]:
+    """One of each set of accesses that touch the same elements in the same iterations, writes first."""
+    found: dict[object, Event] = {}
+    for event in sorted(group, key=lambda event: (not event.is_write, event.in_init)):
+        found.setdefault(
+            (event.element, event.frame, event.audience, event.place.guards, *event.place.ranges), event
+        )
+    return list(found.values())
+
+
+def _claims(
+    events: Events, buffer: Buffer, launch: int, group: list[Event], is_definition: bool
+) -> Iterator[Claim]:
+    fresh_in = events.allocated_in.get(buffer, frozenset())
+    grid = [(axis, n) for axis, n in launch_axes(events, launch).items() if axis in GRID_AXES]
+    grid = [(axis, n) for axis, n in grid if not ((loop := loop_on(group[0], axis)) and loop.var in fresh_in)]
+    if grid and buffer.scope == "global":
+        findings = (_across_the_grid(events, a, b, grid) for a, b in _pairs(group))
+        yield Claim.of(
+            "races",
+            f"the thread blocks of launch {launch + 1} do not race on `{buffer.name}`",
+            worst(findings),
+        )
+
+    for loop in {loop.var: loop for event in group if event.is_write for loop in event.place.loops}.values():
+        if loop.kind in ("serial", "unroll") or loop.var in fresh_in:
+            continue
+        if loop.thread in GRID_AXES or loop.thread in PRIVATE_AXES[buffer.scope]:
+            continue
+        inside = [event for event in group if loop.var in event.place.ranges]
+        if is_definition and loop.thread:
+            # An inner loop on the same axis shares a copy out among all threads, between barriers.
+            inside = [event for event in inside if loop_on(event, loop.thread) is loop]
+        findings = (_within(events, a, b, loop) for a, b in _pairs(inside) if not _is_combined(a, b, loop))
+        text = (
+            f"the iterations of `{loop.var.name}` ({loop.thread or loop.kind}) do not race on `{buffer.name}`"
+        )
+        yield Claim.of("races", text, worst(findings))
+
+
+def _pairs(group: Sequence[Event]) -> Iterator[tuple[Event, Event]]:
+    return ((a, b) for n, a in enumerate(group) if a.is_write for b in group[n:])
+
+
+def _is_combined(a: Event, b: Event, loop: Loop) -> bool:
+    return a.frame is b.frame and a.frame is not None and loop.var in a.frame.combined
+
+
+def _within(events: Events, write: Event, other: Event, loop: Loop) -> Finding | None:
+    order = list(write.place.ranges)
+    outer = order[: order.index(loop.var)]
+    if write.place.facts.prove(write.place.ranges[loop.var] <= 1):
+        return None
+    if agreeing(write, other, {loop.var: loop.var}, outer, other.place.facts):
+        return None
+    first, second = Instance.at(write.place), Instance.another(other.place, outer)
+    apart = Instances({}, (binary("!=", loop.var, second.names[loop.var]),))
+    return _collision(events, write, first, other, second, apart)
+
+
+def _across_the_grid(
+    events: Events, write: Event, other: Event, grid: list[tuple[ThreadAxis, Expr]]
+) -> Finding | None:
+    grid = [(axis, extent) for axis, extent in grid if extent != index(1)]
+    ours, any_of_ours = threads_of(write, Instance.at(write.place), grid)
+    theirs, _ = threads_of(other, Instance.at(other.place), grid)
+    wanted = {var: theirs[axis] for axis, var in ours.items() if isinstance(var, Var)}
+    if not grid or (
+        len(wanted) == len(grid) and agreeing(write, other, wanted, (), other.place.facts) == wanted.keys()
+    ):
+        return None
+    first, second = Instance.at(write.place), Instance.another(other.place)
+    theirs, any_of_theirs = threads_of(other, second, grid)
+    differ = reduce(
+        lambda a, b: binary("or", a, b), (binary("!=", ours[axis], theirs[axis]) for axis in ours)
+    )
+    return _collision(events, write, first, other, second, (any_of_ours & any_of_theirs).where(differ))
+
+
+def _collision(
+    events: Events, write: Event, first: Instance, other: Event, second: Instance, apart: Instances
+) -> Finding | None:
+    both = (first.all() & second.all() & apart).where(same_element(write, first, other, second))
+
+    def explain(point: Point) -> str:
+        element, verb = (
+            show_indices(write.buffer.name, write.indices, point),
+            "writes" if other.is_write else "reads",
+        )
+        return (
+            f"{write} writes {element} at {first.describe(point)}, "
+            f"and {other} {verb} it at {second.describe(point)}"
+        )
+
+    return conclude(events.func, search(valid_sizes(events.func), both), explain, doubt_about(write, other))
