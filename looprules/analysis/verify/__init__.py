@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from looprules.analysis.verify.bounds import bounds_claims
 from looprules.analysis.verify.coverage import coverage_claims
@@ -26,12 +27,14 @@ def verify(func: PrimFunc) -> Report:
         raise Error(
             f"verify takes a PrimFunc, got {type(func).__name__}. For a module, verify each function."
         )
-    claims = []
-    for claim in _claims(Events(func)):
-        if claim.status == "refuted":
-            raise VerifyError(f"in `{func.name}`, it is false that {claim.text}.\n\n{claim.reason}")
-        claims.append(claim)
-    return Report(func.name, tuple(claims))
+    return _report(func, _claims(Events(func)))
+
+
+def verify_threads(func: PrimFunc) -> Report:
+    """Only the claims that binding loops to threads can break: races, and reads of local and shared memory."""
+    events = Events(func)
+    fixed, private = definitions(events), [buffer for buffer in events.by_buffer if buffer.scope != "global"]
+    return _report(func, chain(race_claims(events, fixed), read_claims(events, private, fixed)))
 
 
 def _claims(events: Events) -> Iterator[Claim]:
@@ -39,5 +42,14 @@ def _claims(events: Events) -> Iterator[Claim]:
     yield from coverage_claims(events)
     fixed = definitions(events)
     yield from race_claims(events, fixed)
-    yield from read_claims(events, fixed)
+    yield from read_claims(events, events.by_buffer, fixed)
     yield from output_claims(events)
+
+
+def _report(func: PrimFunc, claims: Iterable[Claim]) -> Report:
+    checked = []
+    for claim in claims:
+        if claim.status == "refuted":
+            raise VerifyError(f"in `{func.name}`, it is false that {claim.text}.\n\n{claim.reason}")
+        checked.append(claim)
+    return Report(func.name, tuple(checked))

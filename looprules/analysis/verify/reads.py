@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from looprules.analysis.affine import Point
@@ -33,11 +33,11 @@ from looprules.tir.nodes import Buffer, Expr, Load, Loop, Var
 from looprules.tir.signature import outputs
 
 
-def read_claims(events: Events, definitions: set[Buffer]) -> Iterator[Claim]:
+def read_claims(events: Events, buffers: Iterable[Buffer], definitions: set[Buffer]) -> Iterator[Claim]:
     """The elements of `definitions` have one value, whoever computes them."""
-    for buffer, group in events.by_buffer.items():
+    for buffer in buffers:
         reads: dict[str, dict[object, Event]] = defaultdict(dict)
-        for event in group:
+        for event in events.by_buffer[buffer]:
             if not event.is_write and buffer not in events.func.params and not _follows_its_init(event):
                 text = f"`{buffer.name}` is written before it is read{in_block(event.frame)}"
                 reads[text].setdefault((event.element, event.place), event)
