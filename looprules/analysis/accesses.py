@@ -10,6 +10,7 @@ from typing import TypeVar
 from looprules.analysis.facts import Facts, is_index
 from looprules.tir.build import all_of, conjuncts, eq, negate
 from looprules.tir.nodes import (
+    TRUE,
     Alloc,
     Binary,
     Block,
@@ -136,6 +137,8 @@ class Context:
         return not loads(expr) and (not self.opaque or self.opaque.isdisjoint(variables(expr)))
 
     def under(self, condition: Expr) -> Context:
+        if condition == TRUE:
+            return self
         parts = conjuncts(self.resolve(condition))
         static = [part for part in parts if self.is_static(part)]
         return replace(self, guards=(*self.guards, *static), exact=self.exact and len(static) == len(parts))

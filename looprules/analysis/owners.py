@@ -7,6 +7,7 @@ or `X[r, label[r]]`, whose first index is enough.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -14,9 +15,9 @@ from functools import cache, lru_cache
 from looprules.analysis.accesses import Access
 from looprules.analysis.facts import Facts, is_index
 from looprules.analysis.iter_map import invert
-from looprules.tir.build import all_of, eq, index
+from looprules.tir.build import all_of, as_int, eq, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import TRUE, Binary, Expr, Var
+from looprules.tir.nodes import TRUE, Binary, Cast, Expr, Var
 from looprules.tir.visit import loads, substitute, variables
 
 
@@ -57,12 +58,13 @@ def _inverse_of(
     varying: frozenset[Var],
 ) -> Inverse:
     results = tuple(_placeholder(n, value.dtype) for n, value in enumerate(indices))
+    extents = dict(ranges)
+    if all(value in extents for value in indices) and len(set(indices)) == len(extents):
+        return Inverse(results, {var: results[indices.index(var)] for var in extents})
     usable = [
         n for n, value in enumerate(indices) if is_index(value) and varying.isdisjoint(variables(value))
     ]
-    values = invert(
-        [indices[n] for n in usable], dict(ranges), [results[n] for n in usable], facts, predicate
-    )
+    values = invert([indices[n] for n in usable], extents, [results[n] for n in usable], facts, predicate)
     unsolved = varying | {var for var, _ in ranges}
     closed = {v: e for v, e in values.items() if unsolved.isdisjoint(variables(e)) and not loads(e)}
     return Inverse(results, closed)
@@ -92,24 +94,35 @@ def owners(access: Access, facts: Facts) -> Iterator[Owner]:
     """The ways to invert `access`, the likeliest first. `facts` hold outside the statement searched."""
     context, ranges = access.context, access.ranges
     bounds = all_of(guard for guard in context.guards if not (isinstance(guard, Binary) and guard.op == "=="))
-    if (block := access.block) is not None:
-        outer = {*ranges, *context.values, *context.opaque}.difference(context.local)
-        step = inverse_of(access.written, context.local, facts, varying=outer)
-        if context.in_init:
-            zeros = {it.var: index(0) for it in block.iters if it.kind == "reduce"}
-            step = replace(step, values={**step.values, **zeros})
+    if (step := _to_iterators(access, facts)) is not None:
         bindings = [context.resolve(var) for var in step.values]
         yield Owner(step, inverse_of(bindings, ranges, facts, bounds, context.opaque))
     yield Owner(None, inverse_of(access.indices, ranges, facts, bounds, context.opaque))
 
 
+def _to_iterators(access: Access, facts: Facts) -> Inverse | None:
+    context, block = access.context, access.block
+    if block is None:
+        return None
+    outer = {*access.ranges, *context.values, *context.opaque}.difference(context.local)
+    step = inverse_of(access.written, context.local, facts, varying=outer)
+    zeros = {it.var: index(0) for it in block.iters if it.kind == "reduce" and context.in_init}
+    return replace(step, values={**step.values, **zeros})
+
+
 def owned_loops(group: Sequence[Access], loops: Collection[Var], facts: Facts) -> set[Var]:
     """Those of `loops` that have one value in all the accesses of `group` that touch one element."""
-    owned = {var for var in loops if facts.prove(group[0].ranges[var] <= 1)}
     writes = [access for access in group if access.is_write] or group
     writer = next((access for access in writes if not access.context.in_init), writes[0])
+    ranges = writer.ranges
     others = {_signature(access): access for access in group}
     del others[_signature(writer)]
+    owned = {var for var in loops if facts.prove(ranges[var] <= 1)}
+    for value in _shared_values(writer, others.values(), facts):
+        if writer.context.is_static(value) and (number := as_number(value, ranges, facts)) is not None:
+            owned.update(var for var in number.digits if var in loops)
+        if len(owned) == len(loops):
+            return owned
     for owner in owners(writer, facts) if len(owned) < len(loops) else ():
         candidates = [var for var in loops if var in owner.to_loops.values and var not in owned]
         for access in others.values():
@@ -120,6 +133,44 @@ def owned_loops(group: Sequence[Access], loops: Collection[Var], facts: Facts) -
         if len(owned) == len(loops):
             break
     return owned
+
+
+def _shared_values(writer: Access, others: Collection[Access], facts: Facts) -> Iterator[Expr]:
+    """Expressions that are plainly equal in any two of the accesses that touch one element."""
+    for n, value in enumerate(writer.indices):
+        if all(other.indices[n] == value for other in others):
+            yield value
+    if not others and (step := _to_iterators(writer, facts)) is not None:
+        yield from map(writer.context.resolve, step.values)
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """`offset` plus a sum of loop variables, each with a weight above all that the lower ones can add up to.
+
+    That is what a split leaves, and its value determines every digit. `digits` has the lowest weight first.
+    """
+
+    digits: Mapping[Var, int]
+    offset: Expr
+
+
+def as_number(value: Expr, ranges: Mapping[Var, Expr], facts: Facts) -> Number | None:
+    if not is_index(value):
+        return None
+    terms, constant = facts.terms(value)
+    digits: dict[Var, int] = {}
+    offset, reach = index(constant), 0.0
+    for term, weight in sorted(terms.items(), key=lambda item: item[1]):
+        term = term.value if isinstance(term, Cast) else term
+        if ranges.keys().isdisjoint(variables(term)):
+            offset += term * weight
+        elif not isinstance(term, Var) or (weight <= reach and as_int(ranges[term]) != 1):
+            return None
+        elif (extent := as_int(ranges[term])) != 1:
+            digits[term] = weight
+            reach += math.inf if extent is None else weight * max(extent - 1, 0)
+    return Number(digits, offset)
 
 
 def _signature(access: Access) -> object:

@@ -54,8 +54,9 @@ def _interval_in(value: Expr, access: Access, facts: Facts) -> Interval | None:
     ranges = access.ranges
     if not (is_index(value) and all(map(access.context.is_static, (value, *ranges.values())))):
         return None
-    known = access.facts(facts)
-    return _interval(access.in_loops(facts).simplify_index(value), ranges, known)
+    inside = access.in_loops(facts)
+    found = _interval(inside.simplify_index(value), ranges, access.facts(facts))
+    return None if found is None else (inside.simplify_index(found[0]), inside.simplify_index(found[1]))
 
 
 def _interval(value: Expr, ranges: Mapping[Var, Expr], known: Facts) -> Interval | None:

@@ -22,7 +22,11 @@ from looprules.tir.visit import blocks, buffers_read, variables
 
 
 def split(
-    func: PrimFunc, loop: Var, factors: Sequence[Expr | int | None], shift: Expr | int | None = None
+    func: PrimFunc,
+    loop: Var,
+    factors: Sequence[Expr | int | None],
+    shift: Expr | int | None = None,
+    names: Sequence[str] = (),
 ) -> tuple[PrimFunc, list[Var]]:
     """Replaces a loop by a nest with the extents `factors`, of which one may be None: as many as needed.
 
@@ -38,8 +42,11 @@ def split(
         if least is None or least < 0 or room is None:
             raise Obstacle(f"The shift `{offset}` must be proved to lie between 0 and a constant.")
         extents = _extents(site, factors, old.extent + room, facts)
+        names = names or [f"{old.var.name}_{n}" for n in range(len(extents))]
+        if len(names) != len(extents):
+            raise Obstacle("Give a name for each factor, or none.")
     dtype = index_type(old.var, *extents)
-    loops = [Loop(Var(f"{old.var.name}_{n}", dtype), extent, ()) for n, extent in enumerate(extents)]
+    loops = [Loop(Var(str(name), dtype), extent, ()) for name, extent in zip(names, extents, strict=True)]
     value = sum((new.var * product(extents[n + 1 :]) for n, new in enumerate(loops)), index(0)) - offset
     fits = facts.equal(product(extents), old.extent)
     guard = all_of((value >= 0 if room else TRUE, TRUE if fits else value < old.extent))
@@ -92,7 +99,7 @@ def _require_steady(loop: Loop, outermost: Loop) -> None:
             raise Obstacle(f"The extent of `{loop.var.name}` reads `{buffer.name}`, which the nest changes.")
 
 
-def fuse(func: PrimFunc, *loops: Var) -> tuple[PrimFunc, Var]:
+def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc, Var]:
     """Replaces directly nested loops, given outermost first, by one that visits the same points in order."""
     if not loops:
         raise ScheduleError("fuse needs at least one loop; add_unit_loop makes one for a block that has none")
@@ -118,7 +125,7 @@ def fuse(func: PrimFunc, *loops: Var) -> tuple[PrimFunc, Var]:
     doubtful = [extent for extent in extents if not facts.prove(extent >= 0)]
     if len(doubtful) > 1:  # Two negative extents would make a positive one.
         extents = [binary("max", extent, 0) if extent in doubtful else extent for extent in extents]
-    var = Var("_".join([*(var.name for var in loops), "fused"]), index_type(*loops, *extents))
+    var = Var(str(name or "_".join([*(var.name for var in loops), "fused"])), index_type(*loops, *extents))
     fused = Loop(var, facts.simplify_index(product(extents)), ())
     digits = (var // product(extents[n + 1 :]) for n in range(len(loops)))
     values = {loops[n]: digit % extents[n] if n else digit for n, digit in enumerate(digits)}

@@ -9,6 +9,7 @@ from looprules.analysis.accesses import Access, accesses
 from looprules.analysis.dependence import Independent, dependence_between, init_comes_first
 from looprules.analysis.facts import Facts
 from looprules.analysis.iter_map import covers
+from looprules.analysis.owners import as_number
 from looprules.analysis.reducers import match_reduction
 from looprules.analysis.regions import Span
 from looprules.primitives.simplify import reduce_loops
@@ -168,14 +169,35 @@ def require_any_order(site: Site[Block], outer: Site[Stmt], reduce_position: Exp
 
 
 def has_init_first(site: Site[Block]) -> bool:
-    """Whether the block's reduce loops run its init at most once, and before any update."""
+    """Whether the loops of a recognised reduction run its init at most once, and before any update."""
     moving = {var for it in site.stmt.iters if it.kind == "reduce" for var in variables(it.value)}
     reducing = reduce_loops(site.stmt, (loop.var for loop in site.loops))
     reducing = reducing or [loop.var for loop in site.loops if loop.var in moving]
     if not (reducing and site.stmt.init):
         return True
     outer = find_loop(site.func, reducing[0])
-    return init_comes_first(outer.stmt, site.stmt, outer.facts)
+    facts = outer.facts
+    is_plain = _starts_at_zero(site.stmt, ranges_of(loops_below(site, outer)), facts)
+    return is_plain or init_comes_first(outer.stmt, site.stmt, facts)
+
+
+def _starts_at_zero(block: Block, ranges: dict[Var, Expr], facts: Facts) -> bool:
+    """The quick proof, for bindings as splits leave them: one-to-one, and each reduce iterator first at 0."""
+    unbound = [var for var, extent in ranges.items() if as_int(extent) != 1]
+    order = list(unbound)
+    for it in block.iters:
+        number = as_number(it.value, ranges, facts)
+        if number is None or not set(number.digits) <= set(unbound):
+            return False
+        unbound = [var for var in unbound if var not in number.digits]
+        if it.kind == "reduce" and as_int(number.offset) != 0:
+            # After a shift the iterations before the init are skipped, if they differ in the last digit alone.
+            last = max(number.digits, key=order.index, default=None)
+            if last is None or number.digits[last] != 1:
+                return False
+            if not facts.prove(all_of((number.offset <= 0, number.offset + ranges[last] > 0))):
+                return False
+    return not unbound
 
 
 def require_unordered_reduction(site: Site[Block], outer: Site[Stmt]) -> None:

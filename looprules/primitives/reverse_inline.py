@@ -41,7 +41,6 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import (
-    buffers_read,
     loads,
     rewrite,
     substitute,
@@ -139,7 +138,7 @@ def _producer(site: Site[Block]) -> tuple[Site[Block], Store]:
         raise Obstacle("It reads no temporary that another block writes, so it has no producer.")
     last = max(stores, key=lambda write: write.route)
     block, store = last.parents[-1] if last.parents else None, last.stmt
-    if not isinstance(block, Block) or not isinstance(store, Store) or buffers_read(store.indices):
+    if not isinstance(block, Block) or not isinstance(store, Store) or any(map(loads, store.indices)):
         raise Obstacle(f"Its producer, {name_of(last)}, does not store at a fixed place in every instance.")
     if block.init or any(it.kind == "reduce" for it in block.iters):
         raise Obstacle(f"Its producer, block `{block.name}`, is a reduction. Use reverse_compute_at.")

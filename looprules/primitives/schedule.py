@@ -11,16 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
-from looprules.primitives import inline, layout, loops, marks
+from looprules.primitives import combine, inline, layout, loops, marks, tensorize, tiles
 from looprules.primitives.accumulator import widen_accumulator
 from looprules.primitives.approximate import approximate
 from looprules.primitives.cache import cache_read, cache_write
 from looprules.primitives.compute_at import compute_at
 from looprules.primitives.decompose import decompose_reduction
+from looprules.primitives.epilogue import fuse_epilogue
 from looprules.primitives.flow import BufferArg
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.max_sum import merge_max_sum
 from looprules.primitives.merge import merge, move_before
+from looprules.primitives.normalize import normalize
 from looprules.primitives.recorder import Recorder
 from looprules.primitives.reindex_read import reindex_cache_read, without_locals
 from looprules.primitives.reindex_write import reindex_cache_write
@@ -126,14 +128,18 @@ class Schedule:
     # Loops
 
     def split(
-        self, loop: LoopRef, factors: Sequence[Expr | int | None], shift: Expr | int | None = None
+        self,
+        loop: LoopRef,
+        factors: Sequence[Expr | int | None],
+        shift: Expr | int | None = None,
+        names: Sequence[str] = (),
     ) -> list[LoopRef]:
         """Replaces a loop by a nest with these extents, outermost first. One may be None."""
-        return cast(list[LoopRef], self._apply(loops.split, loop, factors, shift=shift))
+        return cast(list[LoopRef], self._apply(loops.split, loop, factors, shift=shift, names=names))
 
-    def fuse(self, *nested: LoopRef) -> LoopRef:
+    def fuse(self, *nested: LoopRef, name: str | None = None) -> LoopRef:
         """Replaces directly nested loops by one."""
-        return cast(LoopRef, self._apply(loops.fuse, *nested))
+        return cast(LoopRef, self._apply(loops.fuse, *nested, name=name))
 
     def reorder(self, *order: LoopRef) -> None:
         """Puts loops of one chain in this order."""
@@ -258,7 +264,55 @@ class Schedule:
         """Lets a block use the hardware's approximate exponential and reciprocal, and perhaps tanh."""
         self._apply(approximate, block, tanh=tanh)
 
+    # Products
+
+    def cache_operands(
+        self, block: BlockArg, loop: LoopRef, layouts: Sequence[Sequence[LoopRef]], scope: Scope = "shared"
+    ) -> list[BlockRef]:
+        """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
+        return cast(list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, scope))
+
+    def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
+        """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
+        return cast(list[BlockRef], self._apply(tiles.cache_accumulator, block, loop))
+
+    def cache_loads(self, block: BlockArg, loop: LoopRef, source: Scope, scope: Scope) -> list[BlockRef]:
+        """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
+        return cast(list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, scope))
+
+    def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
+        """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""
+        return cast(BlockRef, self._apply(fuse_epilogue, block, consumer))
+
+    def concatenate_products(self, blocks: Sequence[BlockArg], multiple: int = 1) -> BlockRef:
+        """Makes products that share an operand into one, over all their output features."""
+        return cast(BlockRef, self._apply(combine.concatenate_products, blocks, multiple))
+
+    def pair_products(self, blocks: Sequence[BlockArg]) -> None:
+        """Makes products of one shape that share an operand side by side, in the first block."""
+        self._apply(combine.pair_products, blocks)
+
+    def tensorize(self, loop: LoopRef, intrinsic: str) -> None:
+        """Has one instruction do the work of a loop."""
+        self._apply(tensorize.tensorize, loop, intrinsic)
+
+    def pipeline(self, loop: LoopRef, stages: int) -> None:
+        """Fills the shared tiles of a loop some iterations ahead of their use."""
+        self._apply(tensorize.pipeline, loop, stages)
+
+    def swizzle(self, loop: LoopRef) -> None:
+        """Lays out the shared tiles that a loop fills without bank conflicts."""
+        self._apply(tensorize.swizzle, loop)
+
+    def persist(self, loop: LoopRef, blocks: int, teams: int = 1) -> None:
+        """Shares the iterations of a loop on blockIdx.x among a fixed number of thread blocks."""
+        self._apply(tensorize.persist, loop, blocks, teams)
+
     # The whole function
+
+    def normalize(self) -> None:
+        """Puts the function in the form that the rules start from."""
+        self._apply(normalize)
 
     def assume(self, condition: Expr) -> None:
         """Narrows the function to the sizes for which `condition` holds."""
