@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from looprules.analysis.division import lanes, recombine
 from looprules.analysis.learning import learn_nonnegative, learn_zero
-from looprules.analysis.polynomial import Poly
+from looprules.analysis.polynomial import ONE, Compound, Poly
 from looprules.analysis.prover import at_least, is_zero
 from looprules.analysis.ranges import Ranges
 from looprules.tir.nodes import BinaryOp
@@ -37,6 +37,21 @@ def learn_comparison(ranges: Ranges, op: str, a: Poly, b: Poly) -> None:
         learn_nonnegative(ranges, a - b - 1)
     elif at_least(ranges, b - a):
         learn_nonnegative(ranges, b - a - 1)
+
+
+def clear_division(ranges: Ranges, op: BinaryOp, a: Poly, b: Poly) -> tuple[BinaryOp, Poly, Poly]:
+    """`r + x // m < n` as `x < (n - r) * m`: dividing by a size is slow, and hides the lanes of `x`."""
+    if op in ("==", "!="):
+        return op, a, b
+    margin = slack(op, a, b)
+    digits = [x for x in margin.atoms if isinstance(x, Compound) and ranges.varies(x) and x.b.terms]
+    if len(digits) == 1 and digits[0].op == "//" and at_least(ranges, digits[0].b, 1):
+        factor, rest = margin.split(digits[0])
+        if factor == ONE:
+            return ">=", digits[0].a, -rest * digits[0].b
+        if factor == -ONE:
+            return "<", digits[0].a, (rest + 1) * digits[0].b
+    return op, a, b
 
 
 def shorten_comparison(ranges: Ranges, op: str, a: Poly, b: Poly) -> tuple[Poly, Poly]:

@@ -10,12 +10,18 @@ from collections.abc import Callable
 from functools import lru_cache
 from math import gcd
 
-from looprules.analysis.comparisons import OPPOSITE, learn_comparison, prove_comparison, shorten_comparison
+from looprules.analysis.comparisons import (
+    OPPOSITE,
+    clear_division,
+    learn_comparison,
+    prove_comparison,
+    shorten_comparison,
+)
 from looprules.analysis.division import floor_divmod, recombine
 from looprules.analysis.learning import learn_loop
 from looprules.analysis.normal_form import is_index, monomial_expr, ordered_terms, to_expr, to_poly
 from looprules.analysis.polynomial import ZERO, Leaf, Poly
-from looprules.analysis.prover import lower_bound
+from looprules.analysis.prover import at_least, lower_bound
 from looprules.analysis.ranges import UNBOUNDED, Ranges
 from looprules.tir.build import binary, cast, index, negate
 from looprules.tir.dtypes import DType
@@ -134,6 +140,15 @@ class Facts:
         low = min(lower_bound(case.ranges, poly) for case, poly in cases)
         high = max(-lower_bound(case.ranges, -poly) for case, poly in cases)
         return None if low in UNBOUNDED else int(low), None if high in UNBOUNDED else int(high)
+
+    def fits(self, expr: Expr, dtype: DType) -> bool:
+        """Whether an integer is proved to lie in the range of `dtype`. Much cheaper than its `bounds`."""
+        facts = self.knowing(expr)
+        return all(
+            at_least(case.ranges, -poly, -int(dtype.highest))
+            and at_least(case.ranges, poly, int(dtype.lowest))
+            for case, poly in facts._cases(facts.poly(expr))
+        )
 
     def divides(self, k: Expr | int, expr: Expr | int) -> bool:
         """Whether `expr` is proved to be a multiple of `k`."""
@@ -306,8 +321,8 @@ class Facts:
                     if self._search(condition, truth):
                         return TRUE if truth else FALSE
                 if self.is_index(a) and self.is_index(b):
-                    sides = shorten_comparison(self.ranges, op, self.poly(a), self.poly(b))
-                    return binary(op, *map(self.expr, sides))
+                    op, left, right = clear_division(self.ranges, op, self.poly(a), self.poly(b))
+                    return binary(op, *map(self.expr, shorten_comparison(self.ranges, op, left, right)))
         return self._simplify_operands(condition)
 
 

@@ -93,7 +93,7 @@ def _learn_positive_factors(ranges: Ranges) -> None:
             sums.append([term for term in positive if not any(map(ranges.varies, term[0]))])
         for terms in filter(None, sums):
             common = reduce(shared_factors, (monomial for monomial, _ in terms))
-            doubtful = [atom for atom in common if ranges.atom_interval(atom)[0] == 0]
+            doubtful = [x for x in common if not ranges.varies(x) and ranges.atom_interval(x)[0] == 0]
             if doubtful and at_least(ranges, Poly(dict(terms)), 1):
                 for atom in sorted(doubtful, key=ranges.rank):
                     learn_nonnegative(ranges, Poly.of(atom) - 1)

@@ -71,12 +71,13 @@ def shared_factors(a: Monomial, b: Monomial) -> Monomial:
 class Poly:
     """`constant` plus each monomial of `terms` times its coefficient, which is never 0. Immutable."""
 
-    __slots__ = ("_hash", "constant", "terms")
+    __slots__ = ("_hash", "_variables", "constant", "terms")
 
     def __init__(self, terms: dict[Monomial, int], constant: int = 0) -> None:
         self.terms = terms
         self.constant = constant
         self._hash: int | None = None
+        self._variables: frozenset[Var] | None = None
 
     @staticmethod
     def of(value: Atom | int) -> Poly:
@@ -106,7 +107,9 @@ class Poly:
 
     @property
     def variables(self) -> frozenset[Var]:
-        return frozenset().union(*(atom.variables for monomial in self.terms for atom in monomial))
+        if self._variables is None:
+            self._variables = frozenset().union(*(atom.variables for atom in self.atoms))
+        return self._variables
 
     def as_int(self) -> int | None:
         return None if self.terms else self.constant

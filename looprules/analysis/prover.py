@@ -63,7 +63,9 @@ class _Search:
             goal -= (goal - poly.constant - 1) % stride
         if best < goal and self.steps < MAX_STEPS and not self.is_box(poly, unused):
             self.steps += 1
-            for bound in self.eliminate(poly, goal, unused):
+            high = min(high, self.ranges.samples.least(poly))
+            is_open = best < high and not high < goal < inf
+            for bound in self.eliminate(poly, goal, unused) if is_open else ():
                 best = max(best, bound)
                 if best >= min(goal, high) or self.steps >= MAX_STEPS:
                     break
@@ -211,13 +213,25 @@ def _ceilings(ranges: Ranges, atom: Atom) -> Iterator[Poly]:
     if atom.op == "%" and least_divisor >= 1:
         yield atom.b - 1
     elif atom.op == "//" and least_divisor >= 1 and any(map(ranges.varies, atom.a.atoms)):
-        assumed = (atom.a + known for known in ranges.inequalities)
-        for top in (*assumed, peak(ranges, atom.a)):
+        for bound in (*_assumed_bounds(ranges, atom.a), atom.a):
+            top = peak(ranges, bound)
             if not any(map(ranges.varies, top.atoms)):
                 quotient, rest = ranges.divide(top, atom.b)
                 high = ranges.interval(rest)[1]
                 if high < least_divisor:
                     yield quotient - (high < 0)
+
+
+def _assumed_bounds(ranges: Ranges, poly: Poly) -> Iterator[Poly]:
+    """Upper bounds of `poly`: it plus the multiple of an assumption that takes its longest stride away."""
+    terms = [term for term in ranges.ranked_terms(poly) if any(map(ranges.varies, term[0]))]
+    terms.sort(key=lambda term: (len(term[0]), term[1]), reverse=True)
+    for known in ranges.inequalities:
+        for monomial, c in terms:
+            k = known.terms.get(monomial, 0)
+            if c * k < 0 and c % k == 0:
+                yield poly + known * (-c // k)
+                break
 
 
 def peak(ranges: Ranges, poly: Poly) -> Poly:

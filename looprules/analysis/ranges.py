@@ -7,6 +7,7 @@ from math import gcd, inf
 from typing import Any, TypeAlias
 
 from looprules.analysis.polynomial import ZERO, Atom, Compound, Leaf, Monomial, Poly, without
+from looprules.analysis.samples import Samples
 from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import subexprs
 
@@ -34,6 +35,7 @@ class Ranges:
     def forget_answers(self) -> None:
         self._intervals: dict[Atom, Interval] = {}
         self._product_intervals: dict[Monomial, Interval] = {}
+        self._samples: Samples | None = None
         self.lower_bounds: dict[tuple[Poly, float], float] = {}
         self.ceilings: dict[Atom, list[Poly]] = {}
         self.divisions: dict[tuple[Poly, Poly], tuple[Poly, Poly]] = {}
@@ -44,6 +46,11 @@ class Ranges:
         other.inequalities = self.inequalities
         other._ranks = self._ranks.copy()
         return other
+
+    @property
+    def samples(self) -> Samples:
+        self._samples = self._samples or Samples(self)
+        return self._samples
 
     def rank(self, atom: Atom) -> Rank:
         """Sorts atoms by their latest variable, and an atom after its parts. Alike in every run."""

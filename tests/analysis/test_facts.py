@@ -125,6 +125,7 @@ def test_bounds():
     facts = within(n * m <= 2**31 - 1, (i, n), (j, m))
     assert facts.bounds(i * m + j) == (0, 2**31 - 2)
     assert facts.bounds(i) == (0, 2**31 - 2)
+    assert facts.fits(i * m + j + 1, DType.INT32) and not facts.fits(i * m + j + 2, DType.INT32)
     facts = within(m <= 1000, (o, ceildiv(m, 128)), (i, 128))
     assert facts.bounds(o * 128 + i) == (0, 1023)
     assert facts.assuming(o * 128 + i < m).bounds(o * 128 + i) == (0, 999)
@@ -211,3 +212,15 @@ def test_the_result_does_not_depend_on_names_or_addresses():
         return str(substitute(result, dict(zip((n, m, a, b, c), (f, g, i, j, k), strict=True))))
 
     assert len({simplified(names) for names in itertools.permutations("abcde")}) == 1
+
+
+def test_a_guard_on_a_flattened_tile():
+    position = s * 2048 + t * 32 + k * 8 + v
+    facts = within(m >= 33, m <= 64, (o, ceildiv(n, 64)), (s, 2), (t, 64), (k, 4), (v, 8))
+    assert facts.assuming(s * 2048 + t * 32 < m * 64).bounds(position // m) == (0, 63)
+    row = o * 64 + position // m
+    guard = facts.simplify(row < n)
+    assert guard == (position < n * m - o * m * 64)
+    assert facts.assuming(guard).prove(row < n)
+    assert facts.assuming(guard).prove(row * m + position % m < n * m)
+    assert within().simplify(x // m < n) == (x // m < n)
