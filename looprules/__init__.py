@@ -1,1 +1,52 @@
 """Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
+
+from looprules import ops, rules, script
+from looprules.analysis.equality import assert_structural_equal, structural_equal
+from looprules.building import build
+from looprules.cuda_emit.program import Program
+from looprules.errors import (
+    ArgumentError,
+    BackendError,
+    EmitError,
+    Error,
+    EvaluationError,
+    ParseError,
+    ScheduleError,
+    VerifyError,
+)
+from looprules.explaining import explain
+from looprules.primitives.schedule import Schedule
+from looprules.runtime.kernel import Kernel
+from looprules.scheduling import emit_cuda, schedule
+from looprules.target import Target
+from looprules.tir.evaluator import evaluate
+from looprules.tir.nodes import IRModule, PrimFunc
+from looprules.tir.parser import parse
+
+__all__ = [
+    "ArgumentError",
+    "BackendError",
+    "EmitError",
+    "Error",
+    "EvaluationError",
+    "IRModule",
+    "Kernel",
+    "ParseError",
+    "PrimFunc",
+    "Program",
+    "Schedule",
+    "ScheduleError",
+    "Target",
+    "VerifyError",
+    "assert_structural_equal",
+    "build",
+    "emit_cuda",
+    "evaluate",
+    "explain",
+    "ops",
+    "parse",
+    "rules",
+    "schedule",
+    "script",
+    "structural_equal",
+]

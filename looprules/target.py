@@ -108,3 +108,7 @@ def _architecture(name: object) -> int:
                 return sm
     known = ", ".join(f"sm_{sm}" for sm in _ARCHITECTURES)
     raise Error(f"unknown target {name!r}: use one of {known}, or a TVM tag such as 'nvidia/nvidia-h100'")
+
+
+# What to plan for when no target is named and no GPU is present.
+DEFAULT_TARGET = Target("sm_90")

@@ -1,0 +1,1 @@
+"""Lowering passes, one file each, and the printer that turns their result into CUDA."""

@@ -1,0 +1,29 @@
+"""Schedule rules. Each recognises some blocks, plans a kernel, and makes it with primitives."""
+
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
+from looprules.rules.elementwise import Elementwise
+from looprules.rules.fallback import Fallback
+from looprules.rules.gemv import GEMV
+from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.reduction import Reduction
+from looprules.rules.rows.plan import RowPlan
+from looprules.rules.transpose import Transpose
+from looprules.rules.warp_softmax import WarpSoftmax
+
+__all__ = [
+    "GEMV",
+    "ApplyDefaultSchedule",
+    "Claim",
+    "Context",
+    "Declined",
+    "Elementwise",
+    "Fallback",
+    "GeneralReduction",
+    "Reduction",
+    "RowPlan",
+    "Rule",
+    "Transpose",
+    "WarpSoftmax",
+    "default_rules",
+]

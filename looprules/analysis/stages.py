@@ -1,0 +1,188 @@
+"""Stages: blocks that stand alone in a nest of their own iterators, which is how operators are written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from looprules.analysis.accesses import accesses, footprint
+from looprules.analysis.dependence import Independent, dependence_between
+from looprules.analysis.facts import Facts
+from looprules.analysis.iter_map import invert
+from looprules.analysis.reducers import Reduction, match_reduction
+from looprules.tir.build import as_int, flat_index, index
+from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
+from looprules.tir.visit import loads, rewrite, statements, stores, substitute, substitute_body, variables
+
+# Stands for each symbolic size where only the order of strides matters.
+_TYPICAL_SIZE = 1 << 10
+# A packed word serves up to this many steps of an iterator before its address moves.
+_MAX_PACKED = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A block whose spatial points are independent of one another. `outside` is what the function assumes."""
+
+    block: Block
+    reduction: Reduction | None
+    outside: Facts
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @cached_property
+    def ranges(self) -> dict[Var, Expr]:
+        return {it.var: it.extent for it in self.block.iters}
+
+    @cached_property
+    def spatial(self) -> dict[Var, Expr]:
+        return {it.var: it.extent for it in self.block.iters if it.kind == "spatial"}
+
+    @cached_property
+    def reduce(self) -> dict[Var, Expr]:
+        return {it.var: it.extent for it in self.block.iters if it.kind == "reduce"}
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self.outside.inside(self.block)
+
+    @cached_property
+    def writes(self) -> list[Load]:
+        return list(dict.fromkeys(Load(store.buffer, store.indices) for store in stores(self._body)))
+
+    @cached_property
+    def reads(self) -> list[Load]:
+        """What the block loads, apart from a reduction's own running results."""
+        own = self.writes if self.reduction else []
+        return [load for load in dict.fromkeys(loads(self._body)) if load not in own]
+
+    @cached_property
+    def streams(self) -> list[Load]:
+        """The loads that change with every iterator, widest first. They, not reused data, set the speed."""
+        moving = {var for var, extent in self.ranges.items() if not self.outside.prove(extent <= 1)}
+        found = [load for load in self.reads if moving <= set(variables(load))]
+        return sorted(found, key=lambda load: -load.dtype.bytes)
+
+    @cached_property
+    def is_product(self) -> bool:
+        """Whether this is a reduction whose operands each serve many outputs, as in a matrix product."""
+        operands = [load for load in self.reads if set(self.reduce) & set(variables(load))]
+        return not self.streams and len(operands) > 1
+
+    def runs_across_rows(self, element: Load) -> bool:
+        """Whether `element` is closer in memory to that of the next output than to its own next term."""
+
+        def nearest(iterators: dict[Var, Expr]) -> float:
+            moving = (var for var, extent in iterators.items() if not self.outside.prove(extent <= 1))
+            return min((self.stride(element, var) or math.inf for var in moving), default=math.inf)
+
+        return nearest(self.spatial) < nearest(self.reduce) < math.inf
+
+    @cached_property
+    def _body(self) -> Body:
+        return _without_index_names(self.block.init + self.block.body)
+
+    def stride(self, element: Load, var: Var) -> float:
+        """About how far `element` moves in memory when `var` goes up by one."""
+        position = flat_index(element.indices, element.buffer.shape)
+        position = rewrite(position, lambda e: index(0) if isinstance(e, Load) and e.dtype.is_index else e)
+        start = {v: index(0 if v in self.ranges else _TYPICAL_SIZE) for v in variables(position)}
+        for step in (1, _MAX_PACKED):
+            ends = [Facts().simplify_index(substitute(position, start | {var: index(i)})) for i in (0, step)]
+            first, second = map(as_int, ends)
+            if first is not None and second is not None and first != second:
+                return abs(second - first) / step
+        return 0
+
+    def in_memory_order(self, iterators: Iterable[Var], element: Load | None) -> list[Var]:
+        """`iterators` with the one that moves fastest through `element` last, if they all move it."""
+        order = list(iterators)
+        if element is None or len(order) < 2:
+            return order
+        units = [var for var in order if self.outside.prove(self.ranges[var] <= 1)]
+        strides = {var: self.stride(element, var) for var in order if var not in units}
+        return units + sorted(strides, key=lambda var: -strides[var]) if all(strides.values()) else order
+
+
+def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
+    """The perfectly nested loops at the top of `nest`, and the body of the innermost."""
+    loops: list[Loop] = []
+    body: Body = (nest,)
+    while len(body) == 1 and isinstance(body[0], Loop):
+        loops.append(body[0])
+        body = body[0].body
+    return loops, body
+
+
+def is_bound(nest: Stmt) -> bool:
+    """Whether `nest` has been given threads."""
+    return any(isinstance(stmt, Loop) and stmt.thread for stmt in statements(nest))
+
+
+def as_stage(nest: Stmt, facts: Facts) -> Stage | str:
+    """The top-level `nest` as a stage, or why it is none."""
+    loops, body = loop_chain(nest)
+    if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
+        return "it is not alone in a plain loop nest"
+    if not all(isinstance(stmt, Store | Let | If) for stmt in statements(block.init + block.body)):
+        return "it has loops, blocks or buffers of its own"
+    if block.predicate != TRUE or not _binds_plainly(block, loops, facts):
+        return "its iterators are not simply its loops"
+    if any(it.kind == "opaque" for it in block.iters):
+        return "it has an iterator that is neither spatial nor a reduction"
+    reduction = match_reduction(block, facts)
+    if any(it.kind == "reduce" for it in block.iters) or block.init:
+        if reduction is None:
+            return "its update is no known reduction"
+        if reduction.ordered:
+            return "its result depends on the order of its updates"
+    stage = Stage(block, reduction, facts)
+    for write in stage.writes:
+        others = [e for e in (*stage.writes, *stage.reads) if e.buffer is write.buffer and e != write]
+        if (others or not _is_injective(write, stage)) and not _points_are_independent(nest, stage, facts):
+            return f"two of its points may touch one element of `{write.buffer.name}`"
+    return stage if footprint(block).writes else "it stores nothing"
+
+
+def _binds_plainly(block: Block, loops: list[Loop], facts: Facts) -> bool:
+    extents = {loop.var: loop.extent for loop in loops}
+    if set(extents) & {var for e in (*extents.values(), block.init, block.body) for var in variables(e)}:
+        return False
+    if any(loads(extent) for extent in extents.values()):
+        return False
+    for it in block.iters:
+        extent = (
+            extents.pop(it.value, None)
+            if isinstance(it.value, Var)
+            else index(1)
+            if as_int(it.value) == 0
+            else None
+        )
+        if extent is None or not facts.equal(extent, it.extent):
+            return False
+    return all(as_int(extent) == 1 for extent in extents.values())
+
+
+def _is_injective(write: Load, stage: Stage) -> bool:
+    wanted = {var for var, extent in stage.spatial.items() if as_int(extent) != 1}
+    if wanted <= set(write.indices):
+        return True
+    results = [Var("at", subscript.dtype) for subscript in write.indices]
+    return wanted <= set(invert(write.indices, stage.ranges, results, stage.outside))
+
+
+def _points_are_independent(nest: Stmt, stage: Stage, facts: Facts) -> bool:
+    spatial = [it.value for it in stage.block.iters if it.kind == "spatial" and isinstance(it.value, Var)]
+    return isinstance(dependence_between(accesses(nest), accesses(nest), spatial, facts), Independent)
+
+
+def _without_index_names(body: Body) -> Body:
+    """`body` with its integer locals written out, so that subscripts show what they depend on."""
+    for stmt in reversed(list(statements(body))):
+        if isinstance(stmt, Let) and stmt.var.dtype.is_index:
+            body = substitute_body(body, {stmt.var: stmt.value})
+    return body

@@ -1,0 +1,157 @@
+"""Puts a barrier wherever one thread may touch what another has touched, and one of the two writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from looprules.analysis.facts import Facts
+from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, Touch, effect, facts_in, own_touches
+from looprules.cuda_emit.lifetime import Toucher
+from looprules.errors import EmitError
+from looprules.tir.build import eq
+from looprules.tir.nodes import Body, Effect, Expr, If, Let, Loop, Stmt, ThreadAxis, Var, While
+from looprules.tir.visit import bodies, loads, map_bodies, rewrite_stmts, statements, subexprs, variables
+
+BLOCK_SYNC = effect("__syncthreads")
+CLUSTER_SYNC = effect("lr_cluster_sync")
+# Marks where a block is about to write its peers' shared memory.
+PEERS_READY = effect("peers_ready")
+
+
+def insert_barriers(kernel: Kernel) -> Kernel:
+    body = kernel.body
+    if kernel.threads("clusterRank") > 1:
+        body = _Placer(kernel, CLUSTER_SYNC, ("clusterRank",)).place(body, (), kernel.facts).body
+    body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES).place(body, (), kernel.facts).body
+    _check_uniform(body, kernel, {axis.var for name, axis in kernel.axes.items() if name in BLOCK_AXES}, None)
+    return replace(kernel, body=body)
+
+
+@dataclass
+class _Stretch:
+    """Some code, the accesses before its first barrier and those after its last."""
+
+    body: Body = ()
+    head: list[Touch] = field(default_factory=list)
+    tail: list[Touch] = field(default_factory=list)
+    has_barrier: bool = False
+
+
+class _Placer:
+    """Places `barrier` to order the threads that differ along `axes`."""
+
+    def __init__(self, kernel: Kernel, barrier: Effect, axes: tuple[ThreadAxis, ...]) -> None:
+        self.kernel, self.barrier = kernel, barrier
+        self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
+        self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
+        self.touchers: dict[Touch, Toucher] = {}
+
+    def place(self, body: Body, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
+        result = _Stretch()
+        for stmt in body:
+            inner = self._in(stmt, path, facts)
+            if self._clash(result.tail, inner.head, path):
+                result = _Stretch((*result.body, self.barrier), result.head, [], True)
+            result.body += inner.body
+            result.head = result.head if result.has_barrier else result.head + inner.head
+            result.tail = inner.tail if inner.has_barrier else result.tail + inner.tail
+            result.has_barrier |= inner.has_barrier
+        return result
+
+    def _in(self, stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
+        if isinstance(stmt, Effect) and stmt in (self.barrier, CLUSTER_SYNC):
+            return _Stretch((stmt,), has_barrier=True)
+        own = [touch for touch in own_touches(stmt, path, facts) if touch.element.buffer.scope in self.scopes]
+        inside = zip(bodies(stmt), facts_in(stmt, facts), strict=True)
+        parts = [self.place(body, (*path, stmt), known) for body, known in inside]
+        repeats = isinstance(stmt, While) or (isinstance(stmt, Loop) and not stmt.thread)
+        if repeats and self._clash(parts[0].tail, parts[0].head, path, stmt):
+            parts = [_Stretch((*parts[0].body, self.barrier), parts[0].head, [], True)]
+        if self._clash(own, [touch for part in parts for touch in part.head], path):
+            parts = [replace(part, body=(self.barrier, *part.body), head=[]) for part in parts]
+        runs = isinstance(stmt, Loop) and parts[0].has_barrier and facts.prove(stmt.extent > 0)
+        new_bodies = iter(part.body for part in parts)
+        head = own + [touch for part in parts for touch in part.head]
+        tail = own + [touch for part in parts for touch in part.tail]
+        return _Stretch((map_bodies(stmt, lambda _: next(new_bodies)),), head, tail, runs)
+
+    def _clash(
+        self, earlier: list[Touch], later: list[Touch], path: tuple[Stmt, ...], loop: Stmt | None = None
+    ) -> bool:
+        """Whether different threads may meet at an element; with `loop`, in different iterations of it."""
+        # The iterations of a bound loop are independent, but a shared tile may be filled by all of them.
+        bound = {stmt.var for stmt in path if isinstance(stmt, Loop) and stmt.thread}
+        for a in earlier:
+            for b in later:
+                if a.element.buffer is not b.element.buffer or not (a.writes or b.writes):
+                    continue
+                write, other = (a, b) if a.writes else (b, a)
+                rebound = {inner.var for touch in (a, b) for inner in touch.loops if _is_inside(inner, path)}
+                threads = [var for var in self.threads if var not in bound or var in rebound]
+                if all(self._same(var, write, other) for var in threads):
+                    continue
+                if not (isinstance(loop, Loop) and self._toucher(write).agrees(loop.var, other)):
+                    return True
+        return False
+
+    def _same(self, thread: Var, write: Touch, other: Touch) -> bool:
+        if write.facts.prove(eq(thread, 0)) and other.facts.prove(eq(thread, 0)):
+            return True
+        return self._toucher(write).agrees(thread, other)
+
+    def _toucher(self, touch: Touch) -> Toucher:
+        if touch not in self.touchers:
+            loops = [Loop(axis.var, axis.extent, ()) for axis in self.kernel.axes.values()]
+            loops += [loop for loop in touch.loops if not loop.thread]
+            self.touchers[touch] = Toucher(touch, loops, self.kernel.facts)
+        return self.touchers[touch]
+
+
+def _is_inside(loop: Loop, path: tuple[Stmt, ...]) -> bool:
+    return not any(loop is outer for outer in path)
+
+
+def _check_uniform(
+    body: Body, kernel: Kernel, varying: set[Var], branch: Let | Loop | If | While | None
+) -> None:
+    """Refuses a barrier or a shuffle that only some of a block's threads would reach."""
+    for stmt in body:
+        meets = isinstance(stmt, Effect) and stmt in (BLOCK_SYNC, CLUSTER_SYNC)
+        shuffles = not bodies(stmt) and any(getattr(e, "op", "") == "__shfl_xor_sync" for e in subexprs(stmt))
+        if branch is not None and (meets or shuffles):
+            cause = f"loop `{branch.var.name}`" if isinstance(branch, Loop) else f"`{_control(branch)}`"
+            raise EmitError(
+                f"the threads of `{kernel.name}` must meet under {cause}, which they may not all enter: "
+                "move the condition into the blocks with T.where, and bind loops of equal extents"
+            )
+        if isinstance(stmt, Let | Loop | If | While):
+            control = _control(stmt)
+            differs = bool(varying & set(variables(control)))
+            differs |= any(load.buffer.scope == "local" for load in loads(control))
+            if isinstance(stmt, Loop) and stmt.thread:
+                differs = stmt.extent != kernel.extent(stmt.thread)
+            if isinstance(stmt, Let) and differs:
+                varying = varying | {stmt.var}
+            for inner in bodies(stmt):
+                _check_uniform(inner, kernel, varying, stmt if differs else branch)
+
+
+def _control(stmt: Let | Loop | If | While) -> Expr:
+    return stmt.value if isinstance(stmt, Let) else stmt.extent if isinstance(stmt, Loop) else stmt.condition
+
+
+def await_peers(kernel: Kernel) -> Kernel:
+    """A block may write a peer's shared memory once the peer has started and has read what was there."""
+    body: list[Stmt] = []
+    met = maybe_met = False
+    for stmt in kernel.body:
+        if stmt != PEERS_READY:
+            body += rewrite_stmts((stmt,), lambda inner: (CLUSTER_SYNC if inner == PEERS_READY else inner,))
+            met |= stmt == CLUSTER_SYNC
+            maybe_met |= CLUSTER_SYNC in statements(body[-1])
+        elif not maybe_met:
+            # Arriving at the very start lets this barrier's latency hide behind the loads.
+            body = [effect("lr_cluster_arrive"), *body, effect("lr_cluster_wait")]
+        elif not met:
+            body.append(CLUSTER_SYNC)
+    return replace(kernel, body=tuple(body))

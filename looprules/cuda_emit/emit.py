@@ -1,0 +1,127 @@
+"""From a scheduled function to a `Program`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.analysis.facts import Facts
+from looprules.cuda_emit.helpers import with_helpers
+from looprules.cuda_emit.kernel import Axis, Kernel
+from looprules.cuda_emit.lower import lower
+from looprules.cuda_emit.names import identifier
+from looprules.cuda_emit.printer import print_kernel
+from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size
+from looprules.cuda_emit.shared_memory import lay_out_shared
+from looprules.cuda_emit.widths import choose_widths
+from looprules.errors import EmitError
+from looprules.target import VECTOR_BYTES, Target
+from looprules.tir.build import all_of, as_int
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
+from looprules.tir.signature import sizes
+from looprules.tir.visit import (
+    buffers_read,
+    buffers_written,
+    loads,
+    statements,
+    subexprs,
+    substitute,
+    variables,
+)
+
+# How many blocks the compiler must leave room for on a multiprocessor, as a loop annotation.
+MIN_BLOCKS = "min_blocks_per_multiprocessor"
+MAX_GRID = 2**31 - 1
+
+
+def emit_program(func: PrimFunc, target: Target) -> Program:
+    nests = _nests(func)
+    _check_scopes(func, nests)
+    scalars = list(dict.fromkeys([*sizes(func), *(p for p in func.params if isinstance(p, Var))]))
+    narrow = [var for var in scalars if var.dtype is DType.INT32]
+    facts = Facts.of(func).assuming(all_of(c for v in narrow for c in (v >= v.dtype.lowest, v <= MAX_GRID)))
+    buffers = [buffer for buffer in (*func.params, *func.temps) if isinstance(buffer, Buffer)]
+
+    sources, launches = [], []
+    alignment: dict[Buffer, int] = {}
+    for i, nest in enumerate(nests):
+        name = f"{identifier(func.name).rstrip('_')}_kernel" + (f"_{i}" if len(nests) > 1 else "")
+        kernel = lower(Kernel(name, nest, facts, target, min_blocks=_min_blocks(nest)))
+        source, launch = _finish(kernel, buffers, scalars)
+        sources.append(source)
+        launches.append(launch)
+        for call in subexprs(kernel.body):
+            if isinstance(call, Call) and call.op in ("read_from", "write_to"):
+                alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in buffers}
+    workspace = tuple(temp for temp in func.temps if any(temp in launch.args for launch in launches))
+    return Program(
+        func, target, target.arch, with_helpers("\n\n".join(sources)), tuple(launches), workspace, alignment
+    )
+
+
+def _nests(func: PrimFunc) -> list[Body]:
+    """Each top-level statement is a launch, except that a declaration keeps what follows it in its own."""
+    nests: list[Body] = []
+    for i, stmt in enumerate(func.body):
+        if isinstance(stmt, Let | Alloc):
+            if any(isinstance(s, Loop) and s.thread for s in statements(func.body[i:])):
+                name = stmt.var.name if isinstance(stmt, Let) else stmt.buffer.name
+                raise EmitError(f"`{name}` is declared outside the launches: move it inside the thread loops")
+            return [*nests, func.body[i:]]
+        nests.append((stmt,))
+    return nests
+
+
+def _check_scopes(func: PrimFunc, nests: list[Body]) -> None:
+    private = {temp for temp in func.temps if temp.scope != "global"}
+    seen: set[Buffer] = set()
+    for nest in nests:
+        used = [buffer for buffer in (*buffers_read(nest), *buffers_written(nest)) if buffer in private]
+        for buffer in used:
+            if buffer in seen:
+                raise EmitError(
+                    f"{buffer.scope} buffer `{buffer.name}` is used by two launches: make it global"
+                )
+        seen.update(used)
+    for param in func.params:
+        if isinstance(param, Buffer) and param.scope != "global":
+            raise EmitError(f"parameter `{param.name}` is in {param.scope} memory; a kernel's are global")
+
+
+def _min_blocks(nest: Body) -> int | None:
+    hints = (stmt.annotations.get(MIN_BLOCKS) for stmt in statements(nest) if isinstance(stmt, Loop))
+    return next((int(hint) for hint in hints if isinstance(hint, int)), None)
+
+
+def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
+    offsets, shared_bytes = lay_out_shared(kernel)
+    grid = (
+        kernel.extent("blockIdx.x") * kernel.threads("clusterRank"),
+        kernel.extent("blockIdx.y"),
+        kernel.extent("blockIdx.z"),
+    )
+    axis_vars = [axis.var for axis in kernel.axes.values()]
+    launched = kernel.facts.assuming(all_of(var < MAX_GRID for var in axis_vars))
+    kernel, narrowed = choose_widths(replace(kernel, facts=launched), [*scalars, *axis_vars])
+    offsets = {buffer: substitute(offset, narrowed) for buffer, offset in offsets.items()}
+    axes = {name: Axis(narrowed[axis.var], axis.extent) for name, axis in kernel.axes.items()}
+
+    used = {*buffers_read(kernel.body), *buffers_written(kernel.body), *variables(kernel.body)}
+    used.update(var for offset in offsets.values() for var in variables(offset))
+    pointers = [buffer for buffer in buffers if buffer in used and buffer.scope == "global"]
+    numbers = [var for var in scalars if narrowed[var] in used]
+    args: list[Argument] = [*pointers, *(ScalarArg(var, narrowed[var].dtype) for var in numbers)]
+    source = print_kernel(
+        replace(kernel, axes=axes), [*pointers, *(narrowed[var] for var in numbers)], offsets
+    )
+
+    def size(extent: Expr) -> Size:
+        if loads(extent):
+            raise EmitError(f"the launch of `{kernel.name}` depends on data: {extent}")
+        return extent if (value := as_int(extent)) is None else value
+
+    block = (kernel.threads("threadIdx.x"), kernel.threads("threadIdx.y"), kernel.threads("threadIdx.z"))
+    blocks = (size(grid[0]), size(grid[1]), size(grid[2]))
+    return source, Launch(
+        kernel.name, blocks, block, size(shared_bytes), tuple(args), kernel.threads("clusterRank")
+    )

@@ -1,0 +1,35 @@
+// Scalar functions that C++ lacks. Each paragraph is pasted into the programs that use it.
+
+__device__ __forceinline__ float lr_infinity() { return __int_as_float(0x7f800000); }
+
+__device__ __forceinline__ float lr_nan() { return __int_as_float(0x7fffffff); }
+
+template <class T> __device__ __forceinline__ T lr_floordiv(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+template <class T> __device__ __forceinline__ T lr_floormod(T a, T b) {
+  const T rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T> __device__ __forceinline__ T lr_abs(T x) { return x < 0 ? T(-x) : x; }
+
+template <class T> __device__ __forceinline__ T lr_popcount(T x) {
+  return __popcll((unsigned long long)x << (64 - 8 * sizeof(T)));
+}
+
+template <class T> __device__ __forceinline__ T lr_clz(T x) {
+  return x ? __clzll((unsigned long long)x << (64 - 8 * sizeof(T))) : 8 * sizeof(T);
+}
+
+template <class To, class From> __device__ __forceinline__ To lr_reinterpret(From x) {
+  To same_bits;
+  memcpy((void*)&same_bits, &x, sizeof(To));
+  return same_bits;
+}
+
+__device__ __forceinline__ float lr_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ __forceinline__ double lr_sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
+
+__device__ __forceinline__ float lr_fast_exp(float x) { return lr_ex2(x * 1.44269504f); }

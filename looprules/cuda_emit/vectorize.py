@@ -1,0 +1,174 @@
+"""Turns a vectorized loop into wide loads, an unrolled loop over registers, and wide stores.
+
+Where a guard cuts through the vector, this is done for whole vectors, and a scalar loop takes the edge.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from looprules.analysis.facts import Facts
+from looprules.cuda_emit.async_copies import ASYNC_COPY
+from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.lanes import Lanes, Run
+from looprules.cuda_emit.simplify import simplify_body
+from looprules.tir.attrs import Attrs
+from looprules.tir.build import all_of, as_int, conjuncts, negate
+from looprules.tir.nodes import (
+    FALSE,
+    TRUE,
+    Alloc,
+    Binary,
+    Body,
+    Buffer,
+    Expr,
+    If,
+    Let,
+    Load,
+    Loop,
+    Select,
+    Stmt,
+    Store,
+)
+from looprules.tir.visit import buffers_written, loads, map_operands, map_own_exprs, stores
+
+
+def vectorize(kernel: Kernel) -> Kernel:
+    written = frozenset(buffers_written(kernel.body))
+
+    def in_body(body: Body, facts: Facts) -> Body:
+        result: Body = ()
+        for stmt in body:
+            stmt = map_bodies_with_facts(stmt, facts, in_body)
+            if isinstance(stmt, Loop) and stmt.kind == "vectorized":
+                result += _lower(stmt, Lanes(stmt, facts, written), kernel)
+            else:
+                result += (stmt,)
+        return result
+
+    return replace(kernel, body=in_body(kernel.body, kernel.facts))
+
+
+def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
+    if as_int(loop.extent) is None:
+        return (replace(loop, kind="serial"),)
+    match loop.body:
+        case (If(otherwise=()) as guarded,):
+            guards, body = conjuncts(guarded.condition), guarded.then
+        case _:
+            guards, body = [], loop.body
+    uniform = lanes.uniform_part(guards)
+    guards = [guard for guard in guards if guard not in uniform]
+    lanes = lanes.assuming(all_of(uniform))
+    edge = _unrolled(loop, _guarded(all_of(guards), body))
+    if not all(map(lanes.is_monotone, guards)):
+        return _guarded(all_of(uniform), edge)
+
+    copy = _as_copy(body, lanes)
+    asynchronous = bool(loop.annotations.get(ASYNC_COPY))
+    if guards and copy and copy[0].buffer in kernel.written_once and lanes.can_overread(*copy):
+        # The lanes past the edge land in slots that nobody reads, so the edge needs no slow path.
+        overread = lanes.overread(*copy, asynchronous=asynchronous)
+        return _guarded(all_of([*uniform, lanes.in_any(guards)]), overread)
+
+    whole = lanes.in_all(guards)
+    if not guards and (padded := _padded_copy(loop, body, lanes)):
+        return _guarded(all_of(uniform), padded)
+    known = lanes.assuming(whole)
+    fast = known.copy(*copy, asynchronous=asynchronous) if copy else None
+    if fast is None:
+        fast = _through_registers(loop, simplify_body(body, known.inside), known)
+    if whole != TRUE:
+        fast = edge if whole == FALSE else (If(whole, fast, _guarded(lanes.in_any(guards), edge)),)
+    return _guarded(all_of(uniform), fast)
+
+
+def _guarded(condition: Expr, body: Body) -> Body:
+    return body if condition == TRUE else (If(condition, body),)
+
+
+def _unrolled(loop: Loop, body: Body) -> Body:
+    return (replace(loop, body=body, kind="unroll", annotations=Attrs()),)
+
+
+def _as_copy(body: Body, lanes: Lanes) -> tuple[Run, Run] | None:
+    """Where to and where from, if `body` only moves consecutive elements between two buffers."""
+    match body:
+        case (Store(value=Load() as source) as store,) if source.buffer is not store.buffer:
+            to, origin = lanes.run(Load(store.buffer, store.indices)), lanes.run(source)
+            if (
+                to
+                and origin
+                and to.is_dense
+                and origin.is_dense
+                and {to.buffer.scope, origin.buffer.scope} != {"local"}
+            ):
+                return to, origin
+    return None
+
+
+def _padded_copy(loop: Loop, body: Body, lanes: Lanes) -> Body | None:
+    """For `cache = source if inside else filler`: a plain copy of each vector that is all inside."""
+    match body:
+        case (Store(buffer, indices, Select(condition, Load() as source) as value),) if (
+            buffer.scope != "global"
+        ):
+            guards = conjuncts(condition)
+            copy = _as_copy((Store(buffer, indices, source),), lanes)
+            if copy is None or not all(map(lanes.is_monotone, guards)):
+                return None
+            whole, (to, origin) = lanes.in_all(guards), copy
+            fast = lanes.assuming(whole).copy(to, origin, asynchronous=bool(loop.annotations.get(ASYNC_COPY)))
+            vector = to.vector(f"{buffer.name}_edge")
+            if fast is not None and (finish := lanes.copy(to, vector)) is not None:
+                gather = _unrolled(loop, (Store(vector.buffer, vector.element.indices, value),))
+                return (If(whole, fast, (Alloc(vector.buffer), *gather, *finish)),)
+    return None
+
+
+def _through_registers(loop: Loop, body: Body, lanes: Lanes) -> Body:
+    before: list[Stmt] = []
+    after: list[Stmt] = []
+    fetched: dict[tuple[Load, Expr], Expr] = {}
+
+    def fetch(expr: Expr, guards: list[Expr], stale: set[Buffer]) -> Expr:
+        """`expr` with its loads served from vectors. It is evaluated where `guards` hold."""
+        match expr:
+            case Select(condition, then, otherwise):
+                return Select(
+                    fetch(condition, guards, stale),
+                    fetch(then, [*guards, *conjuncts(condition)], stale),
+                    fetch(otherwise, [*guards, negate(condition)], stale),
+                )
+            case Binary("and" | "or", a, b):
+                decided = conjuncts(a) if expr.op == "and" else [negate(a)]
+                return Binary(expr.op, fetch(a, guards, stale), fetch(b, [*guards, *decided], stale))
+            case Load(buffer) if buffer.scope != "local" and buffer not in stale and (run := lanes.run(expr)):
+                for key in ((expr, TRUE), (expr, all_of(guards))):
+                    if key in fetched:
+                        return fetched[key]
+                vector = run.vector(f"{buffer.name}_vector")
+                if (load := lanes.load(vector, run, guards)) is not None:
+                    before.extend((Alloc(vector.buffer), *load))
+                    return fetched.setdefault((expr, all_of(guards)), vector.element)
+        return map_operands(expr, lambda operand: fetch(operand, guards, stale))
+
+    # A buffer is safe to move out of the loop if each lane keeps to its own element of it.
+    elements = {*loads(body), *(Load(store.buffer, store.indices) for store in stores(body))}
+    tangled = {b for b in buffers_written(body) if sum(element.buffer is b for element in elements) > 1}
+    inner: list[Stmt] = []
+    for i, stmt in enumerate(body):
+        if isinstance(stmt, Store | Let):
+            stale = tangled | set(buffers_written(body[:i]))
+            stmt = map_own_exprs(stmt, partial(fetch, guards=[], stale=stale))
+        later = {*(load.buffer for load in loads(body[i + 1 :])), *buffers_written(body[i + 1 :])}
+        if isinstance(stmt, Store) and stmt.buffer.scope != "local" and stmt.buffer not in tangled | later:
+            run = lanes.run(Load(stmt.buffer, stmt.indices))
+            vector = run.vector(f"{stmt.buffer.name}_result") if run and run.is_dense else None
+            if run and vector and (copy := lanes.copy(run, vector)) is not None:
+                before.append(Alloc(vector.buffer))
+                after.extend(copy)
+                stmt = Store(vector.buffer, vector.element.indices, stmt.value)
+        inner.append(stmt)
+    return (*before, *_unrolled(loop, tuple(inner)), *after)

@@ -1,0 +1,52 @@
+"""What a rule is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from looprules.primitives.schedule import Schedule
+from looprules.target import Target
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a rule is asked under. `later` are the rules that get their turn if it declines."""
+
+    target: Target
+    fast_math: bool | None = None
+    later: tuple[Rule, ...] = ()
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The rule has scheduled `blocks`, named as they were offered, by `plan`."""
+
+    blocks: tuple[str, ...]
+    plan: object = None
+
+
+class Rule(ABC):
+    """Recognises some blocks, plans a kernel for them, and makes it with primitives."""
+
+    @property
+    def approximates_unasked(self) -> bool:
+        """Whether `fast_math=None` may use approximations in a list with this rule."""
+        return True
+
+    @abstractmethod
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        """Schedules block `anchor`, the first that is not under a thread-bound loop yet, and any that go with it.
+
+        `sch` is a copy that is kept only on a `Claim`. Blocks that a claim adds or leaves unbound, such as
+        the second half of a split reduction, are offered to the rules in their turn.
+        """
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        """Copies of this rule with plans near `plan`, which it has just chosen, for the tuner to time."""
+        return []

@@ -1,0 +1,64 @@
+"""The default list of rules, and dlight's way of applying a list to a module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from looprules.errors import Error
+from looprules.rules.base import Context, Rule
+from looprules.rules.driver import NoRuleError, apply_rules
+from looprules.rules.elementwise import Elementwise
+from looprules.rules.fallback import Fallback
+from looprules.rules.gemv import GEMV
+from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.reduction import Reduction
+from looprules.rules.transpose import Transpose
+from looprules.rules.warp_softmax import WarpSoftmax
+from looprules.target import DEFAULT_TARGET, Target
+from looprules.tir.nodes import IRModule, PrimFunc
+from looprules.tir.parser import parse
+
+
+def default_rules() -> list[Rule]:
+    """From the most particular to `Fallback`, which takes anything."""
+    return [GEMV(), Reduction(), WarpSoftmax(), GeneralReduction(), Transpose(), Elementwise(), Fallback()]
+
+
+def rule_list(rules: Iterable[Rule] | Rule | None) -> list[Rule]:
+    """What a user gave as `rules`, checked."""
+    if rules is None:
+        return default_rules()
+    listed = list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    for rule in listed:
+        if not isinstance(rule, Rule):
+            raise Error(f"rules must be rule objects, as in [GeneralReduction()], but one is {rule!r}")
+    return [rule for rule in listed if isinstance(rule, Rule)]
+
+
+class ApplyDefaultSchedule:
+    """Schedules each function of a module that `rules` can take whole, and leaves the others as they are.
+
+    It plans for the enclosing `with Target(...)`, or else for sm_90.
+    """
+
+    def __init__(self, *rules: Rule) -> None:
+        self.rules = rule_list(rules or None)
+
+    def __call__(self, module: object) -> PrimFunc | IRModule:
+        parsed = parse(module)
+        if isinstance(parsed, PrimFunc):
+            return self._schedule(parsed)
+        return IRModule({name: self._schedule(func) for name, func in parsed.items()})
+
+    def _schedule(self, func: PrimFunc) -> PrimFunc:
+        if is_for_the_host(func):
+            return func
+        try:
+            return apply_rules(func, self.rules, Context(Target.current() or DEFAULT_TARGET))[0].func
+        except NoRuleError:
+            return func
+
+
+def is_for_the_host(func: PrimFunc) -> bool:
+    """Whether the function's "target" attribute names a CPU."""
+    return "llvm" in str(func.attrs.get("target", ""))

@@ -1,0 +1,26 @@
+"""Blocks with no reduction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.rows.group import group_around, seed_of, spatial_stage
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import plan_elements
+from looprules.rules.rows.rule import RowRule
+from looprules.target import Target
+
+
+@dataclass(frozen=True, repr=False)
+class Elementwise(RowRule):
+    """Maps, broadcasts, gathers and concatenations, in vectors. Blocks over the same elements share a kernel."""
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        stage = spatial_stage(sch.func, anchor)
+        group = stage if isinstance(stage, Declined) else group_around(sch.func, anchor, seed_of(stage))
+        return group if isinstance(group, Declined) else self._schedule(sch, group, context, across=True)
+
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
+        return plan_elements(shape, target)

@@ -1,0 +1,61 @@
+"""A matrix times one vector, or a few."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.rows.group import first_reduction, group_around, seed_of
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import plan_columns, plan_rows
+from looprules.rules.rows.rule import RowRule
+from looprules.target import Target
+from looprules.tir.build import product
+from looprules.tir.nodes import Load
+from looprules.tir.visit import variables
+
+# Each thread keeps a sum for every vector. With more of them, the product is no longer bound by memory.
+MAX_BATCH = 8
+
+
+@dataclass(frozen=True, repr=False)
+class GEMV(RowRule):
+    """Reads the matrix once, in either layout, for up to 8 vectors. Dequantisation and epilogues are fused."""
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        stage = first_reduction(sch.func, anchor)
+        if isinstance(stage, Declined):
+            return stage
+        facts = stage.outside
+        spatial = [var for var, extent in stage.spatial.items() if not facts.prove(extent <= 1)]
+        reduce = {var for var, extent in stage.reduce.items() if not facts.prove(extent <= 1)}
+        operands = [load for load in stage.reads if reduce and reduce <= set(variables(load))]
+
+        def reuse(load: Load) -> float:
+            """How many outputs use each element of `load`."""
+            bound = facts.bounds(product(stage.ranges[v] for v in spatial if v not in variables(load)))[1]
+            return float("inf") if bound is None else bound
+
+        operands.sort(key=reuse)
+        if len(operands) < 2 or reuse(operands[0]) == reuse(operands[-1]) or len(stage.writes) > 1:
+            return Declined(f"`{stage.name}` does not multiply a matrix by a vector")
+        matrix = operands[0]
+        if reuse(matrix) > MAX_BATCH:
+            return Declined(f"`{stage.name}` may have more than {MAX_BATCH} vectors")
+        if any(
+            set(variables(i)) & reduce and set(variables(i)) & set(spatial)
+            for e in operands
+            for i in e.indices
+        ):
+            return Declined(f"`{stage.name}` slides a window over its input")
+        batch = [var for var in spatial if var not in variables(matrix)]
+        group = group_around(sch.func, anchor, seed_of(stage, matrix, batch))
+        if isinstance(group, Declined):
+            return group
+        if any(member.column is not None and not member.stage.reduction for member in group.members):
+            return Declined(f"`{stage.name}` is part of a chain over whole rows")
+        return self._schedule(sch, group, context, across=stage.runs_across_rows(matrix))
+
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
+        return plan_columns(shape, target) if across else plan_rows(replace(shape, flat=False), target)

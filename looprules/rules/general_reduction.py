@@ -1,0 +1,37 @@
+"""Any chain of reductions and elementwise blocks over the same rows, as one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.classic import schedule_classic
+from looprules.rules.rows.group import reduction_group
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import plan_rows
+from looprules.rules.rows.rule import RowRule
+from looprules.target import Target
+
+
+@dataclass(frozen=True, repr=False)
+class GeneralReduction(RowRule):
+    """Softmax, norms, argmax, a lone sum: reads each row once in 16-byte vectors, and holds it on chip.
+
+    `classic=True` gives the schedule of TVM's dlight instead: 256 threads a row, results in shared memory.
+    """
+
+    classic: bool = field(default=False, kw_only=True)
+
+    @property
+    def approximates_unasked(self) -> bool:
+        return not self.classic
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        if self.classic:
+            return schedule_classic(sch, anchor)
+        group = reduction_group(sch.func, anchor, context.target)
+        return group if isinstance(group, Declined) else self._schedule(sch, group, context, across=False)
+
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
+        return plan_rows(shape, target)

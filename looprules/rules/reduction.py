@@ -1,0 +1,61 @@
+"""Reductions over outer and middle axes, and over small windows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from looprules.analysis.stages import Stage
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.rows.group import first_reduction, group_around, seed_of
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import USUAL_BLOCK, plan_columns
+from looprules.rules.rows.rule import RowRule
+from looprules.target import Target
+from looprules.tir.build import as_int, product
+from looprules.tir.nodes import Expr
+from looprules.tir.visit import variables
+
+# A window of up to this many elements is too small to share between threads.
+MAX_WINDOW = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Reduction(RowRule):
+    """Column sums, softmax over a middle axis, pooling: neighbouring threads take neighbouring outputs."""
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        stage = first_reduction(sch.func, anchor)
+        if isinstance(stage, Declined):
+            return stage
+        window = _is_window(stage)
+        if not window and stage.is_product:
+            return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
+        if not window and not any(map(stage.runs_across_rows, stage.streams[:1])):
+            return Declined(f"`{stage.name}` reduces along the contiguous axis")
+        group = group_around(sch.func, anchor, seed_of(stage))
+        if isinstance(group, Declined):
+            return group
+        rule = (
+            replace(self, plan=RowPlan(rows=USUAL_BLOCK, hold="stream")) if window and not self.plan else self
+        )
+        return rule._schedule(sch, group, context, across=True)
+
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
+        return plan_columns(shape, target)
+
+
+def _is_window(stage: Stage) -> bool:
+    """Whether each output has a small patch of its input, rather than a row or a column."""
+    if not stage.outside.prove(product(stage.reduce.values()) <= MAX_WINDOW):
+        return False
+    if not stage.streams:
+        return stage.is_product
+    spatial = {var for var, extent in stage.spatial.items() if not stage.outside.prove(extent <= 1)}
+    subscripts = [set(variables(subscript)) for subscript in stage.streams[0].indices]
+    slides = any(used & spatial and used & set(stage.reduce) for used in subscripts)
+    return slides and len(stage.reduce) > 1 and not any(map(_is_symbolic, stage.reduce.values()))
+
+
+def _is_symbolic(extent: Expr) -> bool:
+    return as_int(extent) is None

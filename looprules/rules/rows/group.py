@@ -1,0 +1,244 @@
+"""Finds the blocks that work on the same rows, and lines their iterators up by what they index."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from looprules.analysis.accesses import by_identity, footprint, function_facts
+from looprules.analysis.domains import same_extent
+from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.iter_map import complete, covers, invert
+from looprules.analysis.stages import Stage, as_stage
+from looprules.rules.base import Declined
+from looprules.target import Target
+from looprules.tir.build import as_int, flat_index, index, product
+from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Stmt, Var
+from looprules.tir.visit import blocks, substitute, variables
+
+# More blocks than this in one kernel would not fit its registers, and would be slow to compile.
+MAX_MEMBERS = 24
+
+
+@dataclass(frozen=True)
+class Member:
+    """A stage, with the row and the column of each of its instances. One that runs once a row has no column."""
+
+    stage: Stage
+    row: tuple[Expr, ...]
+    column: Expr | None = None
+    length: Expr | None = None
+
+    @property
+    def coordinates(self) -> tuple[Expr, ...]:
+        return self.row if self.column is None else (*self.row, self.column)
+
+    def locate(self, ours: Load, theirs: Load) -> list[Expr | None]:
+        """Our coordinates where `ours` is the element `theirs`, as far as that element tells."""
+        element = [Var("at", subscript.dtype) for subscript in ours.indices]
+        found = invert(ours.indices, self.stage.ranges, element, self.stage.outside)
+        at = dict(zip(element, theirs.indices, strict=True))
+        found = {var: substitute(value, at) for var, value in found.items()}
+        found |= {var: index(0) for var, extent in self.stage.ranges.items() if as_int(extent) == 1}
+        return [
+            substitute(value, found)
+            if all(v in found for v in variables(value) if v in self.stage.ranges)
+            else None
+            for value in self.coordinates
+        ]
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """`members` in program order. `seed` is the one whose iterators define the rows, which number `rows`."""
+
+    members: tuple[Member, ...]
+    seed: Member
+    rows: tuple[Expr, ...]
+
+    @property
+    def length(self) -> Expr:
+        return index(1) if self.seed.length is None else self.seed.length
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(member.stage.name for member in self.members)
+
+
+@by_identity
+def _stages(func: PrimFunc) -> dict[int, Stage | str]:
+    return {}
+
+
+def stages_from(func: PrimFunc, anchor: str) -> Iterator[tuple[Stmt, Stage | str]]:
+    """The top-level nests from that of `anchor` on, each as a stage or with why it is none."""
+    known = _stages(func)
+    start = next(i for i, nest in enumerate(func.body) if any(block.name == anchor for block in blocks(nest)))
+    for i in range(start, min(start + 2 * MAX_MEMBERS, len(func.body))):
+        if i not in known:
+            known[i] = as_stage(func.body[i], function_facts(func))
+        yield func.body[i], known[i]
+
+
+def first_reduction(func: PrimFunc, anchor: str) -> Stage | Declined:
+    """The first reduction from `anchor` on, if only elementwise blocks come before it."""
+    for nest, stage in stages_from(func, anchor):
+        if isinstance(stage, str):
+            return Declined(f"block `{blocks(nest)[0].name}` is not a plain stage: {stage}")
+        if stage.reduction:
+            return stage
+    return Declined("there is no reduction")
+
+
+def spatial_stage(func: PrimFunc, anchor: str) -> Stage | Declined:
+    _, stage = next(stages_from(func, anchor))
+    if isinstance(stage, str):
+        return Declined(f"block `{anchor}` is not a plain stage: {stage}")
+    return Declined(f"block `{anchor}` is a reduction") if stage.reduction else stage
+
+
+def reduction_group(func: PrimFunc, anchor: str, target: Target) -> RowGroup | Declined:
+    """The chain of blocks from `anchor` on over the rows of the first reduction."""
+    stage = first_reduction(func, anchor)
+    if isinstance(stage, Declined):
+        return stage
+    if stage.is_product:
+        return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
+    # A few rows would leave the chip idle while they wrote a much longer output.
+    few = stage.outside.prove(product(stage.spatial.values()) < target.multiprocessors)
+    return group_around(func, anchor, seed_of(stage), any_length=not few)
+
+
+def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -> Member:
+    """Numbers rows and columns in the memory order of `main`. Iterators in `batch` form a second row number."""
+    if main is None:
+        main = stage.streams[0] if stage.reduction and stage.streams else stage.writes[0]
+    rows = stage.in_memory_order((var for var in stage.spatial if var not in batch), main)
+    row = [_flat(group, stage)[0] for group in ((rows, batch) if batch else (rows,))]
+    if not stage.reduction:
+        return Member(stage, tuple(row))
+    return Member(stage, tuple(row), *_flat(stage.in_memory_order(stage.reduce, main), stage))
+
+
+def _flat(iterators: Sequence[Var], stage: Stage) -> tuple[Expr, Expr]:
+    extents = [stage.ranges[var] for var in iterators]
+    return flat_index(iterators, extents), stage.outside.simplify_index(product(extents))
+
+
+def group_around(
+    func: PrimFunc, anchor: str, seed: Member, *, any_length: bool = False
+) -> RowGroup | Declined:
+    """`seed`, and all blocks from `anchor` on that can share its kernel.
+
+    Unless `any_length`, a member's rows must be no longer than the seed's, for which the kernel is planned.
+    """
+    stage = seed.stage
+    extents = (product(stage.ranges[v] for v in variables(row) if v in stage.ranges) for row in seed.row)
+    rows = tuple(map(stage.outside.simplify_index, extents))
+    nests = list(stages_from(func, anchor))
+    at = next(i for i, (_, other) in enumerate(nests) if other is stage)
+    members = {at: seed}
+    left_out: list[Stmt] = []
+    # Leading blocks are placed backwards from the seed, since what they write is what ties them to it.
+    for i in (*reversed(range(at)), *range(at + 1, len(nests))):
+        nest, other = nests[i]
+        movable = not any(footprint(nest).clashes(footprint(skipped)) for skipped in left_out)
+        member = None
+        if isinstance(other, Stage) and movable and len(members) < MAX_MEMBERS:
+            member = _place(other, list(members.values()), rows)
+        if member and _fits(member, seed, any_length):
+            members[i] = member
+        elif i < at and (i == 0 or any(footprint(nest).clashes(footprint(nests[j][0])) for j in members)):
+            return Declined(f"block `{blocks(nest)[0].name}` does not work on the rows of `{stage.name}`")
+        else:
+            left_out.append(nest)
+    return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows)
+
+
+def _fits(member: Member, seed: Member, any_length: bool) -> bool:
+    if member.length is None or seed.length is None:
+        return member.length is None
+    stage = member.stage
+    if stage.is_product and not seed.stage.is_product:
+        return False
+    return (any_length and not stage.reduction) or stage.outside.prove(member.length <= seed.length)
+
+
+def _place(stage: Stage, members: list[Member], rows: tuple[Expr, ...]) -> Member | None:
+    """`stage` as a member, if each of its instances belongs to one row and meets the others only there."""
+    pairs = [
+        (member, ours, theirs)
+        for member in members
+        for ours in (*member.stage.writes, *member.stage.reads)
+        for theirs in (*stage.writes, *stage.reads)
+        if ours.buffer is theirs.buffer
+    ]
+    written: set[Buffer] = {
+        e.buffer for s in (stage, *(member.stage for member in members)) for e in s.writes
+    }
+    links = [(member, member.locate(ours, theirs), ours.buffer) for member, ours, theirs in pairs]
+    binding = [(member, place) for member, place, buffer in links if buffer in written]
+    count = len(rows)
+    if any(value is None for _, place in binding for value in place[:count]):
+        return None
+
+    hints = (
+        [place for _, place in binding] or [place for _, place, _ in links] or [_by_domain(stage, members[0])]
+    )
+    for hint in hints:
+        row = tuple(stage.facts.simplify_index(value) for value in hint[:count] if value is not None)
+        agreed = (
+            stage.facts.equal(a, b)
+            for _, place in binding
+            for a, b in zip(row, place, strict=False)
+            if b is not None
+        )
+        if len(row) == count and all(map(is_index, row)) and all(agreed):
+            columns = [(p[count], m.length) for m, p in binding if len(p) > count]
+            if member := _with_columns(stage, row, rows, columns):
+                return member
+    return None
+
+
+def _by_domain(stage: Stage, seed: Member) -> list[Expr | None]:
+    """For a block that shares no buffer with the group: pairs its leading iterators with the seed's, in order."""
+    ours, theirs = ([v for v, n in s.spatial.items() if as_int(n) != 1] for s in (seed.stage, stage))
+    pairs = dict(zip(ours, theirs, strict=False))
+    if len(pairs) < len(ours) or not all(
+        same_extent(seed.stage.ranges[a], stage.ranges[b], stage.outside) for a, b in pairs.items()
+    ):
+        return []
+    return [substitute(value, dict.fromkeys(seed.stage.spatial, index(0)) | pairs) for value in seed.row]
+
+
+def _with_columns(
+    stage: Stage,
+    row: tuple[Expr, ...],
+    rows: tuple[Expr, ...],
+    columns: list[tuple[Expr | None, Expr | None]],
+) -> Member | None:
+    """Numbers what `row` leaves free in `stage`, by one of the others' `columns` if that covers it."""
+    facts: Facts = stage.outside
+    once = covers(row, stage.spatial, rows, facts)
+    if stage.reduction:
+        own = seed_of(stage)
+        if not once:
+            return None
+        columns = [
+            (c, n)
+            for c, n in columns
+            if c is not None and set(variables(c)) & set(stage.ranges) == set(stage.reduce)
+        ]
+        columns.append((own.column, own.length))
+    elif once:
+        return Member(stage, row)
+    else:
+        order = stage.in_memory_order(stage.ranges, (stage.streams or stage.writes)[0])
+        if digits := complete(row, {var: stage.ranges[var] for var in order}, facts):
+            values, extents = zip(*digits, strict=True)
+            columns.append((flat_index(values, extents), facts.simplify_index(product(extents))))
+    for column, length in columns:
+        if column is not None and length is not None and is_index(column):
+            if covers((*row, column), stage.ranges, (*rows, length), facts):
+                return Member(stage, row, column, length)
+    return None

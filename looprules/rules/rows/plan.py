@@ -1,0 +1,89 @@
+"""How threads share rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Literal, TypeAlias, get_args
+
+from looprules.errors import Error
+
+Hold: TypeAlias = Literal["registers", "shared", "stream"]
+
+
+@dataclass(frozen=True, repr=False)
+class RowPlan:
+    """The shape of a kernel over rows.
+
+    Attributes:
+        threads: threads of one block that share a row.
+        rows: such teams in a block.
+        vector: elements in one access.
+        hold: where a row stays between passes; "stream" reads it again.
+        steps: accesses that a thread has in flight when the row is not held in registers.
+        cluster: blocks that share a row.
+        repeats: rows, or vectors of rows, that each team takes.
+        staged: whether a block's rows go through shared memory as one flat run, which keeps short
+            rows of an odd length in whole vectors.
+        chunk: if not 0, a longer row is reduced in pieces of this length, which a second kernel combines.
+    """
+
+    threads: int = 1
+    rows: int = 1
+    vector: int = 1
+    hold: Hold = "registers"
+    steps: int = 1
+    cluster: int = 1
+    repeats: int = 1
+    staged: bool = False
+    chunk: int = 0
+
+    def __post_init__(self) -> None:
+        if self.hold not in get_args(Hold):
+            raise Error(f"RowPlan: hold must be one of {get_args(Hold)}, got {self.hold!r}")
+        for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", "chunk"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < (name != "chunk"):
+                raise Error(f"RowPlan: {name} must be a positive integer, got {value!r}")
+
+    def __repr__(self) -> str:
+        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"RowPlan({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+
+
+@dataclass(frozen=True)
+class RowShape:
+    """All that a planner knows of a group. None stands for a size with no bound.
+
+    Attributes:
+        rows: about how many rows there are.
+        length: the most columns there can be.
+        vector: the most elements that one access can take.
+        aligned: whether rows start and end at whole vectors.
+        flat: whether each row follows the one before in memory.
+        read_bytes: what is loaded from memory for each column.
+        moved_bytes: what is loaded and stored for each column.
+        held_bytes: what a later pass needs again for each column.
+    """
+
+    rows: int | None
+    length: int | None
+    vector: int
+    aligned: bool
+    flat: bool
+    read_bytes: int
+    moved_bytes: int
+    held_bytes: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def ceil_power(n: int) -> int:
+    """The least power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def floor_power(n: int) -> int:
+    """The greatest power of two that is at most `n`, and at least 1."""
+    return 1 << max(n.bit_length() - 1, 0)

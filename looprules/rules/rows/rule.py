@@ -1,0 +1,59 @@
+"""What the rules over rows have in common."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, fields, replace
+
+from looprules.errors import Error
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.rows.group import RowGroup
+from looprules.rules.rows.lined_up import LinedUp
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import nearby_plans, why_not_fit
+from looprules.rules.rows.recipe import schedule_rows, split_reductions
+from looprules.target import Target
+
+
+@dataclass(frozen=True, repr=False)
+class RowRule(Rule):
+    """A rule that recognises a group, and leaves the rest to the shared recipe. `plan` overrides its planner."""
+
+    plan: RowPlan | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.plan, RowPlan | None):
+            raise Error(f"{type(self).__name__}: plan must be a RowPlan or None, got {self.plan!r}")
+
+    def __repr__(self) -> str:
+        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        plans = [plan, *nearby_plans(plan, context.target)] if isinstance(plan, RowPlan) else []
+        return [replace(self, plan=other) for other in plans]
+
+    @abstractmethod
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan: ...
+
+    def _schedule(
+        self, sch: Schedule, group: RowGroup, context: Context, *, across: bool
+    ) -> Claim | Declined:
+        rows = LinedUp(sch, group, across=across)
+        pairs = [] if context.fast_math is False else rows.max_sum_pairs()
+        shape = rows.shape(pairs)
+        plan = self.plan or self._plan(shape, context.target, across=across)
+        if obstacle := why_not_fit(plan, shape, context.target, across=across):
+            return Declined(obstacle)
+        is_split = bool(plan.chunk) and (shape.length is None or shape.length > plan.chunk)
+
+        # Merging saves a pass, or a cluster's barrier. In one block's registers it would only add exponentials.
+        if is_split or plan.hold != "registers" or plan.cluster > 1:
+            for top, total in pairs:
+                sch.merge_max_sum(top, total)
+        if is_split and group.seed.stage.reduction:
+            split_reductions(rows, plan.chunk)
+        else:
+            schedule_rows(rows, plan, peel=not (shape.aligned or across or plan.vector == 1))
+        return Claim(group.names, plan)

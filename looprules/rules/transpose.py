@@ -1,0 +1,105 @@
+"""Elementwise blocks that read along one axis and write along another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.analysis.stages import Stage
+from looprules.primitives.handles import LoopRef
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.rows.group import spatial_stage
+from looprules.rules.rows.lined_up import index_map
+from looprules.rules.rows.recipe import split_named
+from looprules.target import VECTOR_BYTES, WARP
+from looprules.tir.build import flat_index
+from looprules.tir.nodes import Load, Var
+
+# A tile is a cache line wide in both directions, for 16-bit elements; wider elements only make it better.
+TILE = 64
+THREADS = 256
+BANK_BYTES = 4
+# Along a shorter axis most of a tile would be idle, and the cache does as well.
+MIN_EXTENT = 16
+# Tiles for more inputs than this would leave room for too few blocks.
+MAX_TILES = 2
+
+
+@dataclass(frozen=True)
+class TransposePlan:
+    """Tiles are `tile` elements square, and each row is followed by `padding` bytes in shared memory."""
+
+    tile: int = TILE
+    padding: int = BANK_BYTES
+
+
+@dataclass(frozen=True)
+class Transpose(Rule):
+    """Turns tiles in shared memory, so that loads and stores are both coalesced vectors."""
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        stage = spatial_stage(sch.func, anchor)
+        if isinstance(stage, Declined):
+            return stage
+        stored = _contiguous(stage, stage.writes[0])
+        turned = [load for load in stage.streams if _contiguous(stage, load) not in (None, stored)]
+        loaded = _contiguous(stage, turned[0]) if turned else None
+        if stored is None or loaded is None:
+            return Declined(f"`{anchor}` reads and writes along the same axis")
+        if any(stage.outside.prove(stage.ranges[var] < MIN_EXTENT) for var in (stored, loaded)):
+            return Declined(f"an axis of `{anchor}` is shorter than {MIN_EXTENT}")
+        if {load.buffer for load in turned} & {element.buffer for element in stage.writes}:
+            return Declined(f"`{anchor}` transposes in place")
+
+        rest = [var for var in stage.ranges if var not in (stored, loaded)]
+        outer = flat_index(rest, [stage.ranges[var] for var in rest])
+        sch.transform_block_layout(anchor, index_map(list(stage.ranges), [outer, stored, loaded]))
+        buffers = [load.buffer for load in turned if _contiguous(stage, load) is loaded]
+        lined_up = spatial_stage(sch.func, anchor)
+        if isinstance(lined_up, Declined):
+            return lined_up
+        inputs = [load for load in lined_up.streams if load.buffer in buffers]
+        plan = TransposePlan()
+        inputs = inputs[: MAX_TILES if inputs[0].dtype.bytes <= BANK_BYTES else 1]
+        copies = [sch.reindex_cache_read(anchor, load, "shared").name for load in inputs]
+
+        tiles = {name: _tile(sch, name, plan) for name in (*copies, anchor)}
+        grid = sch.merge(*(loops[0] for loops in tiles.values()))
+        lanes = VECTOR_BYTES // max(e.dtype.bytes for e in (*stage.writes, *inputs))
+        for name in copies:
+            _spread(sch, tiles[name][1], tiles[name][2], lanes, plan)
+            sch.annotate(sch.get_loops(name)[1], "shared_padding", plan.padding)
+        sch.reorder(tiles[anchor][2], tiles[anchor][1])
+        _spread(sch, tiles[anchor][2], tiles[anchor][1], lanes, plan)
+        sch.bind(grid, "blockIdx.x")
+        return Claim((anchor,), plan)
+
+
+def _contiguous(stage: Stage, element: Load) -> Var | None:
+    moving = (var for var, extent in stage.ranges.items() if not stage.outside.prove(extent <= 1))
+    return next((var for var in moving if stage.stride(element, var) == 1), None)
+
+
+def _tile(sch: Schedule, name: str, plan: TransposePlan) -> tuple[LoopRef, LoopRef, LoopRef]:
+    """The loop over tiles, and those along a tile's stored and loaded axes."""
+    *outer, stored, loaded = sch.get_loops(name)
+    (a, stored), (b, loaded) = (sch.split(loop, [None, plan.tile]) for loop in (stored, loaded))
+    sch.reorder(a, b, stored, loaded)
+    return sch.fuse(*outer, a, b, name="tile"), stored, loaded
+
+
+def _spread(sch: Schedule, down: LoopRef, along: LoopRef, lanes: int, plan: TransposePlan) -> None:
+    """Gives each warp 32 elements along the tile, in several lines.
+
+    A line's pitch is an odd number of banks, so those 32 elements lie in 32 banks when they are read down a
+    column, and the lines' vectors interleave when they are written along it.
+    """
+    side = WARP // lanes
+    lines = split_named(sch, down, {"step": None, "line": min(THREADS // side, plan.tile)})
+    parts = split_named(sch, along, {"part": None, "side": side, "lane": lanes})
+    sch.reorder(lines["line"], parts["side"], lines["step"], parts["part"])
+    sch.bind(lines["line"], "threadIdx.y")
+    sch.bind(parts["side"], "threadIdx.x")
+    sch.unroll(lines["step"])
+    sch.unroll(parts["part"])
+    sch.vectorize(parts["lane"])

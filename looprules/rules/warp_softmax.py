@@ -1,0 +1,53 @@
+"""Short rows on a warp, or on part of one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.rows.group import reduction_group
+from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import MAX_STAGED_LENGTH, plan_warp_rows
+from looprules.rules.rows.rule import RowRule
+from looprules.target import VECTOR_BYTES, WARP, Target
+from looprules.tir.build import as_int
+
+# Longer rows fill too many of a warp's registers.
+MAX_LENGTH = 1024
+# Going through shared memory only pays in a kernel with this many elements for each multiprocessor.
+MIN_STAGED_ELEMENTS = 16 * 1024
+
+
+@dataclass(frozen=True, repr=False)
+class WarpSoftmax(RowRule):
+    """Takes the chains that `GeneralReduction` takes, with shuffles only: no shared memory and no barrier."""
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        group = reduction_group(sch.func, anchor, context.target)
+        if isinstance(group, Declined):
+            return group
+        if self.plan and (
+            WARP % self.plan.threads
+            or self.plan.hold == "shared"
+            or self.plan.cluster > 1
+            or self.plan.staged
+        ):
+            return Declined(f"{self.plan} does not keep a row within a warp")
+        stage, length = group.seed.stage, group.length
+        longest, most_rows = stage.outside.bounds(length)[1], stage.outside.bounds(group.rows[0])[1]
+        has_heir = any(isinstance(rule, GeneralReduction) for rule in context.later)
+        # A symbolic row may well be short: unless a rule for long rows follows, a warp streams it.
+        if (longest is None or longest > MAX_LENGTH) and (has_heir or as_int(length) is not None):
+            return Declined(
+                f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
+            )
+        if has_heir and longest and most_rows and longest <= MAX_STAGED_LENGTH and self.plan is None:
+            odd = any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams)
+            if odd and longest * most_rows >= MIN_STAGED_ELEMENTS * context.target.multiprocessors:
+                return Declined("many short rows that are not whole vectors are faster through shared memory")
+        return self._schedule(sch, group, context, across=False)
+
+    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
+        return plan_warp_rows(shape, target)

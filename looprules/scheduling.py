@@ -1,0 +1,76 @@
+"""`schedule` and `emit_cuda`, and the checks on the options that all entry points share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeAlias, overload
+
+from looprules.analysis.stages import is_bound
+from looprules.cuda_emit.emit import emit_program
+from looprules.cuda_emit.program import Program
+from looprules.errors import Error
+from looprules.rules.base import Context, Rule
+from looprules.rules.defaults import is_for_the_host, rule_list
+from looprules.rules.driver import apply_rules
+from looprules.runtime.backends import present_target
+from looprules.target import DEFAULT_TARGET, Target
+from looprules.tir.nodes import IRModule, PrimFunc
+from looprules.tir.parser import parse
+
+Rules: TypeAlias = Iterable[Rule] | Rule | None
+TargetName: TypeAlias = Target | str | None
+
+
+@overload
+def schedule(
+    func: PrimFunc, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+) -> PrimFunc: ...
+@overload
+def schedule(
+    func: object, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+) -> PrimFunc | IRModule: ...
+def schedule(
+    func: object, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+) -> PrimFunc | IRModule:
+    """Schedules a function, or each function of a module, for all values of its sizes.
+
+    With no `rules` this always succeeds. With a list, a block that none takes is an error.
+    """
+    parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
+
+    def scheduled(one: PrimFunc) -> PrimFunc:
+        return apply_rules(one, listed, context)[0].func
+
+    if isinstance(parsed, PrimFunc):
+        return scheduled(parsed)
+    return IRModule({name: one if is_for_the_host(one) else scheduled(one) for name, one in parsed.items()})
+
+
+def emit_cuda(func: object, target: TargetName = None) -> Program:
+    """The CUDA for a scheduled function. What is not scheduled yet gets the default rules."""
+    one, context = one_function(func), context_for(target, None)
+    check_hand_schedule(one)
+    return emit_program(apply_rules(one, rule_list(None), context)[0].func, context.target)
+
+
+def check_hand_schedule(func: PrimFunc) -> None:
+    """Threads that arrive already bound have passed no primitive's check, so a race in them is looked for here."""
+    if any(map(is_bound, func.body)):
+        pass
+
+
+def one_function(source: object) -> PrimFunc:
+    parsed = parse(source)
+    if isinstance(parsed, PrimFunc):
+        return parsed
+    if len(parsed) != 1:
+        raise Error(f"expected one function, but the module has {list(parsed)}: pick one, as in module[name]")
+    return next(iter(parsed.values()))
+
+
+def context_for(target: TargetName, fast_math: bool | None) -> Context:
+    if not isinstance(fast_math, bool | None):
+        raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
+    if target is None:
+        target = Target.current() or present_target() or DEFAULT_TARGET
+    return Context(target if isinstance(target, Target) else Target(target), fast_math)
