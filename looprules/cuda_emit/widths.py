@@ -34,9 +34,7 @@ def choose_widths(kernel: Kernel, outer: list[Var]) -> tuple[Kernel, dict[Var, V
 
 
 def _width(value: Expr, facts: Facts) -> DType:
-    low, high = facts.bounds(value)
-    fits = low is not None and high is not None and DType.INT32.lowest <= low and high <= DType.INT32.highest
-    return DType.INT32 if fits else DType.INT64
+    return DType.INT32 if facts.fits(value, DType.INT32) else DType.INT64
 
 
 class _Widths:
