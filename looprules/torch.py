@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-import looprules
+from looprules.building import build
 from looprules.errors import Error
 from looprules.runtime.kernel import Kernel
 from looprules.tir.arguments import ArrayType, Parameters, shape_of
@@ -57,7 +57,7 @@ class _Operator:
     """A kernel in the form that PyTorch wants: inputs, some perhaps updated in place, and results."""
 
     def __init__(self, func: PrimFunc | Kernel, options: dict[str, Any]) -> None:
-        self.kernel = func if isinstance(func, Kernel) else looprules.build(func, **options)
+        self.kernel = func if isinstance(func, Kernel) else build(func, **options)
         self.func = self.kernel.func
         self.recipe = (self.func.script(), id(func) if isinstance(func, Kernel) else sorted(options.items()))
         self._parameters = Parameters(self.func)

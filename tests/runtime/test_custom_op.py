@@ -4,9 +4,10 @@ import importlib
 
 import pytest
 from runtime import handmade
-from runtime.handmade import BACKENDS, GPU_BACKENDS, kernel, need_torch_gpu
+from runtime.handmade import BACKENDS, GPU_BACKENDS, kernel, need, need_torch_gpu
 
 from looprules.errors import Error
+from looprules.script import tir as T
 
 torch = pytest.importorskip("torch")
 custom_op = importlib.import_module("looprules.torch").custom_op
@@ -80,3 +81,24 @@ def test_an_operators_name_means_one_function():
         custom_op(kernel(handmade.reverse_and_sum()), name="tests::scale")
     with pytest.raises(Error, match="namespace::name"):
         custom_op(scale, name="scale")
+
+
+@T.prim_func
+def cube(x: T.Buffer(("n",)), y: T.Buffer(("n",))):
+    for i in range(x.shape[0]):
+        y[i] = x[i] * x[i] * x[i]
+
+
+@T.prim_func
+def cube_backward(x: T.Buffer(("n",)), y: T.Buffer(("n",)), grad_y: T.Buffer(("n",)), dx: T.Buffer(("n",))):
+    for i in range(x.shape[0]):
+        dx[i] = 3.0 * y[i] / x[i] * grad_y[i]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_prim_funcs_forwards_and_backwards(backend):
+    x = random(backend, 64, requires_grad=True)
+    operator = custom_op(cube, cube_backward, backend=need(backend).name)
+    assert operator is custom_op(cube, cube_backward, backend=backend)
+    torch.compile(lambda x: operator(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+    torch.testing.assert_close(x.grad, 3 * x.detach() ** 2)
