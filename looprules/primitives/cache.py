@@ -16,7 +16,7 @@ from looprules.primitives.flow import (
     shared_depth,
     writers,
 )
-from looprules.primitives.nests import nest_over, outer_variables
+from looprules.primitives.nests import nest_over, new_iterator, outer_variables
 from looprules.primitives.reindex_write import (
     redirect_writes,
     require_alone,
@@ -28,7 +28,7 @@ from looprules.primitives.reindex_write import (
 from looprules.primitives.simplify import replace_loads
 from looprules.primitives.tree import Site, find_block, new_block_name, refusing, with_temp
 from looprules.tir.build import index
-from looprules.tir.nodes import Block, BlockIter, Buffer, Load, PrimFunc, Scope, Stmt, Store, Var
+from looprules.tir.nodes import Block, Buffer, Load, PrimFunc, Scope, Stmt, Store
 from looprules.tir.visit import replace_buffers
 
 
@@ -52,7 +52,7 @@ def cache_read(
         reads = [a for a in found if not a.is_write and any(b.name in names for b in a.context.blocks)]
         name = new_block_name(func, cache.name)
         func = window.first.replace(_copy(name, source, cache, reads, window.first), window.first.stmt)
-    return with_temp(_read_instead(func, list(names), source, cache), cache), name
+        return with_temp(_read_instead(func, list(names), source, cache), cache), name
 
 
 def _fellow_readers(site: Site[Block], buffer: Buffer) -> list[str]:
@@ -100,7 +100,7 @@ def cache_write(
         writes = [access for access in accesses_to(cache, nest.stmt) if access.is_write]
         back = _copy(name, cache, target, writes, nest)
         require_complete(nest, back, cache)
-    return with_temp(_read_instead(nest.replace(nest.stmt, back), names, target, cache), cache), name
+        return with_temp(_read_instead(nest.replace(nest.stmt, back), names, target, cache), cache), name
 
 
 def _copy(name: str, source: Buffer, target: Buffer, region: Sequence[Access], beside: Site[Stmt]) -> Stmt:
@@ -110,9 +110,7 @@ def _copy(name: str, source: Buffer, target: Buffer, region: Sequence[Access], b
         span_of(((access.indices[n], access) for access in region), extent, facts, outer)
         for n, extent in enumerate(source.shape)
     ]
-    iters = tuple(
-        BlockIter(Var(f"v{n}", e.dtype), "spatial", e, index(0)) for n, e in enumerate(source.shape)
-    )
+    iters = tuple(new_iterator(n, "spatial", e, index(0)) for n, e in enumerate(source.shape))
     element = tuple(it.var for it in iters)
     block = Block(name, iters, (Store(target, element, Load(source, element)),))
     return nest_over(block, spans, facts, preserve_unit_loops=not outer)

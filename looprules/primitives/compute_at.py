@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from looprules.analysis.accesses import Access, accesses, accesses_to, footprint, joint_footprint
+from looprules.analysis.accesses import (
+    Access,
+    accesses,
+    accesses_to,
+    footprint,
+    function_facts,
+    joint_footprint,
+)
 from looprules.analysis.facts import Facts
 from looprules.analysis.owners import inverse_of
 from looprules.analysis.reducers import match_reduction
@@ -30,7 +37,7 @@ from looprules.primitives.nests import (
     visits_domain,
     within_shape,
 )
-from looprules.primitives.simplify import reduce_loops
+from looprules.primitives.simplify import may_be_empty, reduce_loops
 from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
 from looprules.tir.build import all_of, conjuncts, flat_index
 from looprules.tir.nodes import Block, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Var
@@ -67,6 +74,7 @@ def _computed_at(site: Site[Block], target: Site[Loop], preserve_unit_loops: boo
     for consumer in consumers:
         if not target.holds(consumer) or consumer.stmt is target.stmt:
             raise Obstacle(f"Its result is also read by {name_of(consumer)}, which is not under that loop.")
+        _require_init_fed(consumer, target)
     window = Window.between(site, consumers)
     if target.holds(site):
         passed: Sequence[Stmt] = target.stmt.body
@@ -84,6 +92,18 @@ def _computed_at(site: Site[Block], target: Site[Loop], preserve_unit_loops: boo
     nest = nest_over(block, spans, facts, preserve_unit_loops)
     _require_safe_excess(site, nest, facts)
     return target.replace(replace(target.stmt, body=(*body[:position], nest, *body[position:])))
+
+
+def _require_init_fed(consumer: Site[Stmt], target: Site[Loop]) -> None:
+    """The init of an empty reduction runs although its reduce loops, and a producer under them, do not."""
+    around = [*outer_variables(target), target.stmt.var]
+    for parent, (which, _) in zip(consumer.parents, consumer.route[1:], strict=True):
+        if not isinstance(parent, Block) or which != 0:
+            continue
+        if reduce_loops(parent, around) and may_be_empty(parent, function_facts(target.func)):
+            raise Obstacle(
+                f"The init of block `{parent.name}` needs its result even if the reduction is empty."
+            )
 
 
 def require_free_to_move(site: Site[Block], target: Site[Loop]) -> None:
@@ -106,38 +126,33 @@ def _require_from_scratch(site: Site[Block], written: Sequence[Buffer], window: 
     """Each spatial point must give the same result whenever, and however often, it is computed."""
     block = site.stmt
     reducing = [it for it in block.iters if it.kind == "reduce"]
-    if not reducing:
-        for buffer in footprint(block).reads & set(written):
-            updates = net_updates(block.init + block.body)
-            if updates is None or any(buffer in buffers_read(value) for value in updates.values()):
-                raise Obstacle(
-                    f"It builds on what `{buffer.name}` held before, so it cannot be computed again."
-                )
-    else:
+    if reducing:
         reduction = match_reduction(block, site.facts)
-        if (
-            reduction is None
-            or reduction.init is None
-            or any(set(buffers_read(e)) & set(written) for e in reduction.init)
-        ):
+        if reduction is None or reduction.init is None or _reads(reduction.init, written):
             raise Obstacle("It is not a reduction with an init, so it cannot be computed again.")
-        moving = reduce_loops(block, (loop.var for loop in site.loops))
-        loops = [loop for loop in site.loops if loop.var in moving]
-        predicate = all_of(
-            part for part in conjuncts(block.predicate) if not set(moving).isdisjoint(variables(part))
-        )
-        facts = window.facts
-        for loop in loops_below(site, window.first):
-            facts = facts if loop.var in moving else facts.inside(loop)
-        if not visits_domain(reducing, loops, predicate, facts) or not set(moving) <= {
-            x.var for x in loops_below(site, window.first)
-        }:
-            raise Obstacle(
-                "Its reduce loops are not proved to visit the whole reduction once, before it is read."
-            )
-    require_any_order(
-        site, window.first, flat_index([it.var for it in reducing], [it.extent for it in reducing])
-    )
+        _require_whole_reduction(site, window)
+    elif not footprint(block).reads.isdisjoint(written):
+        updates = net_updates(block.init + block.body)
+        if updates is None or _reads(updates.values(), written):
+            raise Obstacle("It builds on what its temporary held before, so it cannot be computed again.")
+    position = flat_index([it.var for it in reducing], [it.extent for it in reducing])
+    require_any_order(site, window.first, position)
+
+
+def _reads(values: Iterable[Expr], buffers: Sequence[Buffer]) -> bool:
+    return any(buffer in buffers for value in values for buffer in buffers_read(value))
+
+
+def _require_whole_reduction(site: Site[Block], window: Window) -> None:
+    block, below = site.stmt, loops_below(site, window.first)
+    moving = set(reduce_loops(block, (loop.var for loop in site.loops)))
+    loops, facts = [loop for loop in below if loop.var in moving], window.facts
+    for loop in below:
+        facts = facts if loop.var in moving else facts.inside(loop)
+    reducing = [it for it in block.iters if it.kind == "reduce"]
+    predicate = all_of(part for part in conjuncts(block.predicate) if not moving.isdisjoint(variables(part)))
+    if len(loops) < len(moving) or not visits_domain(reducing, loops, predicate, facts):
+        raise Obstacle("Its reduce loops are not proved to visit the whole reduction once before it is read.")
 
 
 def _needed_spans(block: Block, target: Site[Loop], facts: Facts) -> list[Span]:

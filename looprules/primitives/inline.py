@@ -57,8 +57,8 @@ def _inlined(site: Site[Block]) -> PrimFunc:
     inputs = list(dict.fromkeys(buffer for value in updates.values() for buffer in buffers_read(value)))
     for buffer in buffers:
         require_sole_writer(site, buffer)
-        if buffer in inputs or buffers.count(buffer) > 1:
-            raise Obstacle(f"It touches several elements of `{buffer.name}`, or reads what was there before.")
+        if buffer in inputs:
+            raise Obstacle(f"What it leaves in `{buffer.name}` depends on what was there before.")
     window = Window.between(site, outside(site, (r for buffer in buffers for r in readers(func, buffer))))
     require_same_iteration(window, buffers)
     formulas = {target.buffer: _formula(site, window, target, value) for target, value in updates.items()}
@@ -79,7 +79,9 @@ def elementwise_updates(block: Block) -> Mapping[Load, Expr]:
         raise Obstacle("It is a reduction: an element's value takes many instances to make.")
     updates = net_updates(block.init + block.body)
     if not updates:
-        raise Obstacle("Its body is not a plain sequence of stores: it has loops, nested blocks or no store.")
+        raise Obstacle(
+            "Its body is not a plain sequence of stores: it must store one element of each buffer, with no loop."
+        )
     return updates
 
 

@@ -11,8 +11,8 @@ from looprules.analysis.facts import Facts, is_index
 from looprules.analysis.iter_map import covers, extent_of
 from looprules.analysis.owners import inverse_of
 from looprules.primitives.nests import (
-    index_type,
     loops_below,
+    new_iterator,
     plain_nest,
     require_any_order,
     require_self_contained,
@@ -103,7 +103,7 @@ def _iterators(block: Block, indices: Sequence[Expr], facts: Facts) -> tuple[Blo
         extent = extent_of(value, ranges, facts) if extent is None else extent
         if extent is None:
             raise Obstacle(f"`{value}` is not proved to take each value of a range that starts at 0.")
-        iters.append(BlockIter(Var(f"v{n}", index_type(value, extent)), _kind(block, value), extent, value))
+        iters.append(new_iterator(n, _kind(block, value), extent, value))
     return tuple(iters)
 
 

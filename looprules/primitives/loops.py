@@ -12,7 +12,7 @@ from looprules.analysis.dependence import Independent, reversed_dependence
 from looprules.analysis.facts import Facts, is_index
 from looprules.errors import ScheduleError
 from looprules.primitives.exemptions import accumulators, scratch
-from looprules.primitives.nests import has_init_first, index_type, outer_variables, wrap
+from looprules.primitives.nests import has_init_first, new_loop, outer_variables, wrap
 from looprules.primitives.simplify import may_be_empty, rebind, reduce_loops
 from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, symbols
 from looprules.tir.build import all_of, binary, ceildiv, index, product
@@ -45,8 +45,7 @@ def split(
         names = names or [f"{old.var.name}_{n}" for n in range(len(extents))]
         if len(names) != len(extents):
             raise Obstacle("Give a name for each factor, or none.")
-    dtype = index_type(old.var, *extents)
-    loops = [Loop(Var(str(name), dtype), extent, ()) for name, extent in zip(names, extents, strict=True)]
+    loops = [new_loop(str(name), extent) for name, extent in zip(names, extents, strict=True)]
     value = sum((new.var * product(extents[n + 1 :]) for n, new in enumerate(loops)), index(0)) - offset
     fits = facts.equal(product(extents), old.extent)
     guard = all_of((value >= 0 if room else TRUE, TRUE if fits else value < old.extent))
@@ -125,8 +124,9 @@ def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc
     doubtful = [extent for extent in extents if not facts.prove(extent >= 0)]
     if len(doubtful) > 1:  # Two negative extents would make a positive one.
         extents = [binary("max", extent, 0) if extent in doubtful else extent for extent in extents]
-    var = Var(str(name or "_".join([*(var.name for var in loops), "fused"])), index_type(*loops, *extents))
-    fused = Loop(var, facts.simplify_index(product(extents)), ())
+    name = name or "_".join([*(var.name for var in loops), "fused"])
+    fused = new_loop(str(name), facts.simplify_index(product(extents)))
+    var = fused.var
     digits = (var // product(extents[n + 1 :]) for n in range(len(loops)))
     values = {loops[n]: digit % extents[n] if n else digit for n, digit in enumerate(digits)}
     return site.replace(replace(fused, body=rebind(site, [fused], chain[-1].body, values, TRUE))), var

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import get_args
@@ -78,7 +78,7 @@ def _require_constant(loop: Loop) -> None:
         raise Obstacle(f"Its extent `{loop.extent}` is not a constant. Split it, and mark the inner loop.")
 
 
-def _require_parallel(site: Site[Loop], may_reduce: bool, private: Collection[Scope]) -> None:
+def _require_parallel(site: Site[Loop], may_reduce: bool, private: tuple[Scope, ...]) -> None:
     """`private` are the scopes of which each iteration gets its own memory."""
     loop, facts = site.stmt, site.facts
     if as_int(loop.extent) == 1:

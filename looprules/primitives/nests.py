@@ -15,14 +15,20 @@ from looprules.analysis.regions import Span
 from looprules.primitives.simplify import reduce_loops
 from looprules.primitives.tree import Obstacle, Site, find_loop
 from looprules.tir.build import all_of, as_int, conjuncts, flat_index, index
-from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, BlockIter, Body, Expr, Load, Loop, Stmt, Var
+from looprules.tir.nodes import Block, BlockIter, Body, Expr, IterKind, Load, Loop, Stmt, Var
 from looprules.tir.visit import loads, substitute, variables
 
 
-def index_type(*exprs: Expr) -> DType:
-    """The type for a variable that ranges over, or stands for, `exprs`."""
-    return DType.INT64 if any(expr.dtype is DType.INT64 for expr in exprs) else DType.INT32
+def new_loop(name: str, extent: Expr) -> Loop:
+    """A serial loop with no body yet. A constant extent is int32 if it fits, and the variable follows it."""
+    constant = as_int(extent)
+    extent = extent if constant is None else index(constant)
+    return Loop(Var(name, extent.dtype), extent, ())
+
+
+def new_iterator(position: int, kind: IterKind, extent: Expr, value: Expr) -> BlockIter:
+    like = new_loop(f"v{position}", extent)
+    return BlockIter(like.var, kind, like.extent, value)
 
 
 def wrap(loops: Sequence[Loop], body: Body) -> Body:
@@ -43,7 +49,7 @@ def loops_below(site: Site[Stmt], outer: Site[Stmt]) -> list[Loop]:
 
 def plain_nest(block: Block) -> Stmt:
     """`block` in a nest with one loop for each iterator."""
-    loops = [Loop(Var(f"ax{n}", it.var.dtype), it.extent, ()) for n, it in enumerate(block.iters)]
+    loops = [new_loop(f"ax{n}", it.extent) for n, it in enumerate(block.iters)]
     iters = tuple(replace(it, value=loop.var) for it, loop in zip(block.iters, loops, strict=True))
     return wrap(loops, (replace(block, iters=iters),))[0]
 
@@ -55,10 +61,10 @@ def nest_over(block: Block, spans: Sequence[Span], facts: Facts, preserve_unit_l
     for it, span in zip(block.iters, spans, strict=True):
         value, inside = span.start, facts
         if preserve_unit_loops or as_int(span.extent) != 1:
-            loops.append(Loop(Var(f"ax{len(loops)}", index_type(span.extent)), span.extent, ()))
+            loops.append(new_loop(f"ax{len(loops)}", span.extent))
             value, inside = value + loops[-1].var, facts.inside(loops[-1])
         iters.append(replace(it, value=value))
-        if (span.start, span.extent) != (index(0), it.extent):
+        if as_int(span.start) != 0 or not facts.equal(span.extent, it.extent):
             bounds += [inside.simplify(bound) for bound in (value >= 0, value < it.extent)]
     return wrap(loops, (replace(block, iters=tuple(iters), predicate=all_of(bounds)),))[0]
 
@@ -71,9 +77,7 @@ def outer_variables(site: Site[Stmt]) -> list[Var]:
 
 def new_iterators(like: Iterable[BlockIter]) -> tuple[BlockIter, ...]:
     """Spatial iterators `v0`, `v1`, ... with the extents and bindings of `like`."""
-    return tuple(
-        BlockIter(Var(f"v{n}", it.var.dtype), "spatial", it.extent, it.value) for n, it in enumerate(like)
-    )
+    return tuple(new_iterator(n, "spatial", it.extent, it.value) for n, it in enumerate(like))
 
 
 def nest_beside(site: Site[Block], outer: Site[Stmt], block: Block) -> Stmt:
@@ -91,7 +95,7 @@ def nest_beside(site: Site[Block], outer: Site[Stmt], block: Block) -> Stmt:
     loops: list[Loop] = []
     for loop in below:
         if loop.var in used:
-            loops.append(Loop(Var(f"ax{len(loops)}", loop.var.dtype), substitute(loop.extent, copies), ()))
+            loops.append(new_loop(f"ax{len(loops)}", substitute(loop.extent, copies)))
             copies[loop.var] = loops[-1].var
     parts = [part for part in conjuncts(site.stmt.predicate) if dropped.isdisjoint(variables(part))]
     if len(parts) < len(conjuncts(site.stmt.predicate)):
@@ -106,10 +110,14 @@ def nest_beside(site: Site[Block], outer: Site[Stmt], block: Block) -> Stmt:
     if not dropped.isdisjoint(var for it in block.iters for var in variables(it.extent)):
         raise Obstacle("The extent of one of its iterators depends on a loop.")
     iters = tuple(
-        BlockIter(i.var, i.kind, substitute(i.extent, copies), substitute(i.value, copies))
-        for i in block.iters
+        BlockIter(i.var, i.kind, substitute(i.extent, copies), _renamed(i.value, copies)) for i in block.iters
     )
-    return wrap(loops, (replace(block, iters=iters, predicate=substitute(all_of(parts), copies)),))[0]
+    return wrap(loops, (replace(block, iters=iters, predicate=_renamed(all_of(parts), copies)),))[0]
+
+
+def _renamed(expr: Expr, copies: dict[Var, Expr]) -> Expr:
+    """Like `substitute`, but a bare variable takes the type of its copy."""
+    return copies.get(expr, expr) if isinstance(expr, Var) else substitute(expr, copies)
 
 
 def accesses_over_iterators(block: Block) -> list[Access]:

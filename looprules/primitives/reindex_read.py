@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from looprules.analysis.accesses import accesses_to, footprint
+from looprules.analysis.accesses import accesses_to, footprint, function_facts
 from looprules.analysis.facts import Facts
 from looprules.analysis.owners import provides
 from looprules.primitives.flow import Window, new_cache
 from looprules.primitives.nests import nest_beside, new_iterators, within_shape
-from looprules.primitives.simplify import block_facts
+from looprules.primitives.simplify import block_facts, may_be_empty, tidy_block
 from looprules.primitives.tree import (
     Obstacle,
     Site,
@@ -75,7 +75,9 @@ def _cached(
     copied = substitute(load, {old.var: new.var for old, new in zip(sources, iters, strict=True)})
     copy = Block(new_block_name(func, cache.name), iters, ())
     store = Store(cache, tuple(it.var for it in iters), _guarded(copied, block_facts(copy, func)))
-    func = site.nest.replace(nest_beside(site, site.nest, replace(copy, body=(store,))), site.nest.stmt)
+    func = site.nest.replace(
+        nest_beside(site, site.nest, tidy_block(replace(copy, body=(store,)), func)), site.nest.stmt
+    )
 
     pattern = _Pattern(load, {n: block.iters[n].var for n in positions}, cache)
     names, before = [], func
@@ -137,9 +139,8 @@ class _Pattern:
         def change(expr: Expr) -> Expr:
             return Load(self.cache, tuple(indices)) if matches(expr) else map_operands(expr, change)
 
-        # The cache is empty when a reduction is, but the init still runs: leave its loads alone then.
-        has_reduce = any(it.kind == "reduce" and it.var in indices for it in block.iters)
-        init = block.init if has_reduce else map_exprs(block.init, change)
+        # The init of an empty reduction still runs, though the copy may not have.
+        init = block.init if may_be_empty(block, function_facts(func)) else map_exprs(block.init, change)
         return replace(block, init=init, body=map_exprs(block.body, change))
 
 

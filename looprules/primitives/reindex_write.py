@@ -20,7 +20,7 @@ from looprules.primitives.flow import (
     writers,
 )
 from looprules.primitives.nests import loops_below, nest_beside, new_iterators
-from looprules.primitives.simplify import block_facts, reduce_loops, replace_loads
+from looprules.primitives.simplify import block_facts, reduce_loops, replace_loads, tidy_block
 from looprules.primitives.tree import (
     Obstacle,
     Site,
@@ -94,7 +94,7 @@ def _cached(
         tuple(substitute(value, names) for value in target.indices),
         Load(cache, tuple(names.values())),
     )
-    back = Block(new_block_name(func, cache.name), iters, (store,))
+    back = tidy_block(Block(new_block_name(func, cache.name), iters, (store,)), func)
     back_nest = nest_beside(site, nest, back)
     if any(it.kind == "reduce" for it in block.iters):
         require_complete(nest, back_nest, cache)

@@ -19,8 +19,9 @@ from looprules.primitives.nests import (
     require_any_order,
     visits_domain,
 )
+from looprules.primitives.simplify import may_be_empty, reduce_loops
 from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
-from looprules.tir.build import flat_index
+from looprules.tir.build import all_of, conjuncts, flat_index
 from looprules.tir.nodes import Block, Buffer, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import variables
 
@@ -84,7 +85,16 @@ def _scope(site: Site[Block]) -> Site[Stmt]:
 def _runs_once(site: Site[Block]) -> bool:
     scope = _scope(site)
     is_plain = all(isinstance(parent, Loop) for parent in site.parents[len(scope.parents) :])
-    return is_plain and visits_domain(site.stmt.iters, site.loops, site.stmt.predicate, scope.facts)
+    block, facts = site.stmt, scope.facts
+    if not is_plain or not visits_domain(block.iters, site.loops, block.predicate, facts):
+        return False
+    if not may_be_empty(block, facts):
+        return True
+    # An empty reduction still stores its init, so the other loops must reach every spatial point by themselves.
+    reducing = set(reduce_loops(block, (loop.var for loop in site.loops)))
+    predicate = all_of(part for part in conjuncts(block.predicate) if reducing.isdisjoint(variables(part)))
+    loops = [loop for loop in site.loops if loop.var not in reducing]
+    return visits_domain([it for it in block.iters if it.kind != "reduce"], loops, predicate, facts)
 
 
 def _tilings(block: Block, target: Site[Loop], facts: Facts) -> Iterator[list[Span]]:

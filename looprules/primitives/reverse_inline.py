@@ -25,7 +25,7 @@ from looprules.primitives.nests import (
     visits_domain,
     within_shape,
 )
-from looprules.primitives.simplify import block_facts, tidy_block
+from looprules.primitives.simplify import block_facts, tidy_block, within_limits
 from looprules.primitives.tree import Obstacle, Site, find_block, refusing, why_not
 from looprules.tir.build import all_of, eq, index
 from looprules.tir.nodes import (
@@ -83,7 +83,7 @@ def _reverse_inlined(site: Site[Block]) -> PrimFunc:
     stand_in = store.value if len(uses) == len(updates) == 1 else produced
 
     def place(expr: Expr) -> Expr:
-        return substitute(rewrite(expr, lambda e: stand_in if e == load else e), point)
+        return within_limits(substitute(rewrite(expr, lambda e: stand_in if e == load else e), point))
 
     targets = [Load(target.buffer, tuple(map(place, target.indices))) for target in updates]
     body = assign_together(targets, [place(value) for value in updates.values()])

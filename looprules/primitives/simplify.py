@@ -9,8 +9,9 @@ from typing import cast
 
 from looprules.analysis.accesses import by_identity, footprint, function_facts
 from looprules.analysis.facts import Facts
-from looprules.primitives.tree import Site
+from looprules.primitives.tree import Obstacle, Site
 from looprules.tir.build import all_of, as_int, conjuncts, negate
+from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, measure
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -65,9 +66,19 @@ def replace_loads(
     def in_expr(expr: Expr) -> Expr:
         return change(expr) if isinstance(expr, Load) and expr.buffer in buffers else expr
 
-    stmt = map_own_exprs(stmt, lambda expr: rewrite(expr, in_expr))
+    stmt = map_own_exprs(stmt, lambda expr: within_limits(rewrite(expr, in_expr)))
     stmt = map_bodies(stmt, lambda body: tuple(replace_loads(inner, buffers, change, func) for inner in body))
     return tidy_block(stmt, func) if isinstance(stmt, Block) else stmt
+
+
+def within_limits(expr: Expr) -> Expr:
+    """Each inlining can double an expression, so it has to stop while the result can still be parsed."""
+    depth, size = measure(expr)
+    if depth > MAX_EXPR_DEPTH or size > MAX_EXPR_SIZE:
+        raise Obstacle(
+            f"That would make an expression of {size} nodes and depth {depth}, which is too large."
+        )
+    return expr
 
 
 def _tidy_body(body: Body, facts: Facts) -> Body:

@@ -319,3 +319,10 @@ def test_nested_blocks():
     sch.cache_read("twice", "X", "shared")
     sch.bind(sch.split(sch.get_loops("outer")[0], [None, 2])[0], "blockIdx.x")
     check(sch, func)
+
+
+def test_inlining_stops_before_an_expression_is_too_deep_to_parse():
+    deep = "T.abs(" * 80 + "{}[i, j]" + ")" * 80
+    sch = Schedule(chain("E[i, j] = " + deep.format("X"), "Y[i, j] = " + deep.format("E")))
+    refuses(sch, "too large", "compute_inline", "a")
+    refuses(sch, "too large", "reverse_compute_inline", "b")

@@ -263,3 +263,27 @@ def test_cache_write_starts_from_what_the_buffer_held():
 def test_cache_write_does_not_copy_back_what_was_never_stored():
     sch = Schedule(function("X[4] Y[8]", "", nest("even", "i:4", "Y[i * 2] = X[i]")))
     refuses(sch, "each element that would be copied back", "cache_write", "even", 0, "local")
+
+
+def test_the_init_of_an_empty_reduction_keeps_its_producer():
+    nests = nest("start", "i:n", "E[i] = 2.0"), nest("sum", "i:n k:m:R", "S[i] += X[i, k]", "S[i] = E[i]")
+    func = function("X[n,m] S[n]", "E[n]", *nests)
+    sch = Schedule(func)
+    row, column = sch.get_loops("sum")
+    refuses(sch, "even if the reduction is empty", "compute_at", "start", column)
+    sch.compute_at("start", row)
+    check(sch, func, {"n": 2, "m": 0}, {"n": 2, "m": 3})
+
+
+def test_part_of_a_reduction_is_not_computed_again_as_a_whole():
+    triangle = """
+        for a, b in T.grid(n, n):
+            with T.block("sum"):
+                i, k = T.axis.remap("SR", [a, b])
+                T.where(b <= a)
+                with T.init():
+                    S[i] = 0.0
+                S[i] += X[k]
+    """
+    sch = Schedule(function("X[n] Y[n]", "S[n]", triangle, nest("out", "i:n", "Y[i] = S[i]")))
+    refuses(sch, "visit the whole reduction", "compute_at", "sum", sch.get_loops("out")[0])
