@@ -182,6 +182,8 @@ def _remainder(ranges: Ranges, a: Poly, b: Poly) -> Poly:
 
 def recombine(ranges: Ranges, poly: Poly) -> Poly:
     """Joins digits that were split: `f // m * m + f % m` is `f`."""
+    if not any(isinstance(atom, Compound) for monomial in poly.terms for atom in monomial):
+        return poly
     while (joined := _join_digits(ranges, poly) or _undo_exact_division(ranges, poly)) is not None:
         poly = joined
     return poly

@@ -217,7 +217,7 @@ class Facts:
             case Call(op="not"):
                 return self._assume(condition.args[0], not truth)
             case Binary(op="and" | "or") if truth == (condition.op == "and"):
-                return self._assume(condition.a, truth)._assume(condition.b, truth)
+                return self._given(condition.a, truth)._given(condition.b, truth)
         if loads(condition):
             return self
         facts = self._copy()
@@ -273,7 +273,7 @@ class Facts:
         ]
 
     def _simplify(self, expr: Expr, keep_type: bool) -> Expr:
-        if isinstance(expr, Const) and keep_type:
+        if isinstance(expr, Const) and (keep_type or expr.dtype is DType.INT32):
             return expr
         result = self._simplified.get((expr, keep_type))
         if result is None:
