@@ -34,6 +34,7 @@ SAVED = {
     "indented with a comment at the margin": textwrap.indent(BARE, " " * 4).replace(
         "        # with", "# with"
     ),
+    "highlighted": TEXT.replace("with", "\x1b[1;32mwith\x1b[0m"),
     "fenced": f"```python\n{TEXT}```\n",
     "non-ascii": TEXT.replace("term", "项").replace("[n]", "[ñ]").replace(" n)", " ñ)").replace("(n,", "(ñ,"),
     "type parameters on several lines": TEXT.replace("[n]", "[\n    n,\n]"),

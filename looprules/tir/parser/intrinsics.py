@@ -37,6 +37,7 @@ FOLDING: dict[str, BinaryOp] = {
 VERBATIM: dict[str, BinaryOp] = {
     "Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "FloorMod": "%", "Mod": "truncmod",
     "Min": "min", "Max": "max", "And": "and", "Or": "or",
+    "LShift": "<<", "RShift": ">>", "BitwiseAnd": "&", "BitwiseOr": "|", "BitwiseXor": "^",
     "LT": "<", "LE": "<=", "GT": ">", "GE": ">=", "EQ": "==", "NE": "!=",
 }
 # fmt: on
@@ -145,6 +146,10 @@ def _let(body: object, where: object) -> Value:
     return Value(substitute(value(body).expr, values))
 
 
+def _bind(x: object, type_annotation: object = None) -> Value:
+    return value(x) if type_annotation is None else cast(type_annotation, x)
+
+
 def _const(x: object, dtype: object = None) -> Value:
     return value(x) if dtype is None else ScalarType(dtype_of(dtype))(x)
 
@@ -159,6 +164,7 @@ INTRINSICS: dict[str, object] = {
     "abs": _abs,
     "fabs": _abs,
     "bitwise_not": lambda x, *, dtype=None: ~value(x),
+    "BitwiseNot": lambda x: ~value(x),
     "Div": _divide,
     "div": _divide,
     "ceildiv": _ceildiv,
@@ -181,7 +187,7 @@ INTRINSICS: dict[str, object] = {
     "Var": lambda name, dtype: symbol(dtype, name),
     "SizeVar": lambda name, dtype: symbol(dtype, name),
     "Let": _let,
-    "Bind": lambda x, type_annotation=None: value(x) if type_annotation is None else cast(type_annotation, x),
-    "bind": lambda x, type_annotation=None: value(x) if type_annotation is None else cast(type_annotation, x),
+    "Bind": _bind,
+    "bind": _bind,
     "meta_var": lambda target: Alias(target),
 }

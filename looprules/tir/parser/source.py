@@ -15,6 +15,7 @@ from looprules.tir.limits import MAX_TEXT
 
 # `def f[m, n](`, which Python reads only from 3.12.
 TYPE_PARAMETERS = re.compile(r"^([ \t]*def[ \t]+\w+[ \t]*)\[([\w\s,:.]*)\][ \t]*\(", re.MULTILINE)
+COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # in highlighted output that was saved to a file
 EXCERPT_WIDTH = 100
 
 
@@ -31,7 +32,8 @@ class Source:
         if len(text) > MAX_TEXT:
             raise ParseError(f"the script has {len(text):,} characters, over the limit of {MAX_TEXT:,}")
         self.filename, self.first_line = filename, first_line
-        self.lines = _dedent(re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff")))
+        text = COLOUR_CODE.sub("", text.removeprefix("\ufeff"))
+        self.lines = _dedent(re.split(r"\r\n|\r|\n", text))
         self.text = "\n".join(self.lines)
         self.type_parameters: dict[int, list[str]] = {}  # by the line of their `def`
         stripped = self._strip_type_parameters()
