@@ -221,3 +221,21 @@ def test_strided_overlapping_and_read_only_arguments():
         evaluate(func, data[:3], data[::2])
     with pytest.raises(ArgumentError, match="read-only"):
         evaluate(func, data[:3], np.broadcast_to(np.int32(0), 3))
+
+
+def test_a_running_maximum_feeds_a_rescaled_sum(stores_run):
+    func = program(
+        'X: T.Buffer(("n", "m")), Max: T.Buffer(("n",)), Sum: T.Buffer(("n",))',
+        """
+    for i in range(n):
+        Max[i] = -100
+        Sum[i] = 0
+        for k in range(m):
+            top = T.max(Max[i], X[i, k])
+            Sum[i] = Sum[i] * T.exp(Max[i] - top) + T.exp(X[i, k] - top)
+            Max[i] = top""",
+    )
+    x = RNG.standard_normal((3, 2000), np.float32)
+    top, total = evaluate(func, x)
+    np.testing.assert_allclose(total * np.exp(top), np.exp(x).sum(1), rtol=1e-4)
+    assert len(stores_run) < 50

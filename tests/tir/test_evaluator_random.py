@@ -10,7 +10,7 @@ from looprules.errors import EvaluationError
 from looprules.tir import nodes as n
 from looprules.tir.build import binary, index
 from looprules.tir.dtypes import DType
-from looprules.tir.evaluator import evaluate, machine, recurrence
+from looprules.tir.evaluator import chains, evaluate, machine
 
 SIZE = 6
 
@@ -112,7 +112,7 @@ def check(seed):
 def test_agrees_with_the_scalar_interpreter(monkeypatch, lanes, min_array, first_seed):
     monkeypatch.setattr(machine, "MAX_LANES", lanes)
     monkeypatch.setattr(machine, "EPOCHS", 5)
-    monkeypatch.setattr(recurrence, "MIN_ARRAY", min_array)
-    monkeypatch.setattr(recurrence, "STRETCH", 1)
+    monkeypatch.setattr(chains, "MIN_ARRAY", min_array)
+    monkeypatch.setattr(chains, "STRETCH", 1)
     for seed in range(first_seed, first_seed + 100):
         check(seed)

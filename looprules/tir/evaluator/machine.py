@@ -12,16 +12,14 @@ from typing import assert_never
 import numpy as np
 
 from looprules.errors import EvaluationError
-from looprules.tir.dtypes import DType
 from looprules.tir.evaluator.expressions import Expressions
 from looprules.tir.evaluator.lanes import TIME_BITS, Lanes, OutOfOrder
 from looprules.tir.evaluator.memory import Memory, poisoned
-from looprules.tir.evaluator.operations import FOLDS, Value
+from looprules.tir.evaluator.operations import Value, as_fold
 from looprules.tir.evaluator.recurrence import Recurrence, as_recurrence, run_recurrence
 from looprules.tir.nodes import (
     Alloc,
     Assert,
-    Binary,
     Block,
     Body,
     Buffer,
@@ -113,7 +111,7 @@ class Machine(Expressions):
 
     def _store(self, store: Store, lanes: Lanes) -> None:
         memory, address = self.locate(store, lanes)
-        fold = _as_fold(store) if lanes.is_timed else None
+        fold = as_fold(Load(store.buffer, store.indices), store.value) if lanes.is_timed else None
         value = self.value(fold[1] if fold else store.value, lanes)
         memory.claim(address, lanes)
         if fold:
@@ -214,13 +212,3 @@ class Machine(Expressions):
             return 1 if loads(extent) else max(1, int(self.value(extent, lanes).max()))
         except EvaluationError:  # It depends on a loop further in.
             return 1
-
-
-def _as_fold(store: Store) -> tuple[np.ufunc, Expr] | None:
-    """The operation and the other operand, if `store` is an update such as `x[i] = x[i] + operand`."""
-    value, target = store.value, Load(store.buffer, store.indices)
-    if not isinstance(value, Binary) or value.op not in FOLDS or store.buffer.dtype is DType.BOOL:
-        return None
-    if target not in (value.a, value.b):
-        return None
-    return FOLDS[value.op], value.b if value.a == target else value.a

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from looprules.errors import EvaluationError
 from looprules.tir.dtypes import DType
 from looprules.tir.functions import FLOAT_FUNCTIONS
-from looprules.tir.nodes import Binary, Call, Cast
+from looprules.tir.nodes import Binary, Call, Cast, Expr, Load
 
 Array: TypeAlias = NDArray[Any]
 # An array with one element for each lane, or a NumPy scalar that all lanes share.
@@ -27,6 +27,15 @@ DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 def operation(expr: Binary | Cast | Call) -> Operation:
     """The function from the values of `expr`'s operands to its own."""
     return _operation("cast" if isinstance(expr, Cast) else expr.op, expr.dtype)
+
+
+def as_fold(target: Load, value: Expr) -> tuple[np.ufunc, Expr] | None:
+    """The operation and operand of an update such as `target + operand`, which NumPy can repeat in order."""
+    if not isinstance(value, Binary) or value.op not in _FOLDS or value.dtype is DType.BOOL:
+        return None
+    if target not in (value.a, value.b):
+        return None
+    return _FOLDS[value.op], value.b if value.a == target else value.a
 
 
 @cache
@@ -128,5 +137,4 @@ _OPERATIONS: dict[str, Operation] = {
     "isfinite": np.isfinite,
 }
 
-# The updates `x = x op value` that `ufunc.at` applies one after the other, in the order given.
-FOLDS: dict[str, np.ufunc] = {"+": np.add, "*": np.multiply, "min": np.fmin, "max": np.fmax}
+_FOLDS: dict[str, np.ufunc] = {"+": np.add, "*": np.multiply, "min": np.fmin, "max": np.fmax}

@@ -6,31 +6,24 @@ side for lanes that update different elements.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import itemgetter
-from typing import TypeAlias
 
 import numpy as np
 
 from looprules.errors import EvaluationError
 from looprules.tir.build import const
+from looprules.tir.evaluator.chains import Step, find_chains
 from looprules.tir.evaluator.expressions import Expressions, as_select
 from looprules.tir.evaluator.lanes import Lanes
-from looprules.tir.evaluator.operations import DIVISIONS, Array, Value, operation
+from looprules.tir.evaluator.operations import DIVISIONS, Value, as_fold, operation
 from looprules.tir.nodes import Binary, Body, Call, Cast, Expr, If, Let, Load, Select, Store, Var
-from looprules.tir.visit import loads, map_operands, operands, statements, stores, subexprs
+from looprules.tir.visit import loads, map_operands, operands, rewrite, statements, stores, subexprs
 
 # Substituting locals can double an expression with each one.
 MAX_NODES = 1000
-# Arithmetic on fewer elements than this is quicker one scalar at a time.
-MIN_ARRAY = 8
-# How many scalar steps to take before looking whether they changed anything.
-STRETCH = 64
-
-# From the cells' values, followed by the terms' values in one lane, to a value.
-Step: TypeAlias = Callable[[Sequence[Value]], Value]
 
 
 @dataclass(frozen=True)
@@ -103,80 +96,49 @@ def as_recurrence(body: Body) -> Recurrence | None:
 
 
 def run_recurrence(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> bool:
-    """Returns False, having stored nothing, if the lanes do not allow it."""
-    steps = _Steps(recurrence.cells, expressions, lanes)
+    """Returns False if the lanes do not allow it. The attempt must then be undone."""
     try:
-        # These run under fewer conditions than in the program, so an error here need not be the program's.
-        places = [expressions.locate(cell, lanes) for cell in recurrence.cells]
-        updates = [steps.compile(update, np.True_) for update in recurrence.updates]
-        for check in recurrence.checks:
-            steps.compile(check, np.True_)
+        _run(recurrence, expressions, lanes)
     except (EvaluationError, _NoRecurrence):
+        # Terms are computed under fewer conditions than in the program, so an error need not be the program's.
         return False
-
-    # A chain is the lanes that share their cells. The longest chains come first.
-    addresses = [lanes.spread(address) for _, address in places]
-    order = np.argsort(addresses[0], kind="stable")
-    changes = [np.diff(address[order], prepend=-1) != 0 for address in addresses]
-    starts = np.flatnonzero(changes[0])
-    lengths = np.diff(starts, append=lanes.count)
-    by_length = np.argsort(-lengths, kind="stable")
-    starts, lengths = starts[by_length], lengths[by_length]
-    heads = [address[order[starts]] for address in addresses]
-    if any((c != changes[0]).any() for c in changes) or any(len(np.unique(h)) < len(h) for h in heads):
-        return False
-
-    for memory, address in places:
-        memory.claim(address, lanes)
-    state = [memory.data[head] for (memory, _), head in zip(places, heads, strict=True)]
-    _run_chains(updates, state, [lanes.spread(term)[order] for term in steps.terms], starts, lengths)
-    for (memory, _), head, values in zip(places, heads, state, strict=True):
-        memory.data[head] = values
     return True
 
 
-def _run_chains(
-    updates: list[Step], state: list[Array], terms: list[Array], starts: Array, lengths: Array
-) -> None:
-    together = int(lengths[MIN_ARRAY]) if len(lengths) > MIN_ARRAY else 0
-    for rank, active in enumerate(np.searchsorted(-lengths, -np.arange(together))):
-        at = starts[:active] + rank
-        inputs = [values[:active].copy() for values in state] + [term[at] for term in terms]
-        for values, update in zip(state, updates, strict=True):
-            values[:active] = update(inputs)
-    for chain in np.flatnonzero(lengths > together):
-        rest = slice(starts[chain] + together, starts[chain] + lengths[chain])
-        scalars = [values[chain] for values in state]
-        scalars = _run_chain(updates, scalars, [term[rest] for term in terms], rest.stop - rest.start)
-        for values, scalar in zip(state, scalars, strict=True):
-            values[chain] = scalar
+def _run(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> None:
+    places = {cell: expressions.locate(cell, lanes) for cell in recurrence.cells}
+    chains = find_chains([lanes.spread(address) for _, address in places.values()])
+    if chains is None:
+        raise _NoRecurrence
+    heads, state = {}, {}
+    for cell, (memory, address) in places.items():
+        memory.claim(address, lanes)
+        heads[cell] = lanes.spread(address)[chains.first_lanes]
+        state[cell] = memory.data[heads[cell]]
 
+    # A running maximum or sum needs no steps of ours, and once known it is a term for the other cells.
+    updates, known = dict(zip(recurrence.cells, recurrence.updates, strict=True)), dict[Expr, Expr]()
 
-def _run_chain(updates: list[Step], state: list[Value], terms: list[Array], length: int) -> list[Value]:
-    done = 0
-    while done < length:
-        before, stop = state, min(done + STRETCH, length)
-        for row in zip(*(term[done:stop] for term in terms), range(done, stop), strict=True):
-            inputs = [*state, *row]
-            state = [update(inputs) for update in updates]
-        done, ahead = stop, STRETCH
-        # A state that has settled, like the best so far of a long search, can skip to its next change.
-        settled = not np.any(_differs(state, before))
-        while settled and done < length:
-            ahead = min(4 * ahead, length - done)
-            inputs = [*state, *(term[done : done + ahead] for term in terms)]
-            changes = np.flatnonzero(_differs([update(inputs) for update in updates], state))
-            settled = not len(changes)
-            done += ahead if settled else int(changes[0])
-    return state
+    def with_known(expr: Expr) -> Expr:
+        return rewrite(expr, lambda part: known.get(part, part))
 
+    for cell in recurrence.cells:
+        fold = as_fold(cell, with_known(updates[cell]))
+        if fold and not cell.dtype.is_half and not any(load in updates for load in loads(fold[1])):
+            operand = lanes.spread(expressions.value(fold[1], lanes))
+            known[cell] = before = Var(cell.buffer.name, cell.dtype)
+            lanes.bind(before, chains.accumulate(fold[0], state[cell], operand))
+            del updates[cell]
 
-def _differs(new: list[Value], old: list[Value]) -> Value:
-    """Compares bits, which tell 0.0 from -0.0 and find a NaN equal to itself."""
-    differs = np.False_
-    for a, b in zip(new, old, strict=True):
-        differs = differs | (np.asarray(a).view(f"u{a.itemsize}") != np.asarray(b).view(f"u{b.itemsize}"))
-    return differs
+    steps = _Steps(tuple(updates), expressions, lanes)
+    compiled = [steps.compile(with_known(update), np.True_) for update in updates.values()]
+    needed = len(steps.terms)
+    for check in recurrence.checks:
+        steps.compile(with_known(check), np.True_)
+    if updates:
+        chains.run(compiled, [state[cell] for cell in updates], list(map(lanes.spread, steps.terms[:needed])))
+    for cell, (memory, _) in places.items():
+        memory.data[heads[cell]] = state[cell]
 
 
 class _Steps:
