@@ -91,6 +91,21 @@ for t, i in T.grid(2, n):
         v = T.axis.spatial(n, i)
         Ids[v] += 1
 """
+# A loop that moves both the row and the step, above one that moves only the step.
+MIXED = """
+T.assume(m <= 8)
+Sum = T.alloc_buffer((n,))
+for f, k1 in T.grid(n * ((m + 3) // 4), 4):
+    with T.block("sum"):
+        i = T.axis.spatial(n, f // ((m + 3) // 4))
+        k = T.axis.reduce(m, f % ((m + 3) // 4) * 4 + k1)
+        T.where(f % ((m + 3) // 4) * 4 + k1 < m)
+        with T.init():
+            Sum[i] = 0
+        Sum[i] += X[i, k]
+for i in range(n):
+    Ids[i] = T.int32(Sum[i])
+"""
 EACH = "for i, j in T.grid(n, m):\n"
 
 
@@ -110,6 +125,7 @@ PROVED = {
     "fused": FUSED,
     "exchange": EXCHANGE,
     "scan": SCAN,
+    "a fused spatial and reduce loop": MIXED,
     "guarded by a lazy conditional": each("Y[i, j] = X[i, j + 1] if j + 1 < m else T.float32(0)"),
     "a loaded index that is clamped": each("Y[i, j] = X[i, T.max(T.min(Ids[i], m - 1), 0)]"),
     "a loaded index that is tested": each("Y[i, j] = X[i, Ids[i]] if 0 <= Ids[i] < m else T.float32(0)"),
@@ -177,6 +193,7 @@ MUTANTS = {
     ),
     "dependent loop bound": (SCAN, "range(m)", 'T.thread_binding(m, thread="threadIdx.x")', "race on `Sums`"),
     "dependent loop vectorized": (SCAN, "range(m)", "T.vectorized(m)", "race on `Sums`"),
+    "fused reduction, a step missed": (MIXED, "4), 4)", "4), 3)", "never runs with i=0, k=3"),
     "read ahead": (SCAN, "j > 0, Sums[b, j - 1]", "j < m - 1, Sums[b, j + 1]", "nothing has written it"),
 }
 

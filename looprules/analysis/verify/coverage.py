@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from looprules.analysis.accesses import footprint
 from looprules.analysis.affine import NoPoint, Point, Unknown
-from looprules.analysis.iter_map import covers, invert
+from looprules.analysis.iter_map import invert
 from looprules.analysis.verify.events import Events
 from looprules.analysis.verify.frames import Frame
-from looprules.analysis.verify.places import Place, mentions, within
+from looprules.analysis.verify.places import Place, covers_once, mentions, within
 from looprules.analysis.verify.report import Claim, Finding, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, precedes
@@ -30,30 +30,21 @@ def coverage_claims(events: Events) -> Iterator[Claim]:
             yield from _Domain(frame, events).claims()
 
 
-def covers_once(
-    place: Place, loops: Collection[Var], values: Sequence[Expr], extents: Sequence[Expr]
-) -> bool:
-    """Whether `values` hit each point of the box once as `loops` run, for any values of the other loops."""
-    outer = place.without(loops)
-    if mentions((*extents, *outer.ranges.values()), loops):
-        return False
-    ranges = {var: extent for var, extent in place.ranges.items() if var in loops}
-    predicate = all_of(guard for guard in place.guards if guard not in outer.guards)
-    return covers(values, ranges, extents, outer.facts, predicate)
-
-
 class _Domain:
     def __init__(self, frame: Frame, events: Events) -> None:
         self.frame, self.place, self.events = frame, frame.place, events
         self.subject = f"block `{frame.block.name}`"
+        self.doubt = f"Whether {self.subject} runs depends on a value loaded from data."
 
     def claims(self) -> Iterator[Claim]:
         frame, block = self.frame, self.frame.block
         yield Claim.of("coverage", f"{self.subject} stays within its declared domain", self._strays())
-        if not frame.is_static or any(it.kind == "opaque" for it in block.iters):
+        if not frame.has_domain:
             return
         if frame.reduce:
-            yield Claim.of("coverage", f"{self.subject} takes each step of its reduction once", self._steps())
+            yield Claim.of(
+                "coverage", f"{self.subject} takes each step of its reduction once", worst(self._steps())
+            )
         if frame.reduce and block.init:
             yield Claim.of("coverage", f"the init of {self.subject} runs first", self._late_init())
 
@@ -67,14 +58,13 @@ class _Domain:
         ]
         if is_output or is_update or others:
             shared = {var for other in others for var in other.place.common_loops(self.place)}
-            finding = self._points(shared)
+            finding = worst(self._points(shared))
             if finding is not None and shared and not is_output:
                 finding = replace(finding, status="unknown")  # the other writer may start the element afresh
             yield Claim.of("coverage", f"{self.subject} computes each point of its domain once", finding)
 
     def _conclude(self, answer: NoPoint | Point | Unknown, explain: Callable[[Point], str]) -> Finding | None:
-        doubt = f"Whether {self.subject} runs depends on a value loaded from data."
-        return conclude(self.events.func, answer, explain, doubt if self.place.choices else None)
+        return conclude(self.events.func, answer, explain, self.doubt if self.place.choices else None)
 
     def _search(self, wanted: Instances, *unless: Instances) -> NoPoint | Point | Unknown:
         return search(valid_sizes(self.events.func), wanted, unless)
@@ -99,21 +89,20 @@ class _Domain:
 
         return self._conclude(self._search(run.all().where(negate(frame.in_domain))), explain)
 
-    def _steps(self) -> Finding | None:
+    def _steps(self) -> Iterator[Finding | None]:
         """At each spatial point that it visits, within one pass of the loops that the reduction spans."""
         frame, place, order = self.frame, self.place, list(self.place.ranges)
         moving = frame.reduce_loops if frame.points else frame.loops_in(frame.bindings.values())
         spanned = order[min(map(order.index, moving), default=len(order)) :]
         outer = [var for var in order if var not in spanned or var in frame.direct_loops - moving]
         if place.choices:
-            return Finding(
-                "unknown", f"Whether {self.subject} takes a step depends on a value loaded from data."
-            )
+            yield Finding("unknown", self.doubt)
+            return
         if frame.points is None:
             if self._covers([*frame.spatial, *frame.reduce], moving) and self._is_one_to_one(outer):
-                return None
+                return
         elif self._covers(frame.reduce, moving) and self._is_one_to_one(outer):
-            return None
+            return
 
         visit, step = Instance.at(frame.points or place), Instance.another(place, outer)
         wanted = {var: Var(var.name, var.dtype) for var in frame.reduce}
@@ -123,8 +112,8 @@ class _Domain:
             visit.all() & box, step.all(outer).where(self._same(frame.spatial, visit, step), takes_it)
         )
         where = {var: frame.bindings[var] for var in frame.spatial} | wanted
-        finding = self._conclude(missing, lambda point: f"it never runs with {self._show(where, point)}")
-        return worst((finding, None if finding and finding.status == "refuted" else self._repeat(outer)))
+        yield self._conclude(missing, lambda point: f"it never runs with {self._show(where, point)}")
+        yield self._repeat(outer)
 
     def _covers(self, iterators: Sequence[Var], loops: Collection[Var], place: Place | None = None) -> bool:
         values, extents = (
@@ -192,7 +181,7 @@ class _Domain:
             same[var] = start
         return True
 
-    def _points(self, shared: Collection[Var]) -> Finding | None:
+    def _points(self, shared: Collection[Var]) -> Iterator[Finding | None]:
         """`shared` are the loops that also hold another writer of the same buffers."""
         frame, place = self.frame, self.frame.points or self.place
         bound = frame.loops_in(frame.bindings.values())
@@ -207,7 +196,8 @@ class _Domain:
         loops = [var for var in place.ranges if var not in outer]
         iterators = frame.spatial if frame.points else list(frame.bindings)
         if place.choices:
-            return Finding("unknown", f"Whether {self.subject} runs depends on a value loaded from data.")
+            yield Finding("unknown", self.doubt)
+            return
 
         # The block's own predicate is never taken for granted; an `if` around its whole nest is.
         given = frame.outside.without(loops).without(frame.reduce_loops)
@@ -215,12 +205,13 @@ class _Domain:
             guard for guard in place.guards if guard not in given.guards and not mentions([guard], loops)
         ]
         if given.facts.prove(all_of(needed)) and self._covers(iterators, loops, place):
-            return None
+            return
         run, wanted = Instance.another(place, outer), {var: Var(var.name, var.dtype) for var in iterators}
         if mentions((frame.extents[var] for var in iterators), loops):
-            return self._repeat(outer)  # a domain that moves with its loops, such as a triangle, is no box
+            yield self._repeat(outer)  # a domain that moves with its loops, such as a triangle, is no box
+            return
         box = Instance.at(given).all() & Instances({wanted[var]: frame.extents[var] for var in iterators})
         hits = all_of(eq(run.of(frame.bindings[var]), wanted[var]) for var in iterators)
         missing = self._search(box, run.all(outer).where(hits))
-        finding = self._conclude(missing, lambda point: f"it never runs with {self._show(wanted, point)}")
-        return worst((finding, None if finding and finding.status == "refuted" else self._repeat(outer)))
+        yield self._conclude(missing, lambda point: f"it never runs with {self._show(wanted, point)}")
+        yield self._repeat(outer)

@@ -165,6 +165,8 @@ class Events:
             self._body(block.init, frame.init_place(), replace(at, in_init=True))
             if frame.init_stands_apart:
                 self._imply(always_stored(block.init), frame.first_step_place(), at)
+            elif frame.points is None and (box := frame.box_place()):
+                self._imply(always_stored(block.init), box, replace(at, in_init=True))
         self._body(block.body, frame.body_place(), at)
 
     def _expr(self, expr: Expr, place: Place, at: _Cursor) -> None:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looprules.analysis.accesses import footprint
+from looprules.analysis.iter_map import invert
 from looprules.analysis.reducers import match_reduction
-from looprules.analysis.verify.places import Place, in_range, mentions
+from looprules.analysis.verify.places import Place, covers_once, in_range, mentions
 from looprules.tir.build import all_of, eq, index
-from looprules.tir.nodes import Block, BlockIter, Expr, Var
+from looprules.tir.nodes import Block, BlockIter, Expr, Loop, Var
 from looprules.tir.visit import buffers_read, buffers_written, variables
 
 
@@ -52,6 +53,11 @@ class Frame:
     def is_static(self) -> bool:
         return all(self.place.is_static(e) for it in self.block.iters for e in (it.value, it.extent))
 
+    @property
+    def has_domain(self) -> bool:
+        """Whether there is a domain to cover: nothing is claimed of an opaque iterator."""
+        return self.is_static and all(it.kind != "opaque" for it in self.block.iters)
+
     @cached_property
     def in_domain(self) -> Expr:
         return all_of(in_range(self.bindings[var], extent) for var, extent in self.extents.items())
@@ -90,6 +96,14 @@ class Frame:
         place = self.place.without(self.reduce_loops)
         if not self.reduce_loops and not all(self.place.facts.equal(self.extents[v], 1) for v in self.reduce):
             return None
+        # A spatial loop may shift the reduce bindings, but then it must not move while the point stands still.
+        if in_both := self.spatial_loops & self.loops_in(self.bindings[var] for var in self.reduce):
+            values = [self.bindings[var] for var in self.spatial]
+            if (
+                not in_both
+                <= invert(values, place.ranges, self.spatial, place.base, all_of(place.guards)).keys()
+            ):
+                return None
         return None if mentions(place.ranges.values(), self.reduce_loops) else place
 
     @cached_property
@@ -105,7 +119,7 @@ class Frame:
     def init_stands_apart(self) -> bool:
         """Whether the init acts as if it ran before the reduce loops, as it does when they are empty."""
         loops = [loop for loop in self.place.loops if loop.var in self.reduce_loops]
-        if self.points is None or not self.is_static:
+        if self.points is None or not self.has_domain:
             return False
         if any(loop.thread and loop.var not in self.combined for loop in loops):
             return False
@@ -126,6 +140,28 @@ class Frame:
         zeros = dict.fromkeys(self.reduce_loops, index(0))
         place = replace(self.points, values={**self.points.values, **zeros})
         place = self._enter(place, [it for it in self.block.iters if it.kind != "reduce"])
+        for var in self.reduce:
+            place = place.naming(var, index(0))
+        return place
+
+    def box_place(self) -> Place | None:
+        """Each declared spatial point, if the block covers its domain and leaves its results for all to see.
+
+        This describes the init when one loop moves both a spatial and a reduce iterator.
+        """
+        loops, place = self.loops_in(self.bindings.values()), self.place
+        is_private = any(buffer.scope != "global" for buffer in buffers_written(self.block))
+        if (
+            not self.has_domain
+            or self.direct_loops
+            or (is_private and any(loop.thread for loop in place.loops))
+        ):
+            return None
+        if not covers_once(place, loops, list(self.bindings.values()), list(self.extents.values())):
+            return None
+        place = replace(place.without(loops), entry=None, local_values=place.values)
+        for var in self.spatial:
+            place = place.inside(Loop(var, self.extents[var], ()))
         for var in self.reduce:
             place = place.naming(var, index(0))
         return place

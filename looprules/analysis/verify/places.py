@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
 from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.iter_map import covers
 from looprules.tir.build import all_of, cast, conjuncts
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Expr, Loop, Var
@@ -124,6 +125,18 @@ def within(facts: Facts, ranges: Mapping[Var, Expr], guards: Iterable[Expr] = ()
     for var, extent in ranges.items():
         facts = facts.with_loop(var, extent)
     return facts.assuming(all_of(guards))
+
+
+def covers_once(
+    place: Place, loops: Collection[Var], values: Sequence[Expr], extents: Sequence[Expr]
+) -> bool:
+    """Whether `values` hit each point of the box once as `loops` run, for any values of the other loops."""
+    outer = place.without(loops)
+    if mentions((*extents, *outer.ranges.values()), loops):
+        return False
+    ranges = {var: extent for var, extent in place.ranges.items() if var in loops}
+    predicate = all_of(guard for guard in place.guards if guard not in outer.guards)
+    return covers(values, ranges, extents, outer.facts, predicate)
 
 
 def mentions(exprs: Iterable[Expr], wanted: Collection[Var]) -> bool:

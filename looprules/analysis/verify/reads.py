@@ -70,7 +70,7 @@ def output_claims(events: Events) -> Iterator[Claim]:
 def _follows_its_init(read: Event) -> bool:
     """Whether a reduction reads its own accumulator. `coverage.py` shows that the init comes first."""
     frame = read.frame
-    if frame is None or read.in_init or not frame.is_static or not read.is_static:
+    if frame is None or read.in_init or not frame.has_domain or not read.is_static:
         return False
     apart = frame.loops_in(frame.bindings[var] for var in frame.reduce) - frame.combined
     apart -= frame.spatial_loops if frame.points else set()
@@ -118,11 +118,8 @@ class _Read:
     def _is_certain(self, write: Event) -> bool:
         """Whether `write` happens, and to a known element, whenever the read does."""
         choices, frame = write.place.choices, write.frame
-        if (
-            write.in_init
-            and frame
-            and not frame.reduce_loops.isdisjoint(self.event.place.ranges.keys() - write.place.ranges.keys())
-        ):
+        skipped = frame.place.ranges.keys() - write.place.ranges.keys() if frame and write.in_init else set()
+        if not skipped.isdisjoint(self.event.place.ranges):
             return False  # within the reduce loops, only the init's own step counts
         return (
             write.is_static and self._can_see(write) and self.event.place.choices[: len(choices)] == choices

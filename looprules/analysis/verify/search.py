@@ -93,7 +93,9 @@ def _trial_sizes(valid: Instances, free: Sequence[Var]) -> Iterator[dict[Var, in
     for row in TRIAL_SIZES:
         conditions, values = list(valid.conditions), None
         for var, least in zip(free, cycle(row)):
-            if isinstance(found := find_point([*conditions, var >= least], Facts()), Point):
+            while not isinstance(found := find_point([*conditions, var >= least], Facts()), Point) and least:
+                least //= 2
+            if isinstance(found, Point):
                 conditions.append(var >= least)
                 values = {var: found.values.get(var, 0) for var in free}
         if values is not None and values not in tried:

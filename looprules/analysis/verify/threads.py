@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import get_args
 
 from looprules.analysis.verify.events import Event, Events
@@ -23,6 +23,7 @@ PRIVATE_AXES: dict[Scope, tuple[ThreadAxis, ...]] = {
 }
 
 
+@lru_cache(maxsize=8)
 def launch_axes(events: Events, launch: int) -> dict[ThreadAxis, Expr]:
     """How many threads a launch has along each axis: enough for the longest loop bound to it."""
     extents: dict[ThreadAxis, dict[Expr, None]] = {}
