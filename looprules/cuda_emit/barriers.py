@@ -8,12 +8,15 @@ from looprules.analysis.facts import Facts
 from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, Touch, effect, facts_in, own_touches
 from looprules.cuda_emit.lifetime import Toucher
 from looprules.errors import EmitError
+from looprules.target import WARP
 from looprules.tir.build import eq
 from looprules.tir.nodes import Body, Effect, Expr, If, Let, Loop, Stmt, ThreadAxis, Var, While
 from looprules.tir.visit import bodies, loads, map_bodies, rewrite_stmts, statements, subexprs, variables
 
 BLOCK_SYNC = effect("__syncthreads")
+WARP_SYNC = effect("__syncwarp")
 CLUSTER_SYNC = effect("lr_cluster_sync")
+_BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
 # Marks where a block is about to write its peers' shared memory.
 PEERS_READY = effect("peers_ready")
 
@@ -22,7 +25,11 @@ def insert_barriers(kernel: Kernel) -> Kernel:
     body = kernel.body
     if kernel.threads("clusterRank") > 1:
         body = _Placer(kernel, CLUSTER_SYNC, ("clusterRank",)).place(body, (), kernel.facts).body
-    body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES).place(body, (), kernel.facts).body
+    # Where threadIdx.x is the lanes of a warp, threads that differ only in it need no more than a warp's barrier.
+    by_warp = kernel.threads("threadIdx.x") == WARP
+    body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES[by_warp:]).place(body, (), kernel.facts).body
+    if by_warp:
+        body = _Placer(kernel, WARP_SYNC, BLOCK_AXES[:1]).place(body, (), kernel.facts).body
     _check_uniform(body, kernel, {axis.var for name, axis in kernel.axes.items() if name in BLOCK_AXES}, None)
     return replace(kernel, body=body)
 
@@ -44,6 +51,7 @@ class _Placer:
         self.kernel, self.barrier = kernel, barrier
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
+        self.as_strong = _BARRIERS[_BARRIERS.index(barrier) :]
         self.touchers: dict[Touch, Toucher] = {}
 
     def place(self, body: Body, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
@@ -59,7 +67,7 @@ class _Placer:
         return result
 
     def _in(self, stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
-        if isinstance(stmt, Effect) and stmt in (self.barrier, CLUSTER_SYNC):
+        if isinstance(stmt, Effect) and stmt in self.as_strong:
             return _Stretch((stmt,), has_barrier=True)
         own = [touch for touch in own_touches(stmt, path, facts) if touch.element.buffer.scope in self.scopes]
         inside = zip(bodies(stmt), facts_in(stmt, facts), strict=True)
@@ -116,7 +124,7 @@ def _check_uniform(
 ) -> None:
     """Refuses a barrier or a shuffle that only some of a block's threads would reach."""
     for stmt in body:
-        meets = isinstance(stmt, Effect) and stmt in (BLOCK_SYNC, CLUSTER_SYNC)
+        meets = isinstance(stmt, Effect) and stmt in _BARRIERS
         shuffles = not bodies(stmt) and any(getattr(e, "op", "") == "__shfl_xor_sync" for e in subexprs(stmt))
         if branch is not None and (meets or shuffles):
             cause = f"loop `{branch.var.name}`" if isinstance(branch, Loop) else f"`{_control(branch)}`"

@@ -53,10 +53,13 @@ def emit_program(func: PrimFunc, target: Target) -> Program:
         for call in subexprs(kernel.body):
             if isinstance(call, Call) and call.op in ("read_from", "write_to"):
                 alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in buffers}
-    workspace = tuple(temp for temp in func.temps if any(temp in launch.args for launch in launches))
-    return Program(
-        func, target, target.arch, with_helpers("\n\n".join(sources)), tuple(launches), workspace, alignment
+        alignment |= dict.fromkeys((arg.buffer for arg in kernel.tensor_maps.values()), VECTOR_BYTES)
+    workspace = tuple(
+        temp for temp in func.temps if temp in alignment or any(temp in k.args for k in launches)
     )
+    source = with_helpers("\n\n".join(sources))
+    arch = target.arch + "a" * ("wgmma.mma_async" in source)
+    return Program(func, target, arch, source, tuple(launches), workspace, alignment)
 
 
 def _nests(func: PrimFunc) -> list[Body]:
@@ -111,8 +114,11 @@ def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[
     pointers = [buffer for buffer in buffers if buffer in used and buffer.scope == "global"]
     numbers = [var for var in scalars if narrowed[var] in used]
     args: list[Argument] = [*pointers, *(ScalarArg(var, narrowed[var].dtype) for var in numbers)]
+    args += kernel.tensor_maps.values()
     source = print_kernel(
-        replace(kernel, axes=axes), [*pointers, *(narrowed[var] for var in numbers)], offsets
+        replace(kernel, axes=axes),
+        [*pointers, *(narrowed[var] for var in numbers), *kernel.tensor_maps],
+        offsets,
     )
 
     def size(extent: Expr) -> Size:

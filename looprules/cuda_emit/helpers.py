@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
+from looprules.cuda_emit.tensor.wgmma import wgmma_helpers
+
 _NAME = re.compile(r"\blr_\w+")
 _HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
 
@@ -40,7 +42,7 @@ def with_helpers(kernels: str) -> str:
     while size < (size := len(wanted)):
         wanted = wanted.union(*(helper.uses for helper in _helpers() if helper.name in wanted))
     used = [helper for helper in _helpers() if helper.name in wanted]
-    ptx = "\n\n".join(helper.text for helper in used if helper.needs_gpu)
+    ptx = "\n\n".join([*(helper.text for helper in used if helper.needs_gpu), *wgmma_helpers(kernels)])
     parts = [
         f"#ifndef LR_CPU\n{ptx}\n#endif" if ptx else "",
         *(h.text for h in used if not h.needs_gpu),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from looprules.analysis.facts import Facts
+from looprules.cuda_emit.program import TensorMapArg
 from looprules.target import Target
 from looprules.tir.build import as_int, index, negate
 from looprules.tir.dtypes import DType
@@ -39,6 +40,7 @@ class Kernel:
     axes: Mapping[ThreadAxis, Axis] = field(default_factory=dict)
     written_once: frozenset[Buffer] = frozenset()
     min_blocks: int | None = None
+    tensor_maps: Mapping[Var, TensorMapArg] = field(default_factory=dict)
 
     def extent(self, axis: ThreadAxis) -> Expr:
         return self.axes[axis].extent if axis in self.axes else index(1)

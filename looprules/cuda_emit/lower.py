@@ -12,16 +12,21 @@ from looprules.cuda_emit.kernel import Kernel
 from looprules.cuda_emit.reductions import lower_blocks
 from looprules.cuda_emit.share import share_values
 from looprules.cuda_emit.simplify import simplify
+from looprules.cuda_emit.tensor.passes import check_pipelines, lower_tiles
+from looprules.cuda_emit.tensor.persistent import share_out_tiles
 from looprules.cuda_emit.threads import find_axes, remove_thread_loops
 from looprules.cuda_emit.vectorize import vectorize
 
 PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
+    check_pipelines,
     find_axes,
     await_copies,
     lower_blocks,
     compact,
     insert_barriers,
+    share_out_tiles,
     remove_thread_loops,
+    lower_tiles,
     flatten,
     simplify,
     await_peers,

@@ -80,6 +80,8 @@ class _Printer:
 
     def _param(self, param: Buffer | Var) -> str:
         name, kind = self._names.declare(param, param.name), C_TYPES[param.dtype]
+        if param in self._kernel.tensor_maps:
+            return f"const __grid_constant__ lr_tensor_map {name}"
         if isinstance(param, Var):
             return f"{kind} {name}"
         return f"{'' if param in self._written else 'const '}{kind}* __restrict__ {name}"

@@ -6,11 +6,14 @@ from collections.abc import Iterable
 
 from looprules.errors import Error
 from looprules.rules.base import Context, Rule
+from looprules.rules.combine_matmul import CombineParallelBatchMatmul
+from looprules.rules.conv2d import Conv2d
 from looprules.rules.driver import NoRuleError, apply_rules
 from looprules.rules.elementwise import Elementwise
 from looprules.rules.fallback import Fallback
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
@@ -21,7 +24,8 @@ from looprules.tir.parser import parse
 
 def default_rules() -> list[Rule]:
     """From the most particular to `Fallback`, which takes anything."""
-    return [GEMV(), Reduction(), WarpSoftmax(), GeneralReduction(), Transpose(), Elementwise(), Fallback()]
+    products: list[Rule] = [CombineParallelBatchMatmul(), Matmul(), Conv2d(), GEMV()]
+    return [*products, Reduction(), WarpSoftmax(), GeneralReduction(), Transpose(), Elementwise(), Fallback()]
 
 
 def rule_list(rules: Iterable[Rule] | Rule | None) -> list[Rule]:

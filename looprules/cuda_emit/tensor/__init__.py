@@ -1,0 +1,1 @@
+"""The passes that lower tensorized, pipelined and swizzled loops."""

@@ -1,0 +1,105 @@
+"""CombineParallelBatchMatmul: products that share their left operand, in one kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from looprules.analysis.accesses import footprint
+from looprules.analysis.stages import is_bound
+from looprules.errors import ScheduleError
+from looprules.primitives.combine import why_not_concatenate_products, why_not_pair_products
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.matmul import as_matmul
+from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.shape import Product, as_product
+from looprules.tir.nodes import Buffer, PrimFunc
+from looprules.tir.visit import blocks, buffers_read
+
+# Each branch adds its own copies and its own epilogue to the code of one kernel.
+MAX_BRANCHES = 8
+
+
+@dataclass(frozen=True)
+class CombineParallelBatchMatmul(Rule):
+    """Their output features are concatenated, with no copy of weights or results.
+
+    Two products that meet in one epilogue, as gate and up do, are made side by side in each tile instead.
+    """
+
+    plan: ProductPlan | None = None
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        first = as_matmul(sch, anchor, context, alone=False)
+        if isinstance(first, Declined):
+            return first
+        partners = _partners(sch.func, first)
+        pairs = ([anchor, other.stage.name] for other in partners if _meet(sch.func, first, other))
+        if pair := next((pair for pair in pairs if why_not_pair_products(sch.func, pair) is None), None):
+            sch.pair_products(pair)
+            paired = _product(sch.func, anchor)
+            claim = claim_product(sch, shape_of(paired, context), self.plan, context, lambda *_: paired)
+            return _with_blocks(claim, pair)
+
+        branches, why = [first], "no other product shares its left operand"
+        for other in partners[: MAX_BRANCHES - 1]:
+            obstacle = why_not_concatenate_products(sch.func, [b.stage.name for b in (*branches, other)])
+            branches, why = (branches, obstacle) if obstacle else ([*branches, other], why)
+        if len(branches) == 1:
+            return Declined(why)
+        names, shapes = [b.stage.name for b in branches], [shape_of(b, context) for b in branches]
+        widths = tuple(shape.columns for shape in shapes)
+        shape = replace(shapes[0], columns=sum(widths), widths=widths, bulk=all(s.bulk for s in shapes))
+
+        def concatenate(target: Schedule, plan: ProductPlan) -> Product:
+            combined = target.concatenate_products(names, plan.columns)
+            return _product(target.func, combined.name)
+
+        # A split sum would send all branches through one workspace, and then each through a kernel of its own.
+        return _with_blocks(
+            claim_product(sch, replace(shape, can_split=False), self.plan, context, concatenate), names
+        )
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        return [CombineParallelBatchMatmul(other) for other in nearby_plans(plan, context.target)]
+
+
+def _partners(func: PrimFunc, first: Product) -> list[Product]:
+    """The other products that read the same buffers on the left, and lay out their right side alike."""
+
+    def outline(product: Product) -> object:
+        sides = sorted(product.operands, key=lambda operand: not operand.is_left)
+        return buffers_read(sides[0].value), [operand.along_sum for operand in sides]
+
+    read = footprint(first.stage.block).reads
+    free = (nest for nest in func.body if not is_bound(nest) and footprint(nest).reads & read)
+    found = (as_product(func, block.name) for nest in free for block in blocks(nest)[:1])
+    others = (other for other in found if isinstance(other, Product) and other.stage.name != first.stage.name)
+    return [other for other in others if not other.slides and outline(other) == outline(first)]
+
+
+def _meet(func: PrimFunc, first: Product, second: Product) -> bool:
+    """Whether an elementwise block reads what comes of both."""
+    reached: list[set[Buffer]] = [set(footprint(product.stage.block).writes) for product in (first, second)]
+    for block in blocks(func.body):
+        if all(it.kind == "spatial" for it in block.iters):
+            fed = [buffers for buffers in reached if footprint(block).reads & buffers]
+            if len(fed) == 2:
+                return True
+            for buffers in fed:
+                buffers |= footprint(block).writes
+    return False
+
+
+def _product(func: PrimFunc, block: str) -> Product:
+    product = as_product(func, block)
+    if isinstance(product, str):
+        raise ScheduleError(f"cannot tile the combined block `{block}`: {product}")
+    return product
+
+
+def _with_blocks(claim: Claim | Declined, names: list[str]) -> Claim | Declined:
+    if isinstance(claim, Declined):
+        return claim
+    return replace(claim, blocks=tuple(dict.fromkeys([*names, *claim.blocks[1:]])))

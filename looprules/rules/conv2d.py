@@ -1,0 +1,93 @@
+"""Conv2d: a convolution as a product whose left or right operand is read through a sliding window."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.loops import loops_of, split
+from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.shape import Product, as_product
+from looprules.rules.products.stores import fuse_epilogues
+from looprules.target import MAX_THREADS, VECTOR_BYTES
+from looprules.tir.nodes import Var
+from looprules.tir.visit import loads
+
+# Terms of a sum that are written out, at most: a 7 x 7 window.
+MAX_UNROLLED = 49
+
+
+@dataclass(frozen=True)
+class DirectPlan:
+    """Each thread sums `vector` neighbouring outputs by itself."""
+
+    threads: int = 128
+    vector: int = 1
+
+
+@dataclass(frozen=True)
+class Conv2d(Rule):
+    """An implicit product on Matmul's machinery. Grouped and depthwise ones get a thread for each output."""
+
+    plan: ProductPlan | DirectPlan | None = None
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        product = as_product(sch.func, anchor)
+        if isinstance(product, str):
+            return Declined(product)
+        # A window of one pixel does not slide, and leaves only the ranks to go by.
+        ranks = (len(load.indices) for operand in product.operands for load in loads(operand.value))
+        if not product.slides and not len(product.terms[0].target.indices) == max(ranks) == 4:
+            return Declined("it reads no image through a window")
+        if isinstance(self.plan, DirectPlan) or (
+            self.plan is None and not (product.rows and product.columns)
+        ):
+            return _claim_directly(sch, product, self.plan or _direct_plan(product))
+        return claim_product(sch, shape_of(product, context), self.plan, context, lambda *_: product)
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        if isinstance(plan, DirectPlan):
+            return [
+                Conv2d(DirectPlan(threads, vector)) for threads in (128, 256) for vector in {1, plan.vector}
+            ]
+        return [Conv2d(other) for other in nearby_plans(plan, context.target)]
+
+
+def _spatial(product: Product) -> list[Var]:
+    iterators = (*product.batch, *product.rows, *product.columns)
+    return product.stage.in_memory_order(iterators, product.terms[0].target)
+
+
+def _direct_plan(product: Product) -> DirectPlan:
+    """Vectors pay where the channels come last, since then no edge of the image cuts through one."""
+    stage, widest = product.stage, VECTOR_BYTES // product.terms[0].a.dtype.bytes
+    last = _spatial(product)[-1:]
+    if not last or last[0] not in product.batch:
+        return DirectPlan()
+    return DirectPlan(
+        vector=next(n for n in (widest, 2, 1) if stage.outside.divides(n, stage.ranges[last[0]]))
+    )
+
+
+def _claim_directly(sch: Schedule, product: Product, plan: DirectPlan) -> Claim | Declined:
+    if not all(
+        type(n) is int and 0 < n <= most for n, most in ((plan.threads, MAX_THREADS), (plan.vector, 16))
+    ):
+        return Declined(
+            f"the plan does not fit: it can have 1 to {MAX_THREADS} threads, and vectors of 1 to 16"
+        )
+    block = sch.get_block(product.stage.name)
+    spatial, depth = loops_of(sch, block, _spatial(product), product.depth)
+    last, vector = split(sch, spatial[-1], vector=None, element=plan.vector)
+    group, thread = split(sch, sch.fuse(*spatial[:-1], last), block=None, thread=plan.threads)
+    sch.reorder(*depth, vector)
+    sch.bind(group, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    sch.vectorize(vector)
+    _, store = sch.cache_accumulator(block, depth[0])
+    for n, loop in enumerate(depth):
+        if product.is_constant(product.depth[n:]) and product.size(product.depth[n:]) <= MAX_UNROLLED:
+            sch.unroll(loop)
+    return Claim((block.name, *fuse_epilogues(sch, store)[1]), plan)

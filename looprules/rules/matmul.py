@@ -1,0 +1,52 @@
+"""Matmul: a batch of matrix products, in any layout, with the elementwise work before and after it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.shape import Product, as_product
+
+# With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
+# keep up with memory for longer.
+MAX_VECTORS, MAX_VECTORS_BESIDE_TENSOR_CORES = 8, 2
+
+
+@dataclass(frozen=True)
+class Matmul(Rule):
+    """Tensor cores for 16-bit floats, and tiles in registers for everything else."""
+
+    plan: ProductPlan | None = None
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        product = as_matmul(sch, anchor, context)
+        if isinstance(product, Declined):
+            return product
+        return claim_product(sch, shape_of(product, context), self.plan, context, lambda *_: product)
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        return [Matmul(other) for other in nearby_plans(plan, context.target)]
+
+
+def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -> Product | Declined:
+    """A product that is not `alone` gains more from sharing a launch than a vector would from GEMV."""
+    product = as_product(sch.func, block)
+    if isinstance(product, str):
+        return Declined(product)
+    if product.slides:
+        return Declined("it reads through a sliding window, as a convolution does")
+    if not product.rows and not product.columns:
+        return Declined("neither operand is used more than once")
+    few, many = sorted(product.size(side) for side in (product.rows, product.columns))
+    streams = product.suits_tensor_cores and context.target.has_async_copy and many >= 64
+    limit = (
+        MAX_VECTORS_BESIDE_TENSOR_CORES * alone
+        if streams and shape_of(product, context).bulk
+        else MAX_VECTORS
+    )
+    if few <= limit and context.later:
+        return Declined(f"it has at most {limit} rows or columns")
+    return product

@@ -1,0 +1,1 @@
+"""What Matmul, Conv2d and CombineParallelBatchMatmul share."""

@@ -1,0 +1,70 @@
+"""From a recognised product to a claim: the steps that the three rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from looprules.primitives.schedule import Schedule
+from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.products.plan import ProductPlan, Shape, plan_product, why_unfit
+from looprules.rules.products.shape import Operand, Product
+from looprules.rules.products.tiling import schedule_product, suits_bulk_copies
+from looprules.tir.nodes import Var
+from looprules.tir.visit import loads
+
+# With fewer channels than this, a step for each position of the window would be mostly zeros.
+MIN_CHANNELS = 16
+
+
+def shape_of(product: Product, context: Context) -> Shape:
+    boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
+    plain = all(operand.is_plain and _has_aligned_rows(operand, product) for operand in product.operands)
+    return Shape(
+        batch=product.size(product.batch),
+        rows=product.size(product.rows),
+        columns=product.size(product.columns),
+        depth=product.size(product.depth),
+        item_bytes=max(operand.value.dtype.bytes for operand in product.operands),
+        sum_bytes=product.terms[0].target.dtype.bytes,
+        terms=len(product.terms),
+        tensor_cores=product.suits_tensor_cores,
+        bulk=plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS),
+        # The second kernel of a split sum is left to a later rule.
+        can_split=product.is_constant(product.depth) and len(product.terms) == 1 and bool(context.later),
+        pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
+        window=product.size(product.depth[:-1]) if boxed else 1,
+    )
+
+
+def _side(product: Product, var: Var) -> int:
+    """A side of the image. For one that varies, an odd multiple of 8 keeps the boxes small that way."""
+    size = product.size([var])
+    return size if product.is_constant([var]) or size < 16 else (size // 8 - 1 | 1) * 8
+
+
+def _has_aligned_rows(operand: Operand, product: Product) -> bool:
+    buffers = [load.buffer for load in loads(operand.value)]
+    facts = product.stage.outside
+    return all(
+        b.align % 16 == 0 and b.shape and facts.divides(16, b.shape[-1] * b.dtype.bytes) for b in buffers
+    )
+
+
+def claim_product(
+    sch: Schedule,
+    shape: Shape,
+    given: ProductPlan | None,
+    context: Context,
+    prepare: Callable[[Schedule, ProductPlan], Product],
+) -> Claim | Declined:
+    """`prepare` gives the product to schedule by a plan, and may change the schedule to make it."""
+    plan = given or plan_product(shape, context.target)
+    if why := why_unfit(plan, shape, context.target):
+        return Declined(f"the plan does not fit: {why}")
+    if plan.bulk and not suits_bulk_copies(trial := sch.copy(), prepare(trial, plan), plan):
+        if given:
+            return Declined("the plan does not fit: the operands' tiles are no aligned boxes of tensors")
+        plan = plan_product(replace(shape, bulk=False), context.target)
+    product = prepare(sch, plan)
+    return Claim((product.stage.name, *schedule_product(sch, product, plan, context.target)), plan)

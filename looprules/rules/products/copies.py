@@ -1,0 +1,45 @@
+"""Brings an operand's tile to shared memory, by the fastest means that is proved to fit."""
+
+from __future__ import annotations
+
+import math
+
+from looprules.analysis.intrinsics import ASYNC_COPY
+from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.tensorize import why_not_tensorize
+from looprules.rules.products.loops import bind_warps, extent, split
+from looprules.target import VECTOR_BYTES, WARP, Target
+from looprules.tir.visit import stores
+
+
+def box_loop(sch: Schedule, copy: BlockRef, patch: tuple[int, ...] | None) -> LoopRef:
+    """The outermost of the loops that copy a tile, after giving each side of `patch` a loop of its own."""
+    row = sch.get_loops(copy)[-2]
+    return sch.split(row, patch)[0] if patch and extent(sch, row) == math.prod(patch) else row
+
+
+def copy_by_threads(sch: Schedule, copy: BlockRef, step: LoopRef, warps: int, target: Target) -> None:
+    """Asynchronously where the operand is stored as it is used, and else by way of registers."""
+    item = stores(sch.get(copy))[0].buffer.dtype.bytes
+    row, column = sch.get_loops(copy)[-2:]
+    widest = math.gcd(VECTOR_BYTES // item, extent(sch, column) or 1)
+    counts = [
+        count for count in (widest, widest // 2, widest // 4) if count * item >= 4 and target.has_async_copy
+    ]
+    count = next((count for count in counts if _can_be_async(sch.copy(), column, count)), None)
+    column, vector = split(sch, column, column=None, element=count or widest)
+    turn, warp, lane = split(sch, sch.fuse(row, column), turn=None, warp=warps, lane=WARP)
+    sch.reorder(warp, lane, turn)
+    bind_warps(sch, warp, lane)
+    sch.unroll(turn)
+    if count:
+        sch.tensorize(vector, ASYNC_COPY)
+    else:
+        sch.vectorize(vector)
+        sch.cache_loads(copy, step, "global", "local")
+
+
+def _can_be_async(trial: Schedule, column: LoopRef, count: int) -> bool:
+    vector = trial.split(column, [None, count])[1]
+    return why_not_tensorize(trial.func, vector.var, ASYNC_COPY) is None

@@ -1,0 +1,92 @@
+"""What happens to finished sums: their way to global memory, and the elementwise work done on that way."""
+
+from __future__ import annotations
+
+import math
+
+from looprules.analysis.accesses import footprint, function_facts
+from looprules.analysis.stages import Stage, as_stage
+from looprules.primitives.epilogue import why_not_fuse_epilogue
+from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.tree import block_names, find_block
+from looprules.rules.products.loops import bind_warps, extent, split, unroll
+from looprules.target import VECTOR_BYTES, WARP
+from looprules.tir.nodes import Buffer
+from looprules.tir.visit import buffers_written
+
+# Registers of a thread that its sums and the epilogue's early loads may fill together.
+PREFETCH_REGISTERS = 212
+
+
+def store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
+    """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
+    _, warp, lane, i, j, half, pair = sch.get_loops(store)
+    lane_row, lane_column = sch.split(lane, [8, 4])
+    part, j = split(sch, j, chunk=None, j=chunk // 8)
+    sch.reorder(part, i, half, lane_row, j, lane_column, pair)
+    row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
+    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in _final_results(sch, store)))
+    for copy in sch.cache_loads(store, i, "local", "shared"):
+        own_row, own_column = sch.get_loops(copy)[-2:]
+        half, lane_row = split(sch, own_row, h=2, lane_row=8)
+        j, lane_column, pair = split(sch, own_column, j=None, lane_column=4, e=2)
+        sch.reorder(lane_row, lane_column, j, half, pair)
+        sch.bind(sch.fuse(lane_row, lane_column, name="lane"), "threadIdx.x")
+        unroll(sch, j, half)
+        sch.vectorize(pair)
+    turn, lane, element = split(sch, sch.fuse(row, column), turn=None, lane=WARP, element=vector)
+    sch.reorder(lane, turn)
+    bind_warps(sch, warp, lane)
+    unroll(sch, part, i, turn)
+    sch.vectorize(element)
+    sch.swizzle(i)
+
+
+def _final_results(sch: Schedule, store: BlockRef) -> set[Buffer]:
+    """What `store` writes, and what its elementwise consumers make of that."""
+    results = set(footprint(sch.get(store)).writes)
+    for stage in _later_stages(sch, store):
+        if footprint(stage.block).reads & results:
+            results |= footprint(stage.block).writes
+    return results
+
+
+def _later_stages(sch: Schedule, block: BlockRef) -> list[Stage]:
+    start, facts = find_block(sch.func, block.name).route[0][1], function_facts(sch.func)
+    stages = (as_stage(nest, facts) for nest in sch.func.body[start + 1 :])
+    return [stage for stage in stages if isinstance(stage, Stage) and not stage.reduce]
+
+
+def fuse_epilogues(sch: Schedule, store: BlockRef) -> tuple[list[BlockRef], list[str]]:
+    """Fuses each elementwise consumer that keeps the stores coalesced. Returns their holders and names."""
+    holders, fused = [store], []
+    for stage in _later_stages(sch, store):
+        for holder in holders:
+            results = footprint(sch.get(holder)).writes
+            if _keeps_order(stage, results) and not why_not_fuse_epilogue(sch.func, holder.name, stage.name):
+                holders = list(dict.fromkeys([*holders, sch.fuse_epilogue(holder, stage.name)]))
+                holders = [each for each in holders if each.name in block_names(sch.func)]
+                fused.append(stage.name)
+                break
+    return holders, fused
+
+
+def _keeps_order(stage: Stage, results: frozenset[Buffer]) -> bool:
+    """Whether `stage` reads one of `results`, and neighbours there stay neighbours in what it writes."""
+    read = next((load for load in stage.reads if load.buffer in results), None)
+    if read is None:
+        return False
+    last = [var for var in stage.spatial if stage.stride(read, var) == 1]
+    return all(stage.stride(write, var) == 1 for write in stage.writes for var in last[-1:])
+
+
+def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, sums: int) -> None:
+    """Loads biases and residuals before the products start, if they fit in registers beside the sums."""
+    trial, registers = sch.copy(), sums
+    for holder in holders:
+        for copy in trial.cache_loads(holder, tile, "global", "local"):
+            own = [extent(trial, loop) or 1 for loop in trial.get_loops(copy) if not trial.get(loop).thread]
+            registers += math.prod(own) * buffers_written(trial.get(copy))[0].dtype.bytes // 4
+    for holder in holders if sums < registers <= PREFETCH_REGISTERS else ():
+        sch.cache_loads(holder, tile, "global", "local")
