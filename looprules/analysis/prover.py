@@ -214,6 +214,8 @@ def _ceilings(ranges: Ranges, atom: Atom) -> Iterator[Poly]:
         yield atom.b - 1
     elif atom.op == "//" and least_divisor >= 1 and any(map(ranges.varies, atom.a.atoms)):
         for bound in (*_assumed_bounds(ranges, atom.a), atom.a):
+            if any(isinstance(x, Compound) and ranges.rank(x) >= ranges.rank(atom) for x in bound.atoms):
+                continue  # its peak could depend on the ceiling that we are looking for
             top = peak(ranges, bound)
             if not any(map(ranges.varies, top.atoms)):
                 quotient, rest = ranges.divide(top, atom.b)

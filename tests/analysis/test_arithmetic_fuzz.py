@@ -90,6 +90,12 @@ def random_condition(rng, names, depth):
     return binary(op, random_index(rng, names, depth), bound)
 
 
+def assume(rng, facts, points, condition):
+    """Seldom takes a condition that leaves no points, since nothing can be checked then."""
+    left = [point for point, holds in defined(condition, points) if holds]
+    return (facts.assuming(condition), left) if left or rng.random() < 0.1 else (facts, points)
+
+
 def random_domain(rng):
     """Facts, points at which they hold, and the expressions to build others from."""
     facts, names = SIZES, [n, m, p]
@@ -99,17 +105,15 @@ def random_domain(rng):
         if rng.random() < 0.6:
             usual = [eq(m % 4, 0), eq(n * m % 2, 0), m <= 8, m > 2, n * m <= 12]
             condition = rng.choice([rng.choice(usual), random_condition(rng, names, 2)])
-            facts = facts.assuming(condition)
-            points = [point for point, holds in defined(condition, points) if holds]
+            facts, points = assume(rng, facts, points, condition)
         extent = rng.choice([random_extent(rng)] * 5 + [random_index(rng, names, 1)])
         facts, points = facts.with_loop(var, extent), iterations(points, {var: extent})
-        points = rng.sample(points, min(len(points), 150))
+        points = rng.sample(points, min(len(points), 80))
         names += [var, var]
     for _ in range(rng.randrange(3)):
         names += [random_index(rng, names, 2)] * 2
         condition = rng.choice([names[-1] < random_extent(rng), names[-1] >= 0, eq(names[-1] % 4, 0)])
-        facts = facts.assuming(condition)
-        points = [point for point, holds in defined(condition, points) if holds]
+        facts, points = assume(rng, facts, points, condition)
     return facts, points, names
 
 

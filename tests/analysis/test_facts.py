@@ -224,3 +224,17 @@ def test_a_guard_on_a_flattened_tile():
     assert facts.assuming(guard).prove(row < n)
     assert facts.assuming(guard).prove(row * m + position % m < n * m)
     assert within().simplify(x // m < n) == (x // m < n)
+
+
+def test_shifts_masks_and_truncating_division():
+    facts = within((i, n))
+    assert facts.simplify(binary(">>", i, 3) * 8 + binary("&", i, 7)) == i
+    assert facts.simplify(binary("truncdiv", i, 4)) == i // 4
+    assert facts.simplify(binary("truncmod", x, 4)) == binary("truncmod", x, 4)
+    assert facts.simplify(binary("&", i, 6)) == binary("&", i, 6)
+
+
+def test_an_assumption_about_a_number_and_its_own_digit():
+    facts = within((i, n), i + i // 4 < m)
+    assert facts.prove(i // 4 < m)
+    assert not facts.prove(i // 4 < m - 1)
