@@ -24,7 +24,10 @@ def _candidates(case: Case) -> list[Any]:
 def _labels(case: Case) -> list[str]:
     try:
         # Rules with no settings are the same in every list.
-        return [", ".join(r for r in map(repr, rules) if not r.endswith("()")) for rules in _candidates(case)]
+        return [
+            ", ".join(r for r in map(repr, rules) if not r.endswith(("()", "(plan=None)")))
+            for rules in _candidates(case)
+        ]
     except Exception as error:  # The other cases still run.
         print(f"no candidates for {case.name}: {error!r}", flush=True)
         return []
