@@ -106,6 +106,14 @@ for f, k1 in T.grid(n * ((m + 3) // 4), 4):
 for i in range(n):
     Ids[i] = T.int32(Sum[i])
 """
+PADDED = """
+for b in T.thread_binding((n + 3) // 4, thread="blockIdx.x"):
+    for t in T.thread_binding(4, thread="threadIdx.x"):
+        with T.block("store"):
+            tile, lane = T.axis.remap("SS", [b, t])
+            T.where(b * 4 + t < n)
+            Ids[tile * 4 + lane] = 0
+"""
 EACH = "for i, j in T.grid(n, m):\n"
 
 
@@ -125,6 +133,7 @@ PROVED = {
     "fused": FUSED,
     "exchange": EXCHANGE,
     "scan": SCAN,
+    "a domain of whole tiles": PADDED,
     "a fused spatial and reduce loop": MIXED,
     "guarded by a lazy conditional": each("Y[i, j] = X[i, j + 1] if j + 1 < m else T.float32(0)"),
     "a loaded index that is clamped": each("Y[i, j] = X[i, T.max(T.min(Ids[i], m - 1), 0)]"),
@@ -194,6 +203,7 @@ MUTANTS = {
     "dependent loop bound": (SCAN, "range(m)", 'T.thread_binding(m, thread="threadIdx.x")', "race on `Sums`"),
     "dependent loop vectorized": (SCAN, "range(m)", "T.vectorized(m)", "race on `Sums`"),
     "fused reduction, a step missed": (MIXED, "4), 4)", "4), 3)", "never runs with i=0, k=3"),
+    "too little of the last tile": (PADDED, "< n)", "< n - 1)", "never runs"),
     "read ahead": (SCAN, "j > 0, Sums[b, j - 1]", "j < m - 1, Sums[b, j + 1]", "nothing has written it"),
 }
 

@@ -15,6 +15,7 @@ from looprules.analysis.iter_map import invert
 from looprules.analysis.verify.events import Events
 from looprules.analysis.verify.frames import Frame
 from looprules.analysis.verify.places import Place, covers_once, mentions, within
+from looprules.analysis.verify.reads import gap_in
 from looprules.analysis.verify.report import Claim, Finding, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, precedes
@@ -58,7 +59,7 @@ class _Domain:
         ]
         if is_output or is_update or others:
             shared = {var for other in others for var in other.place.common_loops(self.place)}
-            finding = worst(self._points(shared))
+            finding = worst(self._points(shared, may_be_padded=not (is_update or others)))
             if finding is not None and shared and not is_output:
                 finding = replace(finding, status="unknown")  # the other writer may start the element afresh
             yield Claim.of("coverage", f"{self.subject} computes each point of its domain once", finding)
@@ -181,7 +182,7 @@ class _Domain:
             same[var] = start
         return True
 
-    def _points(self, shared: Collection[Var]) -> Iterator[Finding | None]:
+    def _points(self, shared: Collection[Var], may_be_padded: bool) -> Iterator[Finding | None]:
         """`shared` are the loops that also hold another writer of the same buffers."""
         frame, place = self.frame, self.frame.points or self.place
         bound = frame.loops_in(frame.bindings.values())
@@ -206,6 +207,14 @@ class _Domain:
         ]
         if given.facts.prove(all_of(needed)) and self._covers(iterators, loops, place):
             return
+        if (
+            may_be_padded
+        ):  # as a domain of whole tiles is: only the elements of its outputs have to be reached
+            written = (buffer for buffer in buffers_written(frame.block) if buffer in self.events.func.params)
+            gap = worst(gap_in(buffer, self.events) for buffer in written)
+            if gap is None or gap.status == "unknown":
+                yield from (gap, self._repeat(outer))
+                return
         run, wanted = Instance.another(place, outer), {var: Var(var.name, var.dtype) for var in iterators}
         if mentions((frame.extents[var] for var in iterators), loops):
             yield self._repeat(outer)  # a domain that moves with its loops, such as a triangle, is no box

@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from looprules.analysis.affine import Point
 from looprules.analysis.verify.events import Event, Events, always_stored, in_block
@@ -47,24 +48,26 @@ def read_claims(events: Events, buffers: Iterable[Buffer], definitions: set[Buff
 
 
 def output_claims(events: Events) -> Iterator[Claim]:
-    """Leaving part of an output alone may be meant, so that is never refuted. One updated in place has no claim."""
+    """Leaving part of an output alone may be meant, so that is never refuted, and is no claim if it is read."""
     for buffer in outputs(events.func):
-        place, indices = (
-            events.top,
-            tuple(Var(f"i{n}", extent.dtype) for n, extent in enumerate(buffer.shape)),
-        )
-        for var, extent in zip(indices, buffer.shape, strict=True):
-            place = place.inside(Loop(var, extent, ()))
-        caller = Event(
-            Load(buffer, indices), False, place, sys.maxsize, len(events.func.body), "global", None, False
-        )
-        finding = _Read(caller, events).check(is_definition=True)
+        finding = gap_in(buffer, events)
         if finding is not None:
             reads = (e for e in events.by_buffer[buffer] if not e.is_write and not _follows_its_init(e))
             if any(_Read(event, events).provider() is None for event in reads):
                 continue
             finding = replace(finding, status="unknown")
         yield Claim.of("coverage", f"every element of `{buffer.name}` is written", finding)
+
+
+@lru_cache(maxsize=8)
+def gap_in(output: Buffer, events: Events) -> Finding | None:
+    """An element of `output` that the function does not write."""
+    place, indices = events.top, tuple(Var(f"i{n}", extent.dtype) for n, extent in enumerate(output.shape))
+    for var, extent in zip(indices, output.shape, strict=True):
+        place = place.inside(Loop(var, extent, ()))
+    end = len(events.func.body)
+    caller = Event(Load(output, indices), False, place, sys.maxsize, end, "global", frame=None, in_init=False)
+    return _Read(caller, events).check(is_definition=True)
 
 
 def _follows_its_init(read: Event) -> bool:
