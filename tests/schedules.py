@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -47,7 +48,8 @@ def function(params, temps, *nests):
     return parse(f"@T.prim_func\ndef main({header}):\n" + textwrap.indent("\n".join(lines), " " * 4))
 
 
-def results(func, values):
+@lru_cache(maxsize=8)
+def results(func, **values):
     """All buffers after a run on seeded inputs. Few distinct values make ties, and integers are valid indices."""
     random = np.random.default_rng(0)
     known = {var: values[var.name] for var in sizes(func)}
@@ -63,7 +65,7 @@ def results(func, values):
 
 def assert_same_values(before, after, *cases):
     for values in cases or ({"n": 5, "m": 7, "p": 3},):
-        for expected, actual in zip(results(before, values), results(after, values), strict=True):
+        for expected, actual in zip(results(before, **values), results(after, **values), strict=True):
             np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, err_msg=after.script())
 
 

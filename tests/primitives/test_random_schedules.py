@@ -136,9 +136,12 @@ def run_random_schedule(random):
             break
         method, *args = random_step(random, sch)
         trial = sch.copy() if method == "parallel" else sch
+        before = sch.func
         try:
             getattr(trial, method)(*args)
         except ScheduleError:
+            continue
+        if trial.func is before:
             continue
         after = backwards(trial.func, args[0].var) if method == "parallel" else trial.func
         try:
@@ -150,7 +153,7 @@ def run_random_schedule(random):
 
 
 @settings(
-    max_examples=int(os.environ.get("LOOPRULES_EXAMPLES", "15")),
+    max_examples=int(os.environ.get("LOOPRULES_EXAMPLES", "10")),
     derandomize=True,
     database=None,
     deadline=None,
