@@ -66,8 +66,7 @@ def complete(indices: Sequence[Expr], ranges: Mapping[Var, Expr], facts: Facts) 
     digits = _free_digits(indices, used, facts)
     if digits is None:
         return None
-    inside = _inside(used, facts).knowing(*indices)
-    extents = [_extent(digit, used, inside) for digit in (*indices, *digits)]
+    extents = [_extent(digit, used, facts) for digit in (*indices, *digits)]
     if not covers([*indices, *digits], dict(used), extents, facts):
         return None
     found = list(zip(digits, extents[len(indices) :], strict=True))
@@ -85,8 +84,7 @@ def extent_of(index: Expr, ranges: Mapping[Var, Expr], facts: Facts) -> Expr | N
     digits = _free_digits([index], loops, facts)
     if digits is None:
         return None
-    inside = _inside(loops, facts).knowing(index)
-    extent = _extent(index, loops, inside)
+    inside, extent = _inside(loops, facts), _extent(index, loops, facts)
     (result, *others), inverse = _inverse((index, *digits), loops, facts, TRUE)
     if len(inverse) < len(loops) or not _stays_inside([index], [extent], inside):
         return None
@@ -209,8 +207,22 @@ def _gaps(solver: Solver) -> Iterator[Poly]:
             rest = floor_divmod(ranges, source, cut)[1]
 
 
-def _extent(value: Expr, loops: Loops, inside: Facts) -> Expr:
-    """One more than what `value` is when each of its digits is at its highest. The caller checks it."""
+def _extent(value: Expr, loops: Loops, facts: Facts) -> Expr:
+    """A likely extent of `value`, written so that it is 0 when its loops are empty. The caller checks it."""
+    inside = _inside(loops, facts).knowing(value)
+    extent = _past_highest(value, loops, inside)
+    if all(inside.simplify(size) == facts.simplify(size) for _, size in loops):
+        return extent
+    # Inside the loops a size n <= 1 is simply 1. Without the assumptions it stays n.
+    plain = Facts()
+    for var in dict.fromkeys(var for _, size in loops for var in variables(size)):
+        plain = plain.assuming(var >= 0) if facts.prove(var >= 0) else plain
+    general = _past_highest(value, loops, _inside(loops, plain).knowing(value))
+    return facts.simplify_index(general) if inside.equal(general, extent) else extent
+
+
+def _past_highest(value: Expr, loops: Loops, inside: Facts) -> Expr:
+    """One more than what `value` is when each of its digits is at its highest."""
     ranges, extents = inside.ranges, dict(loops)
 
     def highest(poly: Poly) -> Poly:

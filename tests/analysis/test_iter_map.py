@@ -154,3 +154,14 @@ def test_extent_of(sizes):
         assert FACTS.equal(extent_of(value, ranges, FACTS), extent)
     for value in (j * 2, j + 1, i * (m + 1) + j, x):
         assert extent_of(value, ranges, FACTS) is None
+
+
+def test_a_size_that_is_zero_or_one():
+    facts = FACTS.assuming(N <= 1)
+    for outer, inner in ((N * 8, M), (N, N)):
+        ranges = {i: outer, j: inner}
+        extent = extent_of(i * inner + j, ranges, facts)
+        assert FACTS.equal(extent, outer * inner)
+        assert covers([i * inner + j], ranges, [extent], facts)
+        assert complete([i * inner + j], ranges, facts) == []
+    assert complete([k // 3], {k: N * 12}, facts) == [(k % 3, index(3))]
