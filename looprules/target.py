@@ -14,6 +14,11 @@ WARP = 32
 MAX_THREADS = 1024
 # The widest access that a thread can make.
 VECTOR_BYTES = 16
+CACHE_LINE = 128
+# Shared memory has a bank of this width for each lane of a warp.
+BANK_BYTES = 4
+# The largest cluster that every GPU with clusters can run.
+PORTABLE_CLUSTER = 8
 
 # For each architecture: multiprocessors of a typical card, KB of shared memory for a block, resident threads.
 _ARCHITECTURES = {
@@ -91,7 +96,7 @@ class Target:
         """The most blocks in a cluster; 1 where there are no clusters. Only data-centre cards go past 8."""
         if self.sm < 90:
             return 1
-        return 16 if self.sm in (90, 100, 103) else 8
+        return 16 if self.sm in (90, 100, 103) else PORTABLE_CLUSTER
 
     @property
     def has_async_copy(self) -> bool:

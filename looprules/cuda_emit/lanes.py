@@ -147,8 +147,8 @@ class Lanes:
     def copy(self, to: Run, origin: Run, *, asynchronous: bool = False) -> Body | None:
         """Moves a whole run, unless that could only be done one element at a time."""
         width, item = self.width(to, origin), to.buffer.dtype.bytes
-        if self._can_shift(to, origin):
-            return self._checked("lr_copy_shifted", to, origin, VECTOR_BYTES)
+        if self.can_shift(to, origin):
+            return self._checked("lr_copy_shifted_within", to, origin, VECTOR_BYTES)
         scopes = {to.buffer.scope, origin.buffer.scope}
         # Between two memories, registers let each side use its own width.
         if width == item or ("local" not in scopes and width < max(self.width(to), self.width(origin))):
@@ -185,7 +185,7 @@ class Lanes:
 
     def overread(self, to: Run, origin: Run, *, asynchronous: bool = False) -> Body:
         width = self.width(to, origin)
-        if self._can_shift(to, origin) or self._fits(origin):
+        if self.can_shift(to, origin) or self._fits(origin):
             return self.copy(to, origin, asynchronous=asynchronous) or ()
         careful = self._checked("lr_copy_within", to, origin, width)
         if asynchronous and _can_be_async(to, origin, width):
@@ -195,7 +195,7 @@ class Lanes:
     def _fits(self, run: Run) -> bool:
         return self.facts.prove(_inside(run))
 
-    def _can_shift(self, to: Run, origin: Run) -> bool:
+    def can_shift(self, to: Run, origin: Run) -> bool:
         """Whether to cut a vector of narrow elements at an odd address out of the two aligned ones around it."""
         item = to.buffer.dtype.bytes
         return (

@@ -72,7 +72,7 @@ def _name_repeats(stmt: Store | Let) -> Body:
     counts = Counter(
         expr for expr in subexprs(stmt.value) if expr.dtype.is_float and not isinstance(expr, Load)
     )
-    for value in _always_computed(stmt.value):
+    for value in always_computed(stmt.value):
         if counts[value] > 1 and _float_nodes(value) >= MIN_NAMED_NODES:
             var = Var(_name(value), value.dtype)
             return _name_repeats(Let(var, value)) + _name_repeats(
@@ -81,11 +81,11 @@ def _name_repeats(stmt: Store | Let) -> Body:
     return (stmt,)
 
 
-def _always_computed(expr: Expr) -> Iterator[Expr]:
+def always_computed(expr: Expr) -> Iterator[Expr]:
     yield expr
     lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
     for operand in operands(expr)[: 1 if lazy else None]:
-        yield from _always_computed(operand)
+        yield from always_computed(operand)
 
 
 def _float_nodes(expr: Expr) -> int:

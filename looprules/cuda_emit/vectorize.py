@@ -8,13 +8,15 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from looprules.analysis.facts import Facts
+from looprules.analysis.facts import Facts, is_index
 from looprules.cuda_emit.async_copies import ASYNC_COPY
-from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.interior import split_off_interior
+from looprules.cuda_emit.kernel import Kernel, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.lanes import Lanes, Run
+from looprules.cuda_emit.share import always_computed
 from looprules.cuda_emit.simplify import simplify_body
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import all_of, as_int, conjuncts, negate
+from looprules.tir.build import all_of, as_int, conjuncts, negate, product
 from looprules.tir.nodes import (
     FALSE,
     TRUE,
@@ -31,7 +33,15 @@ from looprules.tir.nodes import (
     Stmt,
     Store,
 )
-from looprules.tir.visit import buffers_written, loads, map_operands, map_own_exprs, stores
+from looprules.tir.visit import (
+    buffers_written,
+    loads,
+    map_accesses,
+    map_operands,
+    map_own_exprs,
+    stores,
+    variables,
+)
 
 
 def vectorize(kernel: Kernel) -> Kernel:
@@ -47,7 +57,7 @@ def vectorize(kernel: Kernel) -> Kernel:
                 result += (stmt,)
         return result
 
-    return replace(kernel, body=in_body(kernel.body, kernel.facts))
+    return replace(kernel, body=split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts))
 
 
 def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
@@ -61,9 +71,8 @@ def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
     uniform = lanes.uniform_part(guards)
     guards = [guard for guard in guards if guard not in uniform]
     lanes = lanes.assuming(all_of(uniform))
-    edge = _unrolled(loop, _guarded(all_of(guards), body))
     if not all(map(lanes.is_monotone, guards)):
-        return _guarded(all_of(uniform), edge)
+        return _guarded(all_of(uniform), _unrolled(loop, _guarded(all_of(guards), body)))
 
     copy = _as_copy(body, lanes)
     asynchronous = bool(loop.annotations.get(ASYNC_COPY))
@@ -78,8 +87,12 @@ def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
     known = lanes.assuming(whole)
     fast = known.copy(*copy, asynchronous=asynchronous) if copy else None
     if fast is None:
-        fast = _through_registers(loop, simplify_body(body, known.inside), known)
+        # Where there is an edge anyway, it also takes the vectors too near an array's end for a shifted load.
+        needs: list[Expr] | None = [] if guards else None
+        fast = _through_registers(loop, simplify_body(body, known.inside), known, needs)
+        whole = lanes.facts.simplify(all_of([whole, *(needs or ())]))
     if whole != TRUE:
+        edge = _edge(loop, all_of(guards), body)
         fast = edge if whole == FALSE else (If(whole, fast, _guarded(lanes.in_any(guards), edge)),)
     return _guarded(all_of(uniform), fast)
 
@@ -90,6 +103,31 @@ def _guarded(condition: Expr, body: Body) -> Body:
 
 def _unrolled(loop: Loop, body: Body) -> Body:
     return (replace(loop, body=body, kind="unroll", annotations=Attrs()),)
+
+
+def _edge(loop: Loop, guard: Expr, body: Body) -> Body:
+    """One lane at a time, but all loads first: a load after a guarded store would wait for its turn."""
+    written = buffers_written(body)
+    needed = [e for stmt in body if isinstance(stmt, Store | Let) for e in always_computed(stmt.value)]
+    early = [
+        element
+        for element in dict.fromkeys(needed)
+        if isinstance(element, Load)
+        and element.buffer.scope == "global"
+        and element.buffer not in written
+        and is_index(element.indices[0])
+        and loop.var in variables(element)
+        and not any(isinstance(stmt, Let) and stmt.var in variables(element) for stmt in body)
+    ]
+    if not early or all(buffer.scope == "local" for buffer in written):
+        return _unrolled(loop, _guarded(guard, body))
+    slots = {
+        e: Load(Buffer(f"{e.buffer.name}_edge", (loop.extent,), e.dtype, "local"), (loop.var,)) for e in early
+    }
+    fetch = tuple(Store(slot.buffer, slot.indices, element) for element, slot in slots.items())
+    rest = map_accesses(body, lambda element: slots.get(element, element))
+    allocs = (Alloc(slot.buffer) for slot in slots.values())
+    return (*allocs, *_unrolled(loop, _guarded(guard, fetch)), *_unrolled(loop, _guarded(guard, rest)))
 
 
 def _as_copy(body: Body, lanes: Lanes) -> tuple[Run, Run] | None:
@@ -127,7 +165,8 @@ def _padded_copy(loop: Loop, body: Body, lanes: Lanes) -> Body | None:
     return None
 
 
-def _through_registers(loop: Loop, body: Body, lanes: Lanes) -> Body:
+def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] | None) -> Body:
+    """If `needs` is a list, the result may rely on conditions that it adds there."""
     before: list[Stmt] = []
     after: list[Stmt] = []
     fetched: dict[tuple[Load, Expr], Expr] = {}
@@ -149,7 +188,14 @@ def _through_registers(loop: Loop, body: Body, lanes: Lanes) -> Body:
                     if key in fetched:
                         return fetched[key]
                 vector = run.vector(f"{buffer.name}_vector")
-                if (load := lanes.load(vector, run, guards)) is not None:
+                if needs is not None and not guards and lanes.can_shift(vector, run) and is_index(run.start):
+                    load: Body | None = (
+                        effect(f"lr_copy_shifted<{run.count}>", write_to(vector.first), read_from(run.first)),
+                    )
+                    needs.append(run.start + 2 * run.count <= product(buffer.shape))
+                else:
+                    load = lanes.load(vector, run, guards)
+                if load is not None:
                     before.extend((Alloc(vector.buffer), *load))
                     return fetched.setdefault((expr, all_of(guards)), vector.element)
         return map_operands(expr, lambda operand: fetch(operand, guards, stale))

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.rows.group import group_around, seed_of, spatial_stage
-from looprules.rules.rows.plan import RowPlan, RowShape
 from looprules.rules.rows.planner import plan_elements
 from looprules.rules.rows.rule import RowRule
-from looprules.target import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,7 +18,8 @@ class Elementwise(RowRule):
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         stage = spatial_stage(sch.func, anchor)
         group = stage if isinstance(stage, Declined) else group_around(sch.func, anchor, seed_of(stage))
-        return group if isinstance(group, Declined) else self._schedule(sch, group, context, across=True)
-
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
-        return plan_elements(shape, target)
+        return (
+            group
+            if isinstance(group, Declined)
+            else self._schedule(sch, group, context, plan_elements, across=True)
+        )

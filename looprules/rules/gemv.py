@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.rows.group import first_reduction, group_around, seed_of
-from looprules.rules.rows.plan import RowPlan, RowShape
-from looprules.rules.rows.planner import plan_columns, plan_rows
+from looprules.rules.rows.planner import plan_columns, plan_unstaged_rows
 from looprules.rules.rows.rule import RowRule
-from looprules.target import Target
 from looprules.tir.build import product
 from looprules.tir.nodes import Load
 from looprules.tir.visit import variables
@@ -55,7 +53,7 @@ class GEMV(RowRule):
             return group
         if any(member.column is not None and not member.stage.reduction for member in group.members):
             return Declined(f"`{stage.name}` is part of a chain over whole rows")
-        return self._schedule(sch, group, context, across=stage.runs_across_rows(matrix))
-
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
-        return plan_columns(shape, target) if across else plan_rows(replace(shape, flat=False), target)
+        across = stage.runs_across_rows(matrix)
+        return self._schedule(
+            sch, group, context, plan_columns if across else plan_unstaged_rows, across=across
+        )

@@ -8,10 +8,8 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.classic import schedule_classic
 from looprules.rules.rows.group import reduction_group
-from looprules.rules.rows.plan import RowPlan, RowShape
 from looprules.rules.rows.planner import plan_rows
 from looprules.rules.rows.rule import RowRule
-from looprules.target import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,8 +28,9 @@ class GeneralReduction(RowRule):
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         if self.classic:
             return schedule_classic(sch, anchor)
-        group = reduction_group(sch.func, anchor, context.target)
-        return group if isinstance(group, Declined) else self._schedule(sch, group, context, across=False)
-
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
-        return plan_rows(shape, target)
+        group = reduction_group(sch.func, anchor)
+        return (
+            group
+            if isinstance(group, Declined)
+            else self._schedule(sch, group, context, plan_rows, across=False)
+        )

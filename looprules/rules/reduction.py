@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from looprules.analysis.stages import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.rows.group import first_reduction, group_around, seed_of
-from looprules.rules.rows.plan import RowPlan, RowShape
-from looprules.rules.rows.planner import USUAL_BLOCK, plan_columns
+from looprules.rules.rows.planner import plan_columns, plan_windows
 from looprules.rules.rows.rule import RowRule
-from looprules.target import Target
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import Expr
 from looprules.tir.visit import variables
@@ -31,18 +29,16 @@ class Reduction(RowRule):
         window = _is_window(stage)
         if not window and stage.is_product:
             return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
-        if not window and not any(map(stage.runs_across_rows, stage.streams[:1])):
+        if (
+            not window
+            and not any(map(stage.runs_across_rows, stage.streams[:1]))
+            and not stage.outside.prove(product(stage.reduce.values()) <= 1)
+        ):
             return Declined(f"`{stage.name}` reduces along the contiguous axis")
         group = group_around(sch.func, anchor, seed_of(stage))
         if isinstance(group, Declined):
             return group
-        rule = (
-            replace(self, plan=RowPlan(rows=USUAL_BLOCK, hold="stream")) if window and not self.plan else self
-        )
-        return rule._schedule(sch, group, context, across=True)
-
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
-        return plan_columns(shape, target)
+        return self._schedule(sch, group, context, plan_windows if window else plan_columns, across=True)
 
 
 def _is_window(stage: Stage) -> bool:

@@ -11,14 +11,13 @@ from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.rows.group import spatial_stage
 from looprules.rules.rows.lined_up import index_map
 from looprules.rules.rows.recipe import split_named
-from looprules.target import VECTOR_BYTES, WARP
+from looprules.target import BANK_BYTES, VECTOR_BYTES, WARP
 from looprules.tir.build import flat_index
 from looprules.tir.nodes import Load, Var
 
 # A tile is a cache line wide in both directions, for 16-bit elements; wider elements only make it better.
 TILE = 64
 THREADS = 256
-BANK_BYTES = 4
 # Along a shorter axis most of a tile would be idle, and the cache does as well.
 MIN_EXTENT = 16
 # Tiles for more inputs than this would leave room for too few blocks.

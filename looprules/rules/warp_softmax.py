@@ -8,16 +8,13 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.rows.group import reduction_group
-from looprules.rules.rows.plan import RowPlan, RowShape
-from looprules.rules.rows.planner import MAX_STAGED_LENGTH, plan_warp_rows
+from looprules.rules.rows.planner import is_worth_staging, plan_warp_rows
 from looprules.rules.rows.rule import RowRule
-from looprules.target import VECTOR_BYTES, WARP, Target
+from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.build import as_int
 
 # Longer rows fill too many of a warp's registers.
 MAX_LENGTH = 1024
-# Going through shared memory only pays in a kernel with this many elements for each multiprocessor.
-MIN_STAGED_ELEMENTS = 16 * 1024
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,7 +22,7 @@ class WarpSoftmax(RowRule):
     """Takes the chains that `GeneralReduction` takes, with shuffles only: no shared memory and no barrier."""
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
-        group = reduction_group(sch.func, anchor, context.target)
+        group = reduction_group(sch.func, anchor)
         if isinstance(group, Declined):
             return group
         if self.plan and (
@@ -43,11 +40,12 @@ class WarpSoftmax(RowRule):
             return Declined(
                 f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
             )
-        if has_heir and longest and most_rows and longest <= MAX_STAGED_LENGTH and self.plan is None:
-            odd = any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams)
-            if odd and longest * most_rows >= MIN_STAGED_ELEMENTS * context.target.multiprocessors:
+        if (
+            has_heir
+            and longest
+            and self.plan is None
+            and is_worth_staging(most_rows, longest, context.target)
+        ):
+            if any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams):
                 return Declined("many short rows that are not whole vectors are faster through shared memory")
-        return self._schedule(sch, group, context, across=False)
-
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan:
-        return plan_warp_rows(shape, target)
+        return self._schedule(sch, group, context, plan_warp_rows, across=False)

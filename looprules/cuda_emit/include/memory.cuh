@@ -40,20 +40,25 @@ __device__ __forceinline__ void lr_copy_within(T* to, const T* array, long long 
   else lr_copy_edge<COUNT, WIDTH>(to, array, start, size);
 }
 
-// Copies a run at any address, by cutting it out of the two aligned vectors around it.
-template <int COUNT, int WIDTH, class T>
-__device__ __forceinline__ void lr_copy_shifted(T* to, const T* array, long long start, long long size) {
-  const int skip = start & (COUNT - 1), bytes = skip * sizeof(T);
-  if (start < 0 || start - skip + 2 * COUNT > size) return lr_copy_edge<COUNT, WIDTH>(to, array, start, size);
+// Copies 16 bytes from any address, by cutting them out of the two aligned vectors around it.
+template <int COUNT, class T> __device__ __forceinline__ void lr_copy_shifted(T* to, const T* from) {
+  const unsigned skip = (unsigned long long)from % 16;
   alignas(16) unsigned w[8];
-  lr_copy<2 * COUNT, WIDTH>((T*)w, array + (start - skip));
+  lr_copy<2 * COUNT, 16>((T*)w, (const T*)((const char*)from - skip));
 #pragma unroll
-  for (int i = 0; i < 6; ++i) w[i] = bytes & 8 ? w[i + 2] : w[i];
+  for (int i = 0; i < 6; ++i) w[i] = skip & 8 ? w[i + 2] : w[i];
 #pragma unroll
-  for (int i = 0; i < 5; ++i) w[i] = bytes & 4 ? w[i + 1] : w[i];
+  for (int i = 0; i < 5; ++i) w[i] = skip & 4 ? w[i + 1] : w[i];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) w[i] = __funnelshift_r(w[i], w[i + 1], bytes % 4 * 8);
-  lr_copy<COUNT, WIDTH>(to, (const T*)w);
+  for (int i = 0; i < 4; ++i) w[i] = __funnelshift_r(w[i], w[i + 1], skip * 8);
+  lr_copy<COUNT, 16>(to, (const T*)w);
+}
+
+// The same for the run from array[start] on, which may be near an end of the array, or hang over it.
+template <int COUNT, int WIDTH, class T>
+__device__ __forceinline__ void lr_copy_shifted_within(T* to, const T* array, long long start, long long size) {
+  if (start >= 0 && start + 2 * COUNT <= size) lr_copy_shifted<COUNT>(to, array + start);
+  else lr_copy_edge<COUNT, WIDTH>(to, array, start, size);
 }
 
 // Stores to the shared memory of another block of the cluster.

@@ -11,13 +11,14 @@ from looprules.analysis.facts import Facts, is_index
 from looprules.analysis.iter_map import complete, covers, invert
 from looprules.analysis.stages import Stage, as_stage
 from looprules.rules.base import Declined
-from looprules.target import Target
 from looprules.tir.build import as_int, flat_index, index, product
 from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, substitute, variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
 MAX_MEMBERS = 24
+# A block with rows more than this many times as long as the reduction's would have too few threads.
+MAX_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -97,16 +98,14 @@ def spatial_stage(func: PrimFunc, anchor: str) -> Stage | Declined:
     return Declined(f"block `{anchor}` is a reduction") if stage.reduction else stage
 
 
-def reduction_group(func: PrimFunc, anchor: str, target: Target) -> RowGroup | Declined:
+def reduction_group(func: PrimFunc, anchor: str) -> RowGroup | Declined:
     """The chain of blocks from `anchor` on over the rows of the first reduction."""
     stage = first_reduction(func, anchor)
     if isinstance(stage, Declined):
         return stage
     if stage.is_product:
         return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
-    # A few rows would leave the chip idle while they wrote a much longer output.
-    few = stage.outside.prove(product(stage.spatial.values()) < target.multiprocessors)
-    return group_around(func, anchor, seed_of(stage), any_length=not few)
+    return group_around(func, anchor, seed_of(stage))
 
 
 def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -> Member:
@@ -130,7 +129,7 @@ def group_around(
 ) -> RowGroup | Declined:
     """`seed`, and all blocks from `anchor` on that can share its kernel.
 
-    Unless `any_length`, a member's rows must be no longer than the seed's, for which the kernel is planned.
+    Unless `any_length`, a member's rows must not be much longer than the seed's, for which the kernel is planned.
     """
     stage = seed.stage
     extents = (product(stage.ranges[v] for v in variables(row) if v in stage.ranges) for row in seed.row)
@@ -161,7 +160,11 @@ def _fits(member: Member, seed: Member, any_length: bool) -> bool:
     stage = member.stage
     if stage.is_product and not seed.stage.is_product:
         return False
-    return (any_length and not stage.reduction) or stage.outside.prove(member.length <= seed.length)
+    if stage.outside.prove(member.length <= seed.length):
+        return True
+    planned_for = stage.outside.bounds(seed.length)[1]
+    is_near = planned_for is None or stage.outside.prove(member.length <= MAX_STRETCH * planned_for)
+    return not stage.reduction and (any_length or is_near)
 
 
 def _place(stage: Stage, members: list[Member], rows: tuple[Expr, ...]) -> Member | None:

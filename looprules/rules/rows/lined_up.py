@@ -200,15 +200,17 @@ class LinedUp:
         uses = [{e for step in run for e in (*step.reads, *step.writes)} for run in runs]
         held = [e for e in dict.fromkeys((*stored, *loaded)) if sum(e in used for used in uses) > 1]
         low, high = self.outside.bounds(self.rows[0])
+        shortest, longest = self.outside.bounds(length)
         return RowShape(
             rows=None if high is None else math.isqrt(max(low or 0, 1) * high),
-            length=self.outside.bounds(length)[1],
+            length=longest,
+            typical_length=None if longest is None else ((shortest or 0) + longest) // 2,
             vector=lanes,
             aligned=aligned,
             flat=flat,
-            read_bytes=sum(e.dtype.bytes for e in loaded),
+            read_bytes=sum(e.dtype.bytes for e in loaded if lanes == 1 or self.is_dense(e, 2)),
             moved_bytes=sum(e.dtype.bytes for e in (*stored, *loaded)),
-            held_bytes=sum(e.dtype.bytes for e in held),
+            held_bytes=sum(e.dtype.bytes for e in held if lanes == 1 or self.is_dense(e, 2)),
         )
 
 

@@ -45,6 +45,10 @@ class RowPlan:
             if not isinstance(value, int) or value < (name != "chunk"):
                 raise Error(f"RowPlan: {name} must be a positive integer, got {value!r}")
 
+    def splits(self, length: int | None) -> bool:
+        """Whether rows of up to `length` are reduced in pieces."""
+        return bool(self.chunk) and (length is None or length > self.chunk)
+
     def __repr__(self) -> str:
         chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
         return f"RowPlan({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
@@ -57,6 +61,7 @@ class RowShape:
     Attributes:
         rows: about how many rows there are.
         length: the most columns there can be.
+        typical_length: the middle of what it can be.
         vector: the most elements that one access can take.
         aligned: whether rows start and end at whole vectors.
         flat: whether each row follows the one before in memory.
@@ -67,6 +72,7 @@ class RowShape:
 
     rows: int | None
     length: int | None
+    typical_length: int | None
     vector: int
     aligned: bool
     flat: bool

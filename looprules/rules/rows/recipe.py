@@ -22,6 +22,8 @@ from looprules.tir.visit import substitute
 
 # A short serial loop over a window is unrolled, so that its subscripts become constants.
 MAX_UNROLLED_CHUNKS = 49
+# A loop over rows shorter than this is unrolled to about as many elements.
+MIN_UNROLLED = 8
 # Inside the grid loop, from the outside in.
 ORDER = ("chunk", "repeat", "team", "rank", "thread", "step", "batch", "lane")
 
@@ -56,11 +58,11 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
                 row = sch.get(name).iters[0].value if "row" in part.roles else 0
                 shift = substitute(start, {rows.row[0]: index(row)}) % plan.vector
             _split_column(rows, loops[name], part, plan, shift)
-        _arrange(sch, name, loops[name], rows.across)
+        _arrange(sch, name, loops[name], rows.across, plan)
         if part.copies and part.copies not in footprint(sch.get(name)).writes:
             sch.annotate(sch.get_loops(name)[1], "async_copy", 1)
 
-    for run in {part.run for part in parts.values()} - {-1}:
+    for run in sorted({part.run for part in parts.values()} - {-1}):
         chunks = [
             loops[name]["chunk"] for name, part in parts.items() if part.run == run and "chunk" in loops[name]
         ]
@@ -71,6 +73,18 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
                 sch.unroll(chunk)
             else:
                 sch.annotate(chunk, "unroll_factor", 1 if plan.steps > 1 else 4)
+                # With no bound on the length, short code matters more: `build` will make the fast variant.
+                if plan.steps > 1 and rows.outside.bounds(sch.get(chunk).extent)[1] is not None:
+                    sch.annotate(chunk, "split_interior", 1)
+    # A staged tile is far more than registers hold, so its rows go through all the blocks a few at a time.
+    if plan.staged and (repeats := [named["repeat"] for named in loops.values() if "repeat" in named]):
+        sch.annotate(
+            sch.merge(*repeats) if len(repeats) > 1 else repeats[0],
+            "unroll_factor",
+            ceil_div(
+                MIN_UNROLLED, rows.outside.bounds(index(1) if rows.length is None else rows.length)[1] or 1
+            ),
+        )
     sch.bind(grid, "blockIdx.x")
 
 
@@ -104,7 +118,7 @@ def _split_column(
     rows: LinedUp, named: dict[str, LoopRef], part: Part, plan: RowPlan, shift: Expr | None
 ) -> None:
     inner = {"rank": plan.cluster, "thread": plan.threads, "lane": 1 if rows.across else plan.vector}
-    outer: dict[str, int | None] = {"chunk": None, "step": plan.steps}
+    outer: dict[str, int | None] = {"chunk": None, "step": 1 if part.copies else plan.steps}
     if plan.hold == "registers" and part.is_full and rows.length is not None:
         room = (rows.outside.bounds(rows.length)[1] or 0) + (0 if shift is None else plan.vector - 1)
         outer = {"step": max(ceil_div(room, math.prod(inner.values())), 1)}
@@ -121,7 +135,7 @@ def _flatten_tile(rows: LinedUp, named: dict[str, LoopRef], part: Part, plan: Ro
     named |= split_named(rows.sch, flat, {"step": steps} | inner)
 
 
-def _arrange(sch: Schedule, name: str, named: dict[str, LoopRef], across: bool) -> None:
+def _arrange(sch: Schedule, name: str, named: dict[str, LoopRef], across: bool, plan: RowPlan) -> None:
     """Orders a block's loops, and binds, unrolls or vectorizes each."""
     order = [named[role] for role in ORDER if role in named]
     if order != [loop for loop in sch.get_loops(name) if loop in order]:
@@ -137,5 +151,5 @@ def _arrange(sch: Schedule, name: str, named: dict[str, LoopRef], across: bool) 
             sch.bind(loop, axes[role])
         elif role == "lane":
             sch.vectorize(loop)
-        elif role in ("repeat", "step", "batch") and as_int(sch.get(loop).extent):
+        elif role in ("step", "batch") or (role == "repeat" and not plan.staged):
             sch.unroll(loop)

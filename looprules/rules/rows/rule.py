@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
 from looprules.errors import Error
@@ -11,7 +11,7 @@ from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.rows.group import RowGroup
 from looprules.rules.rows.lined_up import LinedUp
 from looprules.rules.rows.plan import RowPlan, RowShape
-from looprules.rules.rows.planner import nearby_plans, why_not_fit
+from looprules.rules.rows.limits import nearby_plans, why_not_fit
 from looprules.rules.rows.recipe import schedule_rows, split_reductions
 from looprules.target import Target
 
@@ -34,19 +34,22 @@ class RowRule(Rule):
         plans = [plan, *nearby_plans(plan, context.target)] if isinstance(plan, RowPlan) else []
         return [replace(self, plan=other) for other in plans]
 
-    @abstractmethod
-    def _plan(self, shape: RowShape, target: Target, *, across: bool) -> RowPlan: ...
-
     def _schedule(
-        self, sch: Schedule, group: RowGroup, context: Context, *, across: bool
+        self,
+        sch: Schedule,
+        group: RowGroup,
+        context: Context,
+        planner: Callable[[RowShape, Target], RowPlan],
+        *,
+        across: bool,
     ) -> Claim | Declined:
         rows = LinedUp(sch, group, across=across)
         pairs = [] if context.fast_math is False else rows.max_sum_pairs()
         shape = rows.shape(pairs)
-        plan = self.plan or self._plan(shape, context.target, across=across)
+        plan = self.plan or planner(shape, context.target)
         if obstacle := why_not_fit(plan, shape, context.target, across=across):
             return Declined(obstacle)
-        is_split = bool(plan.chunk) and (shape.length is None or shape.length > plan.chunk)
+        is_split = plan.splits(shape.length)
 
         # Merging saves a pass, or a cluster's barrier. In one block's registers it would only add exponentials.
         if is_split or plan.hold != "registers" or plan.cluster > 1:
