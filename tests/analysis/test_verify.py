@@ -114,6 +114,20 @@ for b in T.thread_binding((n + 3) // 4, thread="blockIdx.x"):
             T.where(b * 4 + t < n)
             Ids[tile * 4 + lane] = 0
 """
+DECOMPOSED = """
+Acc = T.alloc_buffer((n, 4), scope="local")
+for b in T.thread_binding(n, thread="blockIdx.x"):
+    for c in range(4):
+        with T.block("clear"):
+            i, j = T.axis.remap("SS", [b, c])
+            Acc[i, j] = 0
+    for s, c in T.grid(m, 4):
+        with T.block("add"):
+            i, k = T.axis.remap("SR", [b, s])
+            j = T.axis.spatial(4, c)
+            Acc[i, j] += X[i, k]
+    Ids[b] = T.int32(Acc[b, 3])
+"""
 EACH = "for i, j in T.grid(n, m):\n"
 
 
@@ -133,6 +147,7 @@ PROVED = {
     "fused": FUSED,
     "exchange": EXCHANGE,
     "scan": SCAN,
+    "an init in its own block": DECOMPOSED,
     "a domain of whole tiles": PADDED,
     "a fused spatial and reduce loop": MIXED,
     "guarded by a lazy conditional": each("Y[i, j] = X[i, j + 1] if j + 1 < m else T.float32(0)"),
@@ -204,6 +219,7 @@ MUTANTS = {
     "dependent loop vectorized": (SCAN, "range(m)", "T.vectorized(m)", "race on `Sums`"),
     "fused reduction, a step missed": (MIXED, "4), 4)", "4), 3)", "never runs with i=0, k=3"),
     "too little of the last tile": (PADDED, "< n)", "< n - 1)", "never runs"),
+    "a point cleared but not updated": (DECOMPOSED, "(m, 4)", "(m, 3)", "never runs with i=0, j=3"),
     "read ahead": (SCAN, "j > 0, Sums[b, j - 1]", "j < m - 1, Sums[b, j + 1]", "nothing has written it"),
 }
 

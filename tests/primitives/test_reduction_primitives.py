@@ -169,3 +169,12 @@ def test_order_ties_refuses(text, why):
     assert why in why_not_order_ties(func, "fold")
     with pytest.raises(ScheduleError, match=why):
         order_ties(func, "fold")
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_rfactor_of_one_of_several_loops_into_a_scalar(position):
+    loops = RAGGED.replace("vi = T.axis.spatial", "vi = T.axis.reduce")
+    func = function(nest("A[0] += X[vi, vk]", "A[0] = 7", loops))
+    after, name = rfactor(func, loop(func, position), 0)
+    assert [it.kind for it in find_block(after, name).stmt.iters].count("reduce") == 2
+    assert_same(func, after)

@@ -7,7 +7,6 @@ A block that only fills a temporary may skip points or compute them twice, as ti
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from looprules.analysis.accesses import footprint
 from looprules.analysis.affine import NoPoint, Point, Unknown
@@ -29,6 +28,14 @@ def coverage_claims(events: Events) -> Iterator[Claim]:
     for frame in events.frames:
         if frame.block.iters:
             yield from _Domain(frame, events).claims()
+
+
+def _is_whole(frame: Frame | None) -> bool:
+    """Whether a block is proved to run once at each of its spatial points."""
+    if frame is None or frame.points is None or not frame.has_domain:
+        return False
+    values, extents = ([table[var] for var in frame.spatial] for table in (frame.bindings, frame.extents))
+    return covers_once(frame.points, frame.spatial_loops, values, extents)
 
 
 class _Domain:
@@ -60,8 +67,10 @@ class _Domain:
         if is_output or is_update or others:
             shared = {var for other in others for var in other.place.common_loops(self.place)}
             finding = worst(self._points(shared, may_be_padded=not (is_update or others)))
-            if finding is not None and shared and not is_output:
-                finding = replace(finding, status="unknown")  # the other writer may start the element afresh
+            if finding and shared and not is_output and not all(_is_whole(w.frame) for w in others):
+                finding = Finding(
+                    "unknown", f"{finding.reason} That may be right if tiles overlap or are unused."
+                )
             yield Claim.of("coverage", f"{self.subject} computes each point of its domain once", finding)
 
     def _conclude(self, answer: NoPoint | Point | Unknown, explain: Callable[[Point], str]) -> Finding | None:
