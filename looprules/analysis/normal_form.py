@@ -12,24 +12,24 @@ from looprules.analysis.ranges import Ranges, Rank
 from looprules.tir.build import binary, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Select, Var
-from looprules.tir.visit import operands
+from looprules.tir.operators import remembered
+from looprules.tir.visit import operands, variables
 
 
 def is_index(expr: Expr, data: Collection[Var] = ()) -> bool:
     """Whether `expr` is index arithmetic, which never wraps. `data` are variables that hold loaded values."""
-    return expr.dtype.is_index and _is_pure(expr, data)
+    return (
+        expr.dtype.is_index and _is_pure(expr) and not (data and any(var in data for var in variables(expr)))
+    )
 
 
-def _is_pure(expr: Expr, data: Collection[Var]) -> bool:
+@remembered("_is_pure")
+def _is_pure(expr: Expr) -> bool:
     if not expr.dtype.is_index and expr.dtype is not DType.BOOL:
         return False
     match expr:
-        case Var():
-            return expr not in data
-        case Binary():
-            return _is_pure(expr.a, data) and _is_pure(expr.b, data)
-        case Const() | Cast() | Select() | Call(op="not"):
-            return all(_is_pure(operand, data) for operand in operands(expr))
+        case Var() | Binary() | Const() | Cast() | Select() | Call(op="not"):
+            return all(map(_is_pure, operands(expr)))
     return False
 
 

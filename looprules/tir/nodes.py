@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
-from looprules.tir.operators import Operators
+from looprules.tir.operators import Operators, remembered
 
 # fmt: off
 BinaryOp: TypeAlias = Literal[
@@ -28,6 +28,13 @@ Scope: TypeAlias = Literal["global", "shared", "local"]
 
 COMPARISONS = frozenset({"<", "<=", ">", ">=", "==", "!="})
 DEFAULT_ALIGN = 16
+
+Tree = TypeVar("Tree", bound=Operators)
+
+
+def _hashed_once(kind: type[Tree]) -> type[Tree]:
+    kind.__hash__ = remembered("_hash")(kind.__hash__)  # type: ignore[method-assign, assignment]
+    return kind
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,6 +72,7 @@ class Const(Operators):
         return hash(repr(self.value) if self.dtype.is_float else self.value)
 
 
+@_hashed_once
 @dataclass(frozen=True, slots=True)
 class Load(Operators):
     buffer: Buffer
@@ -75,6 +83,7 @@ class Load(Operators):
         return self.buffer.dtype
 
 
+@_hashed_once
 @dataclass(frozen=True, slots=True)
 class Binary(Operators):
     """Both operands have one type. `//` and `%` round down; `and` and `or` skip `b` when `a` decides."""
@@ -88,12 +97,14 @@ class Binary(Operators):
         object.__setattr__(self, "dtype", DType.BOOL if self.op in COMPARISONS else self.a.dtype)
 
 
+@_hashed_once
 @dataclass(frozen=True, slots=True)
 class Cast(Operators):
     dtype: DType
     value: Expr
 
 
+@_hashed_once
 @dataclass(frozen=True, slots=True)
 class Select(Operators):
     """Evaluates only the arm that `condition` chooses."""
@@ -107,6 +118,7 @@ class Select(Operators):
         return self.then.dtype
 
 
+@_hashed_once
 @dataclass(frozen=True, slots=True)
 class Call(Operators):
     """A function of `tir.functions`, or in a lowered kernel a device helper."""

@@ -2,20 +2,47 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from looprules.tir.nodes import BinaryOp, Expr
 
+Node = TypeVar("Node")
+Answer = TypeVar("Answer")
 
-def _fold(op: BinaryOp, a: Any, b: Any) -> Expr:
+
+@cache
+def _builder() -> Callable[[BinaryOp, Any, Any], Expr]:
+    # `build` imports the nodes, which import this module.
     from looprules.tir.build import fold
 
-    return fold(op, a, b)
+    return fold
+
+
+def _fold(op: BinaryOp, a: Any, b: Any) -> Expr:
+    return _builder()(op, a, b)
+
+
+def remembered(slot: str) -> Callable[[Callable[[Node], Answer]], Callable[[Node], Answer]]:
+    """Keeps a function's answer in a slot of the expression, which is asked again at every level of its tree."""
+
+    def decorate(compute: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
+        @wraps(compute)
+        def ask(node: Node) -> Answer:
+            answer: Answer | None = getattr(node, slot, None)
+            if answer is None:
+                object.__setattr__(node, slot, answer := compute(node))
+            return answer
+
+        return ask
+
+    return decorate
 
 
 class Operators:
-    __slots__ = ()
+    __slots__ = ("_hash", "_is_pure", "_loads", "_variables")
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value")

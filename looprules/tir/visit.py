@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from operator import is_
 from typing import TypeAlias, assert_never
 
 from looprules.tir.build import cast
@@ -30,17 +31,17 @@ from looprules.tir.nodes import (
     Var,
     While,
 )
-from looprules.tir.operators import Operators
+from looprules.tir.operators import Operators, remembered
 
 Node: TypeAlias = Expr | Stmt | Body
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
     match expr:
-        case Var() | Const():
-            return ()
         case Binary():
             return (expr.a, expr.b)
+        case Var() | Const():
+            return ()
         case Load():
             return expr.indices
         case Cast():
@@ -55,9 +56,10 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
 
 def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """`expr` with `change` applied to its direct operands, which must keep their types (indices need not)."""
-    old = operands(expr)
+    if not (old := operands(expr)):
+        return expr
     new = tuple(map(change, old))
-    if all(a is b for a, b in zip(old, new, strict=True)):
+    if all(map(is_, old, new)):
         return expr
     match expr:
         case Binary():
@@ -166,13 +168,15 @@ def statements(node: Stmt | Body) -> Iterator[Stmt]:
             stack.extend(reversed(body))
 
 
+def _whole_exprs(node: Node) -> list[Expr]:
+    return (
+        [node] if isinstance(node, Operators) else [e for stmt in statements(node) for e in own_exprs(stmt)]
+    )
+
+
 def subexprs(node: Node) -> Iterator[Expr]:
     """Every expression, each before its operands."""
-    stack: list[Expr]
-    if isinstance(node, Operators):
-        stack = [node]
-    else:
-        stack = [expr for stmt in statements(node) for expr in own_exprs(stmt)][::-1]
+    stack = _whole_exprs(node)[::-1]
     while stack:
         expr = stack.pop()
         yield expr
@@ -181,11 +185,25 @@ def subexprs(node: Node) -> Iterator[Expr]:
 
 def variables(node: Node) -> list[Var]:
     """The variables that `node` uses, in order of first use."""
-    return list(dict.fromkeys(expr for expr in subexprs(node) if isinstance(expr, Var)))
+    if isinstance(node, Operators):
+        return list(_variables(node))
+    return list(dict.fromkeys(var for expr in _whole_exprs(node) for var in _variables(expr)))
+
+
+@remembered("_variables")
+def _variables(expr: Expr) -> tuple[Var, ...]:
+    return (
+        (expr,) if isinstance(expr, Var) else tuple(dict.fromkeys(sum(map(_variables, operands(expr)), ())))
+    )
 
 
 def loads(node: Node) -> list[Load]:
-    return [expr for expr in subexprs(node) if isinstance(expr, Load)]
+    return [load for expr in _whole_exprs(node) for load in _loads(expr)]
+
+
+@remembered("_loads")
+def _loads(expr: Expr) -> tuple[Load, ...]:
+    return sum(map(_loads, operands(expr)), (expr,) if isinstance(expr, Load) else ())
 
 
 def stores(node: Stmt | Body) -> list[Store]:
@@ -208,6 +226,8 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
     if isinstance(expr, Var):
         return cast(expr.dtype, values[expr]) if expr in values else expr
+    if values.keys().isdisjoint(_variables(expr)):
+        return expr
     return map_operands(expr, lambda operand: substitute(operand, values))
 
 
@@ -219,7 +239,10 @@ def map_accesses(body: Body, change: Callable[[Load], Load]) -> Body:
     """Redirects every access. A store's target is handed to `change` as if it were a load."""
 
     def in_expr(expr: Expr) -> Expr:
-        return rewrite(expr, lambda e: change(e) if isinstance(e, Load) else e)
+        if not _loads(expr):
+            return expr
+        expr = map_operands(expr, in_expr)
+        return change(expr) if isinstance(expr, Load) else expr
 
     def in_stmt(stmt: Stmt) -> Body:
         stmt = map_own_exprs(stmt, in_expr)
