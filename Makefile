@@ -1,0 +1,41 @@
+# Each target sets up .venv by itself. It needs Python 3.11 or later, and a C++ compiler where there is no GPU.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 2
+
+RUN := $(VENV)/bin/python
+INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check --editable
+# With an NVIDIA driver, kernels run on the GPU through NVRTC, which comes as wheels.
+GPU := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0) or print('nvrtc')" 2>/dev/null)
+
+.PHONY: demo test lint clean
+# Two installs into one environment must not overlap.
+.NOTPARALLEL:
+
+demo: $(VENV)/.has-package $(GPU:%=$(VENV)/.has-%)
+	$(RUN) examples/logsumexp.py
+
+test: $(VENV)/.has-dev $(GPU:%=$(VENV)/.has-%)
+	$(RUN) -m pytest -n $(JOBS) $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+# A stamp is written last, so an install that was interrupted is done again.
+$(VENV)/.has-pip:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'looprules needs Python 3.11 or later: try make PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/.has-package: pyproject.toml $(VENV)/.has-pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-nvrtc: $(VENV)/.has-%: pyproject.toml $(VENV)/.has-pip
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/.has-package
