@@ -132,6 +132,8 @@ def as_stage(nest: Stmt, facts: Facts) -> Stage | str:
         return "it has loops, blocks or buffers of its own"
     if block.predicate != TRUE or not _binds_plainly(block, loops, facts):
         return "its iterators are not simply its loops"
+    if any(facts.prove(loop.extent <= 0) for loop in loops):
+        return "it has a loop with no iterations"
     if any(it.kind == "opaque" for it in block.iters):
         return "it has an iterator that is neither spatial nor a reduction"
     reduction = match_reduction(block, facts)

@@ -74,6 +74,10 @@ class _Index:
     constant: int
     access: Touch
 
+    @property
+    def start(self) -> Expr:
+        return reduce(lambda a, b: a + b, (term * c for term, c in self.fixed.items()), index(0))
+
     def part(self, low: int, high: int | None) -> Expr:
         """The varying terms with coefficients from `low` up to `high`, in units of `low`."""
         terms = [t * (c // low) for t, c in self.varying.items() if low <= abs(c) < (high or abs(c) + 1)]
@@ -93,7 +97,9 @@ def _dimension(axis: int, accesses: list[Touch], varying: set[Var], kernel: Kern
             packed = _pack(split, kernel.facts)
         else:
             owners = {a.var for a in kernel.axes.values()} - varying
-            if any(i.access.writes and owners & set(variables(term)) for i in split for term in i.fixed):
+            owned = [i for i in split if i.access.writes and owners & set(variables(i.start))]
+            # An index may have been simplified by its guard, as the only row is to 0.
+            if not all(other.access.facts.equal(other.start, i.start) for i in owned for other in split):
                 owner = "thread" if buffer.scope == "local" else "thread block"
                 raise EmitError(
                     f"{buffer.scope} buffer `{buffer.name}` may be read by a {owner} that did not write it: "

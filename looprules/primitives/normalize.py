@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-from looprules.analysis.accesses import function_facts, joint_footprint
+from looprules.analysis.accesses import footprint, function_facts, joint_footprint
 from looprules.analysis.dependence import Independent, carried_dependence
 from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
 from looprules.analysis.stages import is_bound, loop_chain
-from looprules.primitives.tree import block_names, unique_name
+from looprules.primitives.exemptions import scratch
+from looprules.primitives.tree import block_names, find_loop, unique_name
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import product
 from looprules.tir.nodes import (
@@ -35,8 +36,8 @@ from looprules.tir.visit import (
     loads,
     map_accesses,
     replace_buffers,
-    statements,
     rewrite_stmts,
+    statements,
     stores,
     substitute_body,
     variables,
@@ -50,10 +51,11 @@ def normalize(func: PrimFunc) -> PrimFunc:
     """Always legal. Nests that have threads are left alone; in the others:
 
     - locals declared outside all loops are written out, or become temporaries, and temporaries become global;
+    - a temporary that each iteration of a loop fills anew becomes that iteration's own;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it.
     """
-    func = _lift_declarations(func)
+    func = _privatize_scratch(_lift_declarations(func))
     fixed = joint_footprint(filter(is_bound, func.body))
     moved = {
         t: replace(t, scope="global") for t in func.temps if t.scope != "global" and not fixed.touches(t)
@@ -86,6 +88,25 @@ def _lift_declarations(func: PrimFunc) -> PrimFunc:
         else:
             rest = substitute_body(rest, {stmt.var: stmt.value})
     return replace(func, body=tuple(body), temps=tuple(temps))
+
+
+def _privatize_scratch(func: PrimFunc) -> PrimFunc:
+    """Declares a temporary inside a nest's outer loops, if sharing it is all that ties their iterations."""
+    for nest in func.body:
+        loops, body = loop_chain(nest)
+        touched = footprint(nest)
+        if not loops or is_bound(nest) or len(touched.writes) < 2 or not touched.reads & touched.writes:
+            continue
+        site = find_loop(func, loops[-1].var)
+        others = joint_footprint(other for other in func.body if other is not nest)
+        own = [buffer for buffer in scratch(site, site.stmt.var) if not others.touches(buffer)]
+        verdicts = (carried_dependence(site.stmt, site.facts, ignored) for ignored in ((), own))
+        if own and [isinstance(verdict, Independent) for verdict in verdicts] == [False, True]:
+            private = {buffer: replace(buffer, scope="local") for buffer in own}
+            body = (*map(Alloc, private.values()), *replace_buffers(body, private))
+            func = site.replace(replace(site.stmt, body=body))
+            func = replace(func, temps=tuple(temp for temp in func.temps if temp not in private))
+    return func
 
 
 def _plain(stmt: Stmt) -> Body:

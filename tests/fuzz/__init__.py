@@ -1,0 +1,1 @@
+"""Random programs, run through the compiler and compared with the evaluator."""

@@ -1,0 +1,204 @@
+"""Takes cases through the compiler, a batch at a time, and says what each reached and what went wrong."""
+
+from __future__ import annotations
+
+import re
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+import looprules as lr
+from looprules import building
+from looprules.analysis.verify import verify
+from looprules.cuda_emit.emit import emit_program
+from looprules.rules import Context, RowPlan
+from looprules.rules.driver import Decision, apply_rules
+from looprules.runtime.backends import get_backend
+from looprules.runtime.variants import SingleProgram
+
+from .cases import Case
+from .draft import volume
+from .tolerance import tolerances
+
+
+class Fault(Exception):
+    """The compiler did something wrong without raising."""
+
+
+@dataclass
+class Outcome:
+    """`reached` names rules, kinds of plan and checks. `faults` holds (a line to group by, the details)."""
+
+    seed: int
+    reached: set[str] = field(default_factory=set)
+    faults: list[tuple[str, str]] = field(default_factory=list)
+
+    @contextmanager
+    def attempt(self, stage: str) -> Iterator[None]:
+        try:
+            yield
+        except Fault as fault:
+            self.faults.append((f"{stage}: {fault.args[0]}", "\n".join(fault.args[1:])))
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            details = str(error) if isinstance(error, lr.Error) else traceback.format_exc(-6)
+            self.faults.append((f"{stage}: {type(error).__name__} in {place.name}", details))
+
+
+class BatchBackend:
+    """Puts off compiling, so that the cpu back end can compile all of a batch's programs as one."""
+
+    def __init__(self, name: str) -> None:
+        self._backend = get_backend(name)
+        self.name, self.on_gpu = name, self._backend.on_gpu
+        self._waiting: list[_Deferred] = []
+
+    def compile(self, program: lr.Program) -> Any:
+        if self.on_gpu:
+            return self._backend.compile(program)
+        self._waiting.append(_Deferred(program, self._backend))
+        return self._waiting[-1]
+
+    def compile_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        programs = [deferred.program for deferred in waiting]
+        includes = sorted(
+            {line for p in programs for line in re.findall(r"(?m)^#include <cuda_.*$", p.source)}
+        )
+        lines = [*includes, '#pragma GCC optimize("O0")']
+        lines += [f"namespace program_{i} {{\n{p.source}\n}}" for i, p in enumerate(programs)]
+        lines += [f"using namespace program_{i};" for i in range(len(programs))]
+        launches = tuple(launch for program in programs for launch in program.launches)
+        try:
+            together = self._backend.compile(replace(programs[0], source="\n".join(lines), launches=launches))
+        except lr.BackendError:
+            return  # Each is then compiled alone, and the one at fault shows itself.
+        for deferred in waiting:
+            deferred.executable = together
+
+
+@dataclass
+class _Deferred:
+    program: lr.Program
+    backend: Any
+    executable: Any = None
+
+    def run(self, *args: Any) -> None:
+        (self.executable or self.backend.compile(self.program)).run(*args)
+
+
+def check_batch(cases: Sequence[Case], backend: str = "cpu", thorough: int = 1) -> list[Outcome]:
+    """One case in `thorough` is also verified, replayed, and printed and parsed, which triples its cost."""
+    batch = BatchBackend(backend)
+    outcomes, kernels = [Outcome(case.seed) for case in cases], {}
+    for case, outcome in zip(cases, outcomes, strict=True):
+        with outcome.attempt("compile"), warnings.catch_warnings(action="ignore"):
+            kernels[case.seed] = _compile(case, batch, outcome, thorough > 0 and case.seed % thorough == 0)
+    batch.compile_waiting()
+    for case, outcome in zip(cases, outcomes, strict=True):
+        for sizes in case.calls() if case.seed in kernels else ():
+            with outcome.attempt("run"):
+                _compare(case, *kernels[case.seed], sizes)
+    return outcomes
+
+
+def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> tuple[lr.PrimFunc, lr.Kernel]:
+    func, args = lr.parse(case.script), case.arguments(case.draft.sizes)
+    made = []
+
+    def recorded(func: lr.PrimFunc, *options: Any) -> Any:
+        made.append((func, *apply_rules(func, *options)))
+        return made[-1][1:]
+
+    if case.by_class:
+        rules = None if case.rules == lr.rules.default_rules() else case.rules
+        with mock.patch.object(building, "apply_rules", recorded):
+            kernel = lr.build(func, rules, case.target, backend, case.fast_math)
+            program = kernel.compile_for(*args)
+    else:
+        program = emit_program(
+            recorded(func, case.rules, Context(case.target, case.fast_math))[0].func, case.target
+        )
+        kernel = lr.Kernel(program.func, SingleProgram(program), backend)
+        kernel.compile_for(*args)
+    given, sch, decisions = next(entry for entry in made if entry[1].func is program.func)
+    for decision in decisions:
+        outcome.reached |= {f"rule {type(decision.rule).__name__}", *_plan_kinds(decision, sch)}
+        for rule, reason in decision.declined:
+            if "a primitive refused" in reason:
+                primitive = " ".join(reason.split()[3:5])
+                outcome.faults.append((f"{type(rule).__name__}: a primitive refused: {primitive}", reason))
+    if is_thorough:
+        _check_schedule(case, given, sch, program, outcome)
+    return func, kernel
+
+
+def _plan_kinds(decision: Decision, sch: lr.Schedule) -> list[str]:
+    plan = decision.claim.plan
+    if isinstance(plan, RowPlan) and not isinstance(decision.rule, lr.rules.Elementwise):
+        if not decision.launches:
+            return ["plan rows: split over two kernels"]
+        features = {
+            plan.hold: True,
+            "cluster": plan.cluster > 1,
+            "staged": plan.staged,
+            "repeats": plan.repeats > 1,
+            "peeled": any(step.options.get("shift") is not None for step in sch.trace.steps),
+        }
+        return [f"plan rows: {name}" for name, is_there in features.items() if is_there]
+    if engine := getattr(plan, "engine", None):
+        features = {engine: True, "bulk copies": plan.bulk, "split sum": plan.splits > 1}
+        return [f"plan product: {name}" for name, is_there in features.items() if is_there]
+    return {"str": [f"plan rows: {plan}"], "DirectPlan": ["plan product: direct"]}.get(
+        type(plan).__name__, []
+    )
+
+
+def _check_schedule(
+    case: Case, given: lr.PrimFunc, sch: lr.Schedule, program: lr.Program, outcome: Outcome
+) -> None:
+    with outcome.attempt("verify"):
+        outcome.reached.add(
+            "check: proved" if verify(sch.func).proved else "check: not refuted, but unproved"
+        )
+    with outcome.attempt("print and parse"):
+        if emit_program(lr.parse(sch.func.script()), case.target).source != program.source:
+            raise Fault("the CUDA differs")
+    with outcome.attempt("replay"):
+        if sch.trace.apply_to_schedule(lr.Schedule(given)).func.script() != sch.func.script():
+            raise Fault("the IR differs")
+
+
+def _compare(case: Case, func: lr.PrimFunc, kernel: lr.Kernel, sizes: dict[str, int]) -> None:
+    expected, got = case.arguments(sizes), case.arguments(sizes)
+    lr.evaluate(func, *expected)
+    kernel(*got)
+    allowed = None
+    for position, tensor in enumerate(case.draft.params):
+        ours, theirs = got[position], expected[position]
+        if ours.tobytes() == theirs.tobytes():
+            continue
+        if tensor.element.is_float:
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        wrong = (ours != theirs) & ((ours == ours) | (theirs == theirs))
+        if wrong.any() and not tensor.element.is_exact:
+            terms = max(volume(other.shape) for other in case.draft.tensors)
+            allowed = allowed or tolerances(func, case.arguments(sizes), terms, fast_math=case.fast_math)
+            with np.errstate(invalid="ignore"):
+                wrong &= ~((abs(ours - theirs) <= allowed[position]) & np.isfinite(ours - theirs))
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0]))
+            within = "exactly" if tensor.element.is_exact else f"within {allowed[position][at]:.3g}"
+            raise Fault(
+                "wrong values",
+                f"{wrong.sum()} of {wrong.size} with sizes {sizes}: "
+                f"{tensor.name}{list(at)} is {ours[at]}, and should be {theirs[at]} {within}",
+            )
