@@ -2,6 +2,7 @@
 
 from looprules import ops, rules, script
 from looprules.analysis.equality import assert_structural_equal, structural_equal
+from looprules.analysis.verify import verify
 from looprules.building import build
 from looprules.cuda_emit.program import Program
 from looprules.errors import (
@@ -49,4 +50,5 @@ __all__ = [
     "schedule",
     "script",
     "structural_equal",
+    "verify",
 ]

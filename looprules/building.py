@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from looprules.analysis.accesses import function_facts
 from looprules.analysis.stages import is_bound, loop_chain
+from looprules.analysis.verify.sizes import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
 from looprules.primitives.tree import find_block
@@ -51,6 +52,7 @@ class _Variants:
         self._classifier = Classifier(func)
         self._is_scheduled = func.is_scheduled or all(map(is_bound, func.body))
         self._programs: dict[CallClass | None, Program] = {}
+        self._checks: dict[CallClass | None, SizeCheck] = {}
 
     def fail_early(self, *, typical: bool) -> None:
         """Raises now what would be raised by every call."""
@@ -83,7 +85,9 @@ class _Variants:
         return self._programs[key]
 
     def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
-        pass
+        if key not in self._checks:
+            self._checks[key] = SizeCheck(self._func if key is None else self._classifier.specialize(key))
+        self._checks[key].check(values)
 
 
 def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 from typing import TypeAlias, overload
 
 from looprules.analysis.stages import is_bound
+from looprules.analysis.verify import verify_threads
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
 from looprules.errors import Error
@@ -19,6 +21,9 @@ from looprules.tir.parser import parse
 
 Rules: TypeAlias = Iterable[Rule] | Rule | None
 TargetName: TypeAlias = Target | str | None
+
+# The latest results of `schedule`, whose every binding was proved as it was made.
+_made_by_rules: deque[PrimFunc] = deque(maxlen=16)
 
 
 @overload
@@ -39,7 +44,10 @@ def schedule(
     parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
 
     def scheduled(one: PrimFunc) -> PrimFunc:
-        return apply_rules(one, listed, context)[0].func
+        result = apply_rules(one, listed, context)[0].func
+        if not any(map(is_bound, one.body)):
+            _made_by_rules.append(result)
+        return result
 
     if isinstance(parsed, PrimFunc):
         return scheduled(parsed)
@@ -54,9 +62,9 @@ def emit_cuda(func: object, target: TargetName = None) -> Program:
 
 
 def check_hand_schedule(func: PrimFunc) -> None:
-    """Threads that arrive already bound have passed no primitive's check, so a race in them is looked for here."""
-    if any(map(is_bound, func.body)):
-        pass
+    """Looks for races among threads that arrive already bound, since no primitive may have checked them."""
+    if any(map(is_bound, func.body)) and not any(func is made for made in tuple(_made_by_rules)):
+        verify_threads(func)
 
 
 def one_function(source: object) -> PrimFunc:

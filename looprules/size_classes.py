@@ -57,11 +57,13 @@ class Classifier:
         return CallClass(tuple(self._class_of(size, int(values[size])) for size in self.sizes), misaligned)
 
     def _class_of(self, size: Var, value: int) -> SizeClass:
+        if value == 0:
+            return SizeClass(0, int(size.dtype.highest))
         step, first = (1, 1) if size in self.lanes else (COARSE_DOUBLINGS, 0)
         power = max(-(-max(value - 1, 0).bit_length() // step) * step, first)
         lanes = self.lanes.get(size, 1)
-        low = 0 if power == first else (1 << (power - step)) + 1
-        return SizeClass(low, 1 << power, lanes if value and value % lanes == 0 else 1)
+        low = 1 if power == first else (1 << (power - step)) + 1
+        return SizeClass(low, 1 << power, lanes if value % lanes == 0 else 1)
 
     def specialize(self, key: CallClass) -> PrimFunc:
         """The function, with what `key` says of its arguments written into it."""

@@ -37,7 +37,12 @@ def plan_rows(shape: RowShape, target: Target) -> RowPlan:
         and not shape.aligned
         and is_worth_staging(shape.rows, shape.length, target)
     ):
-        return _plan_staged(shape, shape.length)
+        plan = _plan_staged(shape, shape.length)
+        if (
+            shared_bytes(plan, shape, across=False)
+            <= (target.shared_bytes - SCRATCH_BYTES) // RESIDENT_BLOCKS
+        ):
+            return plan
     return plan_unstaged_rows(shape, target)
 
 
@@ -61,7 +66,7 @@ def plan_warp_rows(shape: RowShape, target: Target) -> RowPlan:
 def plan_columns(shape: RowShape, target: Target) -> RowPlan:
     """For rows that lie side by side: a tile of them, a cache line wide, is planned as if it were one row."""
     vectors = ceil_div(shape.rows, shape.vector) if shape.rows else USUAL_BLOCK
-    width = min(ceil_power(vectors), CACHE_LINE // VECTOR_BYTES if shape.vector > 1 else WARP)
+    width = min(max(ceil_power(vectors), 2), CACHE_LINE // VECTOR_BYTES if shape.vector > 1 else WARP)
     if shape.length is None:
         plan = _streaming(shape, USUAL_BLOCK // width)
     else:

@@ -1,0 +1,16 @@
+import pytest
+
+import looprules as lr
+from looprules.runtime.backends import get_backend
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-goldens", action="store_true", help="rewrite the schedules in tests/golden")
+
+
+@pytest.fixture(params=["cpu", "pycuda", "nvrtc"])
+def backend(request):
+    try:
+        return get_backend(request.param)
+    except lr.BackendError as error:
+        pytest.skip(f"needs a GPU and {request.param}: {str(error).splitlines()[0]}")

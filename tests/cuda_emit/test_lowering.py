@@ -1,0 +1,104 @@
+"""Hand-scheduled functions: what the emitter makes of scopes, bindings and indices, and what it refuses."""
+
+import numpy as np
+import pytest
+from kernels import check_kernel
+from schedules import function, nest
+
+import looprules as lr
+from looprules import ops
+
+
+def kernel_text(func):
+    source = lr.emit_cuda(func, "sm_90").source
+    return source[source.index('extern "C"') :]
+
+
+def reversal(scope):
+    return lr.parse(f"""
+    @T.prim_func
+    def main(X: T.Buffer((4, 64), "float32"), Y: T.Buffer((4, 64), "float32")):
+        S = T.alloc_buffer((4, 64), scope="{scope}")
+        for b in T.thread_binding(4, thread="blockIdx.x"):
+            for t in T.thread_binding(64, thread="threadIdx.x"):
+                S[b, t] = X[b, t]
+            for t in T.thread_binding(64, thread="threadIdx.x"):
+                Y[b, t] = S[b, 63 - t]
+    """)
+
+
+@pytest.mark.parametrize("scope", ["shared", "global"])
+def test_threads_that_exchange_elements_get_a_barrier(scope, backend):
+    func = reversal(scope)
+    assert kernel_text(func).count("__syncthreads") == 1
+    assert lr.emit_cuda(func).launches[0].shared_bytes == (64 * 4 if scope == "shared" else 0)
+    check_kernel(func, lr.build(func, backend=backend))
+
+
+def test_registers_of_another_thread_are_refused():
+    with pytest.raises(lr.Error, match="`S`|S\\["):
+        lr.emit_cuda(reversal("local"))
+
+
+@pytest.mark.parametrize(("x", "y"), [(3, 5), (48, 2), (8, 12), (96, 1)])
+@pytest.mark.parametrize("axes", [("x", "y"), ("y", "x")])
+def test_a_reduction_across_threads_of_any_shape(x, y, axes, backend):
+    func = ops.argmax(7, 200, "float32")
+    sch = lr.Schedule(func)
+    row, column = sch.get_loops("argmax")
+    tile, team = sch.split(row, [None, y])
+    _, thread = sch.split(column, [None, x])
+    sch.bind(tile, "blockIdx.x")
+    sch.bind(thread, f"threadIdx.{axes[0]}")
+    sch.bind(team, f"threadIdx.{axes[1]}")
+    check_kernel(func, lr.build(sch.func, backend=backend))
+
+
+def test_indices_are_32_bit_where_they_provably_fit():
+    assert "long long" not in kernel_text(ops.softmax(1024, 4096))
+    assert "long long" in kernel_text(ops.softmax(1 << 20, 4096))
+    assert "long long" in kernel_text(ops.softmax(None, 4096))
+
+
+def test_division_rounds_down(backend):
+    func = function(
+        "X[20]:int32 Y[20]:int32",
+        "",
+        nest("f", "i:20", "Y[i] = (i - 9) // 4 + (X[i] - 2) % 3 + X[(i - 7) % 20] // -2"),
+    )
+    check_kernel(func, lr.build(func, backend=backend))
+
+
+def test_a_16_bit_sum_accumulates_in_float32_by_every_route(backend):
+    func = function(
+        "X[4096]:float16 Y[]:float16", "", nest("sum", "k:4096:R", "Y[()] = Y[()] + X[k]", "Y[()] = 0")
+    )
+    sch = lr.Schedule(func)
+    sch.bind(sch.add_unit_loop(sch.get_loops("sum")[0]), "blockIdx.x")
+    for built in (func, sch.func):
+        assert (
+            lr.build(built, backend=backend)(np.ones(4096, "float16"), y := np.zeros((), "float16")) is None
+        )
+        assert y == 4096
+
+
+def test_names_that_c_has_a_use_for_stay_names(backend):
+    func = function(
+        "float[8] half[8] threadIdx[8] NAN[8] größe[8]",
+        "",
+        nest("*/ end", "int:8", "größe[int] = T.max(float[int], half[int]) + threadIdx[int] * NAN[int]"),
+    )
+    check_kernel(func, lr.build(func, backend=backend))
+
+
+@pytest.mark.parametrize(
+    ("loop", "message"),
+    [
+        ('T.thread_binding(2048, thread="threadIdx.x")', "limits are 1024"),
+        ('T.thread_binding(32, thread="clusterRank")', "clusters of 32"),
+        ('T.thread_binding(n, thread="threadIdx.x")', "limits are 1024"),
+    ],
+)
+def test_a_launch_past_the_hardware_is_refused(loop, message):
+    with pytest.raises(lr.EmitError, match=message):
+        lr.emit_cuda(function("X[n+2048]", "", f"for t in {loop}:\n    X[t] = 0.0"), "sm_90")
