@@ -63,7 +63,8 @@ class Classifier:
         power = max(-(-max(value - 1, 0).bit_length() // step) * step, first)
         lanes = self.lanes.get(size, 1)
         low = 1 if power == first else (1 << (power - step)) + 1
-        return SizeClass(low, 1 << power, lanes if value % lanes == 0 else 1)
+        multiple = lanes if value % lanes == 0 else 1
+        return SizeClass(low + -low % multiple, 1 << power, multiple)
 
     def specialize(self, key: CallClass) -> PrimFunc:
         """The function, with what `key` says of its arguments written into it."""

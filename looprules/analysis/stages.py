@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from looprules.analysis.accesses import accesses, footprint
+from looprules.analysis.accesses import accesses, by_identity, footprint
 from looprules.analysis.dependence import Independent, dependence_between
 from looprules.analysis.facts import Facts
 from looprules.analysis.iter_map import invert
@@ -118,6 +118,7 @@ def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
     return loops, body
 
 
+@by_identity
 def is_bound(nest: Stmt) -> bool:
     """Whether `nest` has been given threads."""
     return any(isinstance(stmt, Loop) and stmt.thread for stmt in statements(nest))
@@ -125,6 +126,19 @@ def is_bound(nest: Stmt) -> bool:
 
 def as_stage(nest: Stmt, facts: Facts) -> Stage | str:
     """The top-level `nest` as a stage, or why it is none."""
+    known = _answers(nest)
+    if facts not in known:
+        known[facts] = _as_stage(nest, facts)
+    return known[facts]
+
+
+@by_identity
+def _answers(nest: Stmt) -> dict[Facts, Stage | str]:
+    """Every rule asks about the same nests, and does so again after each claim."""
+    return {}
+
+
+def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
     loops, body = loop_chain(nest)
     if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
         return "it is not alone in a plain loop nest"

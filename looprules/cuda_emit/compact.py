@@ -14,9 +14,17 @@ from looprules.analysis.facts import Facts
 from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, Touch, facts_in, touches
 from looprules.cuda_emit.lifetime import fresh_loops, is_written_once
 from looprules.errors import EmitError
-from looprules.tir.build import as_int, fold, index
-from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Stmt, Store, Var
-from looprules.tir.visit import map_operands, map_own_exprs, rewrite_stmts, statements, variables
+from looprules.tir.build import as_int, fold, index, negate
+from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Select, Stmt, Store, Var
+from looprules.tir.visit import (
+    loads,
+    map_operands,
+    map_own_exprs,
+    rewrite_stmts,
+    statements,
+    subexprs,
+    variables,
+)
 
 SHARED_PADDING = "shared_padding"
 
@@ -92,14 +100,14 @@ def _dimension(axis: int, accesses: list[Touch], varying: set[Var], kernel: Kern
         split = [
             _split(i, access, varying, kernel.facts) for i, access in zip(indices, accesses, strict=True)
         ]
+        fullest = max(split, key=lambda index: len(index.fixed))
+        split = [_rebased(index, fullest) for index in split]
         is_part = bool(split[0].fixed)
         if all(index.fixed == split[0].fixed for index in split):
             packed = _pack(split, kernel.facts)
         else:
             owners = {a.var for a in kernel.axes.values()} - varying
-            owned = [i for i in split if i.access.writes and owners & set(variables(i.start))]
-            # An index may have been simplified by its guard, as the only row is to 0.
-            if not all(other.access.facts.equal(other.start, i.start) for i in owned for other in split):
+            if any(i.access.writes and owners & set(variables(i.start)) for i in split):
                 owner = "thread" if buffer.scope == "local" else "thread block"
                 raise EmitError(
                     f"{buffer.scope} buffer `{buffer.name}` may be read by a {owner} that did not write it: "
@@ -133,6 +141,25 @@ def _split(value: Expr, access: Touch, varying: set[Var], facts: Facts) -> _Inde
     terms, constant = _in_loops(access, facts).terms(value)
     moving = {term: c for term, c in terms.items() if varying & set(variables(term))}
     return _Index({term: c for term, c in terms.items() if term not in moving}, moving, constant, access)
+
+
+def _rebased(index: _Index, model: _Index) -> _Index:
+    """Brings back the fixed terms that a guard has turned into a constant, as it does the only row into 0."""
+    if index.fixed == model.fixed:
+        return index
+    known = _under_selects(index.access).bounds(index.start + index.constant - model.start)
+    is_constant = known[0] is not None and known[0] == known[1]
+    return replace(index, fixed=model.fixed, constant=known[0] or 0) if is_constant else index
+
+
+def _under_selects(access: Touch) -> Facts:
+    """Adds the condition of each arm that holds all of the statement's loads of the element."""
+    facts, count = access.facts, loads(access.stmt).count(access.element)
+    for expr in subexprs(access.stmt) if not access.writes else ():
+        if isinstance(expr, Select):
+            for arm, condition in ((expr.then, expr.condition), (expr.otherwise, negate(expr.condition))):
+                facts = facts.assuming(condition) if loads(arm).count(access.element) == count else facts
+    return facts
 
 
 def _pack(indices: list[_Index], facts: Facts) -> _Dimension | None:

@@ -113,11 +113,19 @@ def _plain(stmt: Stmt) -> Body:
     """Drops the hints on a loop, since a rule chooses its own, and opens a block that only holds others."""
     if isinstance(stmt, Loop):
         return (replace(stmt, kind="serial", annotations=Attrs()),)
-    if isinstance(stmt, Block) and blocks(stmt.body) and not stmt.init and stmt.predicate == TRUE:
-        if all(it.kind != "reduce" and not loads(it.value) for it in stmt.iters):
-            if all(isinstance(inner, Loop | Block | Store | Let | Alloc) for inner in stmt.body):
-                return substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
+    if isinstance(stmt, Block) and _only_groups(stmt):
+        return substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
     return (stmt,)
+
+
+def _only_groups(block: Block) -> bool:
+    return (
+        bool(blocks(block.body))
+        and not block.init
+        and block.predicate == TRUE
+        and all(it.kind != "reduce" and not loads(it.value) for it in block.iters)
+        and all(isinstance(inner, Loop | Block | Store | Let | Alloc) for inner in block.body)
+    )
 
 
 def _distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: Facts) -> Body:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
+from looprules.analysis.accesses import by_identity
 from looprules.analysis.stages import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.prepare import prepare
-from looprules.tir.nodes import PrimFunc
+from looprules.tir.nodes import PrimFunc, Stmt
 from looprules.tir.visit import blocks
 
 
@@ -35,8 +37,8 @@ def apply_rules(func: PrimFunc, rules: Sequence[Rule], context: Context) -> tupl
         return sch, decisions
     exact = context.fast_math is None and not all(rule.approximates_unasked for rule in rules)
     prepare(sch, False if exact else context.fast_math)
-    while free := [nest for nest in sch.func.body if not is_bound(nest)]:
-        sch, decision = _offer(sch, blocks(free[0])[0].name, rules, context)
+    while free := next(filterfalse(is_bound, sch.func.body), None):
+        sch, decision = _offer(sch, _first_block(free), rules, context)
         decisions.append(decision)
     sch.mark_scheduled()
     return sch, decisions
@@ -69,4 +71,9 @@ def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) 
 
 def _launches(sch: Schedule) -> list[str]:
     """Each nest that has threads, by its first block."""
-    return [block.name for nest in sch.func.body if is_bound(nest) for block in blocks(nest)[:1]]
+    return list(map(_first_block, filter(is_bound, sch.func.body)))
+
+
+@by_identity
+def _first_block(nest: Stmt) -> str:
+    return next((block.name for block in blocks(nest)), "")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from looprules.analysis.accesses import footprint, function_facts
 from looprules.analysis.precision import blocks_reaching_only_half_outputs
 from looprules.analysis.reducers import match_reduction
@@ -9,6 +11,7 @@ from looprules.analysis.stages import Stage, as_stage, is_bound
 from looprules.primitives.inline import why_not_compute_inline
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.ties import why_not_order_ties
+from looprules.primitives.tree import find_block
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
 from looprules.tir.nodes import Binary, Block, Call, Expr, Let, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, statements, subexprs, variables
@@ -41,31 +44,28 @@ def _free_blocks(sch: Schedule) -> list[Block]:
 
 
 def _remove_dead(sch: Schedule) -> None:
-    live = {param for param in sch.func.params}
+    params, facts = set(sch.func.params), function_facts(sch.func)
+    readers = Counter(buffer for nest in sch.func.body for buffer in footprint(nest).reads)
     for nest in reversed(sch.func.body):
         touched = footprint(nest)
-        if live & touched.writes or not isinstance(stage := as_stage(nest, function_facts(sch.func)), Stage):
-            live |= touched.reads
-        elif any(footprint(other).reads & touched.writes for other in sch.func.body if other is not nest):
-            live |= touched.reads
-        else:
+        is_used = any(b in params or readers[b] > (b in touched.reads) for b in touched.writes)
+        if not is_used and isinstance(stage := as_stage(nest, facts), Stage):
             sch.remove_dead(stage.name)
+            readers.subtract(touched.reads)
 
 
 def _is_worth_inlining(sch: Schedule, name: str) -> bool:
     func = sch.func
-    nest = next(nest for nest in func.body if any(block.name == name for block in blocks(nest)))
+    nest = find_block(func, name).ancestor(0).stmt
     written = footprint(nest).writes
-    if (
-        len(written) != 1
-        or written & set(func.params)
-        or any(it.kind != "spatial" for it in blocks(nest)[0].iters)
-    ):
+    if len(written) != 1 or written & {*func.params, *footprint(nest).reads}:
+        return False
+    if any(it.kind != "spatial" for it in blocks(nest)[0].iters):
         return False
     readers = [other for other in func.body if other is not nest and footprint(other).reads & written]
     nodes, depth = _size(nest)
     costly = any(map(_is_costly, subexprs(nest)))
-    follows_a_stage = bool(footprint(nest).reads & set(func.temps))
+    follows_a_stage = bool(footprint(nest).reads - set(func.params))
     for reader in readers:
         uses = [load for load in loads(reader) if load.buffer in written]
         reader_nodes, reader_depth = _size(reader)

@@ -74,7 +74,8 @@ def main() -> int:
             print(make_case(outcome.seed))
         for kind, details in dict(outcome.faults).items():
             print(f"FAULT seed {outcome.seed}: {kind}\n{details}\n", flush=True)
-        print(f"{done} of {len(seeds)}", end="\r", file=sys.stderr, flush=True)
+        if sys.stderr.isatty():
+            print(f"{done} of {len(seeds)}", end="\r", file=sys.stderr, flush=True)
 
     faults: dict[str, list[int]] = defaultdict(list)
     for outcome in outcomes.values():

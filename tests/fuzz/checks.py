@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,10 @@ from looprules.runtime.backends import get_backend
 from looprules.runtime.variants import SingleProgram
 
 from .cases import Case
-from .draft import volume
 from .tolerance import tolerances
+
+# Seconds of processor time for one stage of one program. Most take a tenth of one.
+PATIENCE = 20
 
 
 class Fault(Exception):
@@ -41,6 +44,8 @@ class Outcome:
 
     @contextmanager
     def attempt(self, stage: str) -> Iterator[None]:
+        signal.signal(signal.SIGVTALRM, _give_up)
+        signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE)
         try:
             yield
         except Fault as fault:
@@ -49,6 +54,12 @@ class Outcome:
             place = traceback.extract_tb(error.__traceback__)[-1]
             details = str(error) if isinstance(error, lr.Error) else traceback.format_exc(-6)
             self.faults.append((f"{stage}: {type(error).__name__} in {place.name}", details))
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _give_up(*_: object) -> None:
+    raise Fault("it does not end", "".join(traceback.format_stack(limit=8)))
 
 
 class BatchBackend:
@@ -190,7 +201,7 @@ def _compare(case: Case, func: lr.PrimFunc, kernel: lr.Kernel, sizes: dict[str, 
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         wrong = (ours != theirs) & ((ours == ours) | (theirs == theirs))
         if wrong.any() and not tensor.element.is_exact:
-            terms = max(volume(other.shape) for other in case.draft.tensors)
+            terms = max(case.draft.longest_sum, *(n.value for t in case.draft.tensors for n in t.shape))
             allowed = allowed or tolerances(func, case.arguments(sizes), terms, fast_math=case.fast_math)
             with np.errstate(invalid="ignore"):
                 wrong &= ~((abs(ours - theirs) <= allowed[position]) & np.isfinite(ours - theirs))

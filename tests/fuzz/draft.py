@@ -10,6 +10,8 @@ from random import Random
 
 from .values import FLOATS, Value
 
+_KINDS = {"S": "spatial", "R": "reduce"}
+
 
 @dataclass(frozen=True)
 class Size:
@@ -80,6 +82,7 @@ class Draft:
         self.symbolic = rng.choice([0, 0, 0.4, 1])
         self.index_type = rng.choice(["int32", "int64"])
         self.bare = rng.choice([0, 0, 0, 0, 0.5, 1])
+        self.longest_sum = 1
         self._blocks = 0
 
     def size(self, value: int) -> Size:
@@ -132,9 +135,10 @@ class Draft:
         init: Sequence[str] = (),
         where: str = "",
     ) -> None:
-        """Adds a block whose iterators are `iterators(len(extents))`, under loops in one of the usual styles."""
+        """Adds a block whose iterators are `iterators(len(extents))`, under loops of one of the usual styles."""
         rng, names = self.rng, iterators(len(extents))
         axes = list(range(len(extents)))
+        self.longest_sum = max(self.longest_sum, volume([extents[a] for a in axes if kinds[a] == "R"]))
         if rng.random() < 0.15:  # Reductions keep their order among themselves.
             reduced = iter([axis for axis in axes if kinds[axis] == "R"])
             axes = [next(reduced) if kinds[axis] == "R" else axis for axis in rng.sample(axes, len(axes))]
@@ -150,7 +154,7 @@ class Draft:
             bindings[axes[-1]] = f"i{axes[-1]} * 4 + inner"
             guards += [f"{bindings[axes[-1]]} < {last}"] * (last.value % 4 > 0)
         header = [
-            f"{names[a]} = T.axis.{'spatial' if kinds[a] == 'S' else 'reduce'}({self.extent(extents[a])}, {bindings[a]})"
+            f"{names[a]} = T.axis.{_KINDS[kinds[a]]}({self.extent(extents[a])}, {bindings[a]})"
             for a in sorted(axes)
         ]
         header += [f"T.where({guard})" for guard in guards]

@@ -6,7 +6,6 @@ value would have in its own type: a running error analysis, to first order.
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -92,8 +91,8 @@ def _size(x: Expr) -> Expr:
 
 class _Shadow:
     def __init__(self, terms: int, fast_math: bool | None) -> None:
-        # Roundings in a sum partly cancel, whatever their order.
-        self.sum_roundings, self.fast_math = 4 + 2 * math.sqrt(terms), fast_math
+        # Whatever its order, a sum's partial results are on average at most half of the total.
+        self.sum_roundings, self.fast_math = 2 + terms / 2, fast_math
         self.pairs: dict[Any, tuple[Any, Any]] = {}
         self.lets: list[Stmt] = []
 

@@ -62,6 +62,8 @@ class Caches:
         """Those of `names` that read `element`, up to the first that overwrites its buffer."""
         readers = []
         for step in map(self.rows.step, names):
+            if any(e.buffer is element.buffer and e != element for e in step.writes):
+                break
             if element in step.reads and self.parts[step.name].is_full:
                 readers.append(step.name)
             if element.buffer in footprint(step.block).writes:

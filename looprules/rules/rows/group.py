@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from looprules.analysis.accesses import by_identity, footprint, function_facts
+from looprules.analysis.accesses import footprint, function_facts
 from looprules.analysis.domains import same_extent
 from looprules.analysis.facts import Facts, is_index
 from looprules.analysis.iter_map import complete, covers, invert
 from looprules.analysis.stages import Stage, as_stage
+from looprules.primitives.tree import find_block
 from looprules.rules.base import Declined
 from looprules.tir.build import as_int, flat_index, index, product
 from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Stmt, Var
@@ -66,19 +67,10 @@ class RowGroup:
         return tuple(member.stage.name for member in self.members)
 
 
-@by_identity
-def _stages(func: PrimFunc) -> dict[int, Stage | str]:
-    return {}
-
-
 def stages_from(func: PrimFunc, anchor: str) -> Iterator[tuple[Stmt, Stage | str]]:
     """The top-level nests from that of `anchor` on, each as a stage or with why it is none."""
-    known = _stages(func)
-    start = next(i for i, nest in enumerate(func.body) if any(block.name == anchor for block in blocks(nest)))
-    for i in range(start, min(start + 2 * MAX_MEMBERS, len(func.body))):
-        if i not in known:
-            known[i] = as_stage(func.body[i], function_facts(func))
-        yield func.body[i], known[i]
+    start, facts = find_block(func, anchor).ancestor(0).position, function_facts(func)
+    return ((nest, as_stage(nest, facts)) for nest in func.body[start : start + 2 * MAX_MEMBERS])
 
 
 def first_reduction(func: PrimFunc, anchor: str) -> Stage | Declined:
@@ -135,7 +127,9 @@ def group_around(
     extents = (product(stage.ranges[v] for v in variables(row) if v in stage.ranges) for row in seed.row)
     rows = tuple(map(stage.outside.simplify_index, extents))
     nests = list(stages_from(func, anchor))
-    at = next(i for i, (_, other) in enumerate(nests) if other is stage)
+    at = next(
+        i for i, (_, other) in enumerate(nests) if isinstance(other, Stage) and other.block is stage.block
+    )
     members = {at: seed}
     left_out: list[Stmt] = []
     # Leading blocks are placed backwards from the seed, since what they write is what ties them to it.

@@ -144,7 +144,7 @@ class LinedUp:
         facts = self.facts(self.length)
         for element in (e for e in (*stored, *loaded) if self.is_dense(e, lanes)):
             start = facts.simplify_index(self.position(element) - self.column)
-            return start if is_index(start) and self.column not in variables(start) else None
+            return start if is_index(start) and {*variables(start)} <= {self.row[0], *self._sizes} else None
         return None
 
     def passes(self, steps: Sequence[Step]) -> list[list[Step]]:

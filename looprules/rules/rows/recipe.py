@@ -10,6 +10,7 @@ import math
 
 from looprules.analysis.accesses import footprint, function_facts
 from looprules.primitives.handles import LoopRef
+from looprules.primitives.merge import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import block_names
 from looprules.rules.rows.caches import Caches, Part
@@ -76,16 +77,19 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
                 # With no bound on the length, short code matters more: `build` will make the fast variant.
                 if plan.steps > 1 and rows.outside.bounds(sch.get(chunk).extent)[1] is not None:
                     sch.annotate(chunk, "split_interior", 1)
-    # A staged tile is far more than registers hold, so its rows go through all the blocks a few at a time.
-    if plan.staged and (repeats := [named["repeat"] for named in loops.values() if "repeat" in named]):
-        sch.annotate(
-            sch.merge(*repeats) if len(repeats) > 1 else repeats[0],
-            "unroll_factor",
-            ceil_div(
-                MIN_UNROLLED, rows.outside.bounds(index(1) if rows.length is None else rows.length)[1] or 1
-            ),
-        )
+    if plan.staged:
+        _join_repeats(rows, [named["repeat"] for named in loops.values() if "repeat" in named])
     sch.bind(grid, "blockIdx.x")
+
+
+def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
+    """A staged tile is far more than registers hold, so its rows go through all the blocks a few at a time."""
+    sch = rows.sch
+    if len(repeats) > 1 and why_not_merge(sch.func, *(loop.var for loop in repeats)) is None:
+        repeats = [sch.merge(*repeats)]
+    length = rows.outside.bounds(index(1) if rows.length is None else rows.length)[1]
+    for loop in repeats:
+        sch.annotate(loop, "unroll_factor", ceil_div(MIN_UNROLLED, length or 1))
 
 
 def split_named(

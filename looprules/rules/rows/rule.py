@@ -9,9 +9,9 @@ from looprules.errors import Error
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.rows.group import RowGroup
+from looprules.rules.rows.limits import nearby_plans, why_not_fit
 from looprules.rules.rows.lined_up import LinedUp
 from looprules.rules.rows.plan import RowPlan, RowShape
-from looprules.rules.rows.limits import nearby_plans, why_not_fit
 from looprules.rules.rows.recipe import schedule_rows, split_reductions
 from looprules.target import Target
 
@@ -50,6 +50,8 @@ class RowRule(Rule):
         if obstacle := why_not_fit(plan, shape, context.target, across=across):
             return Declined(obstacle)
         is_split = plan.splits(shape.length)
+        if is_split and (shape.length is None or plan.chunk == 1):
+            return Declined(f"{plan} would go on splitting for ever: its pieces are not known to be fewer")
 
         # Merging saves a pass, or a cluster's barrier. In one block's registers it would only add exponentials.
         if is_split or plan.hold != "registers" or plan.cluster > 1:
