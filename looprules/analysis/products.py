@@ -9,7 +9,7 @@ from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
 from looprules.tir.build import all_of, conjuncts, const, negate, select
 from looprules.tir.nodes import Binary, Block, Call, Cast, Expr, Load, Select
-from looprules.tir.visit import buffers_read, loads, map_operands, subexprs
+from looprules.tir.visit import buffers_read, loads, map_operands, subexprs, variables
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,12 +105,15 @@ class Dimension:
         return [self.index >= 0, self.index < self.extent]
 
 
-def dimensions(load: Load, facts: Facts) -> list[Dimension]:
-    """The dimensions of `load`, outermost first, with `[f // n, f % n]` joined into `[f]` again."""
+def dimensions(load: Load, facts: Facts, constant: bool = True) -> list[Dimension]:
+    """The dimensions of `load`, outermost first, with `[f // n, f % n]` joined into `[f]` again.
+
+    Unless `constant` is set, that is only done for a symbolic `n`, where proofs need it.
+    """
     result: list[Dimension] = []
     for position, extent in reversed(list(zip(load.indices, load.buffer.shape, strict=True))):
         outer = Dimension(facts.simplify_index(position), extent)
-        if result and _is_remainder(result[0], facts):
+        if result and (constant or variables(result[0].extent)) and _is_remainder(result[0], facts):
             joined = outer.around(result[0], facts)
             if _divisions(joined.index) < _divisions(outer.index) + _divisions(result[0].index):
                 result[0] = joined

@@ -170,11 +170,16 @@ def _why_not_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -
     for write in (a for a in accesses(host.ancestor(0).stmt) if a.is_write and a.buffer in fed):
         if not isinstance(dependence_between([write], [write], list(write.ranges), facts), Independent):
             return f"An element of `{write.buffer.name}` may be stored more than once."
-        # The elements of a temporary that its only writer skips hold nothing worth reading.
-        if write.buffer in func.temps and sum(write.buffer in footprint(s).writes for s in func.body) == 1:
-            continue
-        reads = (a for a in accesses(guest.nest.stmt) if a.buffer is write.buffer and not a.is_write)
-        if not all(provides(write, read, facts) for read in reads):
+        reads = [a for a in accesses(guest.nest.stmt) if a.buffer is write.buffer and not a.is_write]
+        # The guest will run only where the host stores, also where a condition would have skipped its read.
+        always = replace(reads[0], context=replace(reads[0].context, guards=()))
+        if all(read.context.guards or not read.context.exact for read in reads):
+            known, pairs = always.facts(facts), zip(always.indices, write.buffer.shape, strict=True)
+            if not all(is_index(i) and known.prove(all_of([i >= 0, i < extent])) for i, extent in pairs):
+                return f"It also runs beyond the ends of `{write.buffer.name}`."
+        elif write.buffer in func.temps and sum(write.buffer in footprint(s).writes for s in func.body) == 1:
+            continue  # What the only writer of a temporary skips is undefined, and no valid program reads it.
+        if not provides(write, always, facts):
             return f"It may read elements of `{write.buffer.name}` that the producer does not store."
     return None
 

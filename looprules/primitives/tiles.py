@@ -74,7 +74,12 @@ class _Visit:
         return set(variables(expr)) & set(self.vars[self.depth + 1 :])
 
     def terms(self) -> tuple[Term, ...]:
-        terms = match_product(self.block, self.facts)
+        # An iterator that the predicate holds at 0 need not show in the subscripts.
+        inside = self.facts.assuming(self.block.predicate)
+        iters = (
+            replace(it, extent=index(1)) if inside.prove(it.value <= 0) else it for it in self.block.iters
+        )
+        terms = match_product(replace(self.block, iters=tuple(iters)), self.facts)
         if isinstance(terms, str):
             raise self.refuse(f"It must be a sum of products, but {terms}.")
         return terms
@@ -88,8 +93,9 @@ class _Visit:
         summed = {loop.var for loop in self.loops if loop.var not in moved["spatial"]} & moved["reduce"]
         parts = conjuncts(self.block.predicate)
         tail = [part for part in parts if summed & set(variables(part))]
-        idle = [loop for loop in self.loops if loop.var not in moved["spatial"] | moved["reduce"]]
-        if moved["spatial"] & moved["reduce"] & set(self.vars) or any(as_int(i.extent) != 1 for i in idle):
+        idle = [var for var in self.vars if var not in moved["spatial"] | moved["reduce"]]
+        repeats = not all(self.facts.assuming(self.block.predicate).prove(var <= 0) for var in idle)
+        if moved["spatial"] & moved["reduce"] & set(self.vars) or repeats:
             raise self.refuse("Each loop must move either its spatial or its reduce iterators.")
         iters = [it for it in self.block.iters if it.kind == "reduce"]
         ranges = {loop.var: loop.extent for loop in self.loops if loop.var in summed}
@@ -247,7 +253,9 @@ def cache_loads(
 
 def _inside(element: Load, facts: Facts) -> Expr:
     """The condition that `element` exists."""
-    return facts.simplify(all_of(bound for axis in dimensions(element, facts) for bound in axis.bounds))
+    return facts.simplify(
+        all_of(bound for axis in dimensions(element, facts, constant=False) for bound in axis.bounds)
+    )
 
 
 def _in_bounds(expr: Expr, facts: Facts) -> bool:

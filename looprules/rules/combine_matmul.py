@@ -12,7 +12,8 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.matmul import as_matmul
 from looprules.rules.products.claim import claim_product, shape_of
-from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.plan import ProductPlan
+from looprules.rules.products.planner import nearby_plans
 from looprules.rules.products.shape import Product, as_product
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.visit import blocks, buffers_read
@@ -39,7 +40,9 @@ class CombineParallelBatchMatmul(Rule):
         if pair := next((pair for pair in pairs if why_not_pair_products(sch.func, pair) is None), None):
             sch.pair_products(pair)
             paired = _product(sch.func, anchor)
-            claim = claim_product(sch, shape_of(paired, context), self.plan, context, lambda *_: paired)
+            claim = claim_product(
+                sch, shape_of(sch.func, paired, context), self.plan, context, lambda *_: paired
+            )
             return _with_blocks(claim, pair)
 
         branches, why = [first], "no other product shares its left operand"
@@ -48,7 +51,7 @@ class CombineParallelBatchMatmul(Rule):
             branches, why = (branches, obstacle) if obstacle else ([*branches, other], why)
         if len(branches) == 1:
             return Declined(why)
-        names, shapes = [b.stage.name for b in branches], [shape_of(b, context) for b in branches]
+        names, shapes = [b.stage.name for b in branches], [shape_of(sch.func, b, context) for b in branches]
         widths = tuple(shape.columns for shape in shapes)
         shape = replace(shapes[0], columns=sum(widths), widths=widths, bulk=all(s.bulk for s in shapes))
 

@@ -8,7 +8,8 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.products.claim import claim_product, shape_of
 from looprules.rules.products.loops import loops_of, split
-from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.plan import ProductPlan
+from looprules.rules.products.planner import nearby_plans
 from looprules.rules.products.shape import Product, as_product
 from looprules.rules.products.stores import fuse_epilogues
 from looprules.target import MAX_THREADS, VECTOR_BYTES
@@ -45,7 +46,9 @@ class Conv2d(Rule):
             self.plan is None and not (product.rows and product.columns)
         ):
             return _claim_directly(sch, product, self.plan or _direct_plan(product))
-        return claim_product(sch, shape_of(product, context), self.plan, context, lambda *_: product)
+        return claim_product(
+            sch, shape_of(sch.func, product, context), self.plan, context, lambda *_: product
+        )
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         if isinstance(plan, DirectPlan):

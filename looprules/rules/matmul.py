@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.products.claim import claim_product, shape_of
-from looprules.rules.products.plan import ProductPlan, nearby_plans
+from looprules.rules.products.plan import ProductPlan
+from looprules.rules.products.planner import nearby_plans
 from looprules.rules.products.shape import Product, as_product
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
@@ -25,7 +26,9 @@ class Matmul(Rule):
         product = as_matmul(sch, anchor, context)
         if isinstance(product, Declined):
             return product
-        return claim_product(sch, shape_of(product, context), self.plan, context, lambda *_: product)
+        return claim_product(
+            sch, shape_of(sch.func, product, context), self.plan, context, lambda *_: product
+        )
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         return [Matmul(other) for other in nearby_plans(plan, context.target)]
@@ -44,7 +47,7 @@ def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -
     streams = product.suits_tensor_cores and context.target.has_async_copy and many >= 64
     limit = (
         MAX_VECTORS_BESIDE_TENSOR_CORES * alone
-        if streams and shape_of(product, context).bulk
+        if streams and shape_of(sch.func, product, context).bulk
         else MAX_VECTORS
     )
     if few <= limit and context.later:

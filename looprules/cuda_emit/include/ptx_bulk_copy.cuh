@@ -4,6 +4,10 @@ struct alignas(64) lr_tensor_map {
   unsigned long long opaque[16];
 };
 
+__device__ __forceinline__ void lr_prefetch_map(const lr_tensor_map& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // A barrier ends a phase once it has seen `arrivals` arrivals and all the bytes that they announced.
 __device__ __forceinline__ void lr_mbarrier_init(void* barrier, int arrivals) {
   const unsigned at = __cvta_generic_to_shared(barrier);

@@ -1,12 +1,13 @@
 // Matrix instructions of four warps (sm_90a). The products themselves have an operand for each register,
 // so cuda_emit/tensor/wgmma.py writes the one that a kernel needs.
 
-// Describes a tile in shared memory that is swizzled in panels WIDTH bytes wide and PANEL bytes apart.
+// Describes the part, `offset` 16-bit elements in, of a tile that is swizzled in panels WIDTH bytes wide and
+// PANEL bytes apart.
 template <int WIDTH, int PANEL>
-__device__ __forceinline__ unsigned long long lr_describe_tile(const void* first) {
+__device__ __forceinline__ unsigned long long lr_describe_tile(const void* tile, unsigned offset) {
   constexpr unsigned long long mode = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, eight_rows = 8 * WIDTH;
-  const unsigned at = __cvta_generic_to_shared(first);
-  return (mode << 62 | eight_rows / 16 << 32 | PANEL / 16 << 16) | (at & 0x3FFFF) / 16;
+  const unsigned at = __cvta_generic_to_shared(tile);
+  return mode << 62 | eight_rows / 16 << 32 | (PANEL / 16 << 16) + (at & 0x3FFFF) / 16 + offset / 8;
 }
 
 __device__ __forceinline__ void lr_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -145,7 +145,13 @@ class _Selector:
             if not facts.divides(swizzle.columns if operand.transposed else 16, origin.indices[-1]):
                 raise _refusal(loop, f"its part of `{origin.buffer.name}` starts in the middle of a panel")
             helper = f"lr_describe_tile<{swizzle.width}, {swizzle.width * swizzle.rows}>"
-            descriptors.append(Call(helper, (read_from(origin),), DType.UINT64))
+            # The descriptors of a tile's parts differ by constants, which saves computing each.
+            *outer, row, column = origin.indices
+            tile = read_from(Load(origin.buffer, (*outer, index(0), index(0))))
+            offset = (
+                column // swizzle.columns * swizzle.rows + row
+            ) * swizzle.columns + column % swizzle.columns
+            descriptors.append(Call(helper, (tile, offset), DType.UINT64))
         flags = ", ".join(str(operand.transposed).lower() for operand in (found.a, found.b))
         helper = f"lr_wgmma<{C_TYPES[found.a.origin.dtype]}, {2 * found.registers}, {flags}>"
         return (effect(helper, write_to(found.sums), *descriptors),)

@@ -21,12 +21,13 @@ from looprules.target import MAX_THREADS, WARP
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, cast, eq, index, product
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Var
+from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Effect, Expr, If, Let, Load, Loop, Stmt, Var
 from looprules.tir.visit import loads, rewrite_stmts, statements, variables
 
+ALL_LANES = Const(2**WARP - 1, DType.UINT32)
 # A multiprocessor has four quarters, each with this many registers for each lane of its warps.
 QUARTERS, QUARTER_REGISTERS = 4, 512
-MAX_REGISTERS, COPIER_REGISTERS = 240, 40
+MAX_REGISTERS, COPIER_REGISTERS = 240, 24
 # Besides its accumulators, a thread needs about this many registers for an epilogue not to spill.
 WORKING_REGISTERS = 64
 # One block would need minutes for this many steps, so their count is kept in 32 bits.
@@ -85,7 +86,7 @@ class _Roles:
         kernel, workers = self.old, self.teams * self.warps
         copiers, fewer, more = self._share_registers(workers)
         first = eq(self.lane, 0)
-        slot = Var("slot")
+        slot, row = Var("slot"), Var("thread_row")
         counts = ((self.full, 1), (self.empty, self.warps), (self.turn, self.warps))[
             : 3 if self.teams > 1 else 2
         ]
@@ -99,12 +100,15 @@ class _Roles:
             for barrier, count in counts
         )
         is_copier = all_of([eq(self.warp, workers), first])
+        warm_up = (effect("lr_prefetch_map", tensor_map) for tensor_map in kernel.tensor_maps)
         own_warp = kernel.axes.get("threadIdx.y")
         named = (Let(own_warp.var, cast(own_warp.var.dtype, self.warp % self.warps)),) if own_warp else ()
         body: Body = (
             *self.declarations,
             *(Alloc(barrier) for barrier, _ in counts),
-            If(is_copier, (*setup, effect("lr_fence_async_proxy"))),
+            # After a shuffle the compiler knows that all lanes agree, and keeps descriptors in uniform registers.
+            Let(self.warp, Call("__shfl_sync", (ALL_LANES, row, index(0)), row.dtype)),
+            If(is_copier, (*warm_up, *setup, effect("lr_fence_async_proxy"))),
             BLOCK_SYNC,
             If(
                 self.warp >= workers,
@@ -117,8 +121,9 @@ class _Roles:
             ours = (*self.stages.rings.values(), self.full, self.empty, self.turn)
             private = [buffer for buffer in shared_written(body) if buffer not in ours]
             body = in_replica(body, replicas(private, self.teams), self.team)
-        axes = {**kernel.axes, "threadIdx.y": Axis(self.warp, index(workers + copiers))}
+        axes = {**kernel.axes, "threadIdx.y": Axis(row, index(workers + copiers))}
         facts = kernel.facts.with_loop(self.warp, workers + copiers).with_loop(self.step, MAX_STEPS)
+        facts = facts.with_loop(row, workers + copiers)
         return replace(kernel, body=body, axes=axes, facts=facts, min_blocks=kernel.min_blocks or 1)
 
     def _share_registers(self, workers: int) -> tuple[int, Body, Body]:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.facts import Facts
+from looprules.analysis.intrinsics import BULK_COPY, TENSORIZE
 from looprules.analysis.pipelines import SWIZZLE
 from looprules.cuda_emit.kernel import Kernel, touches
 from looprules.cuda_emit.tensor.buffers import move_buffers
@@ -29,13 +30,20 @@ class Swizzle:
     width: int
     columns: int
     rows: int
+    # Only threads touch the tile, so its rows may take the permutations in any order.
+    reordered: bool = False
 
     def place(self, element: Load, facts: Facts) -> tuple[Expr, ...]:
         *outer, row, column = element.indices
         pieces = self.width // VECTOR_BYTES
         size = self.columns // pieces
         piece = facts.simplify_index(column % self.columns // size)
-        flip = facts.simplify_index(row // (PERIOD // pieces) % pieces)
+        flip = row // (PERIOD // pieces) % pieces
+        if self.reordered:
+            # Half a warp stores its sums as pairs of pieces in four rows, which must not share a pair of banks.
+            # Lanes then read every second piece, of two rows or of two panels.
+            flip = row % 4 * 2 + (row + row // 4 + column // self.columns) % 2
+        flip = facts.simplify_index(flip)
         if as_int(flip) != 0:
             piece = flip if as_int(piece) == 0 else binary("^", piece, flip) % pieces
         return (*outer, column // self.columns, row, piece * size + column % size)
@@ -45,12 +53,17 @@ def find_swizzles(kernel: Kernel) -> dict[Buffer, Swizzle]:
     """The tiles that an annotated loop fills, if their shapes allow it."""
     found = {}
     loops = tuple(s for s in statements(kernel.body) if isinstance(s, Loop) and s.annotations.get(SWIZZLE))
+    copies = (
+        s for s in statements(loops) if isinstance(s, Loop) and s.annotations.get(TENSORIZE) == BULK_COPY
+    )
+    by_hardware = buffers_written(tuple(copies))
     for buffer in buffers_written(loops):
         if buffer.scope == "shared" and len(buffer.shape) > 1:
             rows, columns = (as_int(extent) or 1 for extent in buffer.shape[-2:])
             width = next((width for width in WIDTHS if columns * buffer.dtype.bytes % width == 0), None)
             if width and rows % PERIOD == 0:
-                found[buffer] = Swizzle(width, width // buffer.dtype.bytes, rows)
+                reordered = width == WIDTHS[0] and buffer.dtype.bytes == 4 and buffer not in by_hardware
+                found[buffer] = Swizzle(width, width // buffer.dtype.bytes, rows, reordered)
     return found
 
 

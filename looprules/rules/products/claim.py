@@ -7,19 +7,25 @@ from dataclasses import replace
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
-from looprules.rules.products.plan import ProductPlan, Shape, plan_product, why_unfit
+from looprules.rules.products.plan import ProductPlan, Shape, why_unfit
+from looprules.rules.products.planner import plan_product
 from looprules.rules.products.shape import Operand, Product
+from looprules.rules.products.stores import epilogue_work
 from looprules.rules.products.tiling import schedule_product, suits_bulk_copies
-from looprules.tir.nodes import Var
+from looprules.target import VECTOR_BYTES
+from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.visit import loads
 
 # With fewer channels than this, a step for each position of the window would be mostly zeros.
 MIN_CHANNELS = 16
+CACHE_LINE = 128
 
 
-def shape_of(product: Product, context: Context) -> Shape:
+def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
-    plain = all(operand.is_plain and _has_aligned_rows(operand, product) for operand in product.operands)
+    plain = all(
+        operand.is_plain and _has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
+    )
     return Shape(
         batch=product.size(product.batch),
         rows=product.size(product.rows),
@@ -33,6 +39,9 @@ def shape_of(product: Product, context: Context) -> Shape:
         # The second kernel of a split sum is left to a later rule.
         can_split=product.is_constant(product.depth) and len(product.terms) == 1 and bool(context.later),
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
+        by_registers=not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands),
+        work=epilogue_work(func, product.stage.name),
+        straddles=not all(_has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         window=product.size(product.depth[:-1]) if boxed else 1,
     )
 
@@ -43,11 +52,12 @@ def _side(product: Product, var: Var) -> int:
     return size if product.is_constant([var]) or size < 16 else (size // 8 - 1 | 1) * 8
 
 
-def _has_aligned_rows(operand: Operand, product: Product) -> bool:
+def _has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
     buffers = [load.buffer for load in loads(operand.value)]
     facts = product.stage.outside
     return all(
-        b.align % 16 == 0 and b.shape and facts.divides(16, b.shape[-1] * b.dtype.bytes) for b in buffers
+        b.align % VECTOR_BYTES == 0 and b.shape and facts.divides(size, b.shape[-1] * b.dtype.bytes)
+        for b in buffers
     )
 
 

@@ -1,16 +1,16 @@
-"""How a product is cut into tiles, as a pure function of its shape and the target."""
+"""How a product is cut into tiles, what that depends on, and whether it fits the target."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
 from typing import Literal
 
 from looprules.analysis.intrinsics import WARPGROUP
 from looprules.target import MAX_THREADS, WARP, Target
 
+# For each lane of the warps in a quarter of a multiprocessor.
+REGISTERS = 512
 Engine = Literal["wgmma", "mma", "fma"]
 
 
@@ -36,6 +36,12 @@ class ProductPlan:
         return self.warps[0] * self.warps[1]
 
     @property
+    def registers(self) -> int:
+        """About how many a thread can have."""
+        quarter = REGISTERS // self.resident - 32 * self.bulk
+        return min(240, quarter * 4 // (self.warp_count * self.teams) - 8 * self.bulk)
+
+    @property
     def sums_per_thread(self) -> int:
         return self.rows * self.columns // (self.warp_count * WARP)
 
@@ -53,14 +59,26 @@ class Shape:
     terms: int = 1  # sums that share their left operand, and are made side by side
     tensor_cores: bool = False
     bulk: bool = False  # the operands are boxes of tensors
+    by_registers: bool = False  # an operand is computed or misaligned, so no copy can be asynchronous
     can_split: bool = False
     pixels: tuple[int, ...] = ()
     window: int = 1
+    work: int = 0  # instructions of the epilogue, for each output
+    straddles: bool = False  # the operands' rows start in the middle of cache lines
     widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
 
 
+def step_bytes(plan: ProductPlan, shape: Shape) -> int:
+    return (plan.rows + plan.columns * shape.terms) * plan.depth * shape.item_bytes
+
+
+def shared_room(plan: ProductPlan, target: Target) -> int:
+    """The driver keeps a kilobyte for each block."""
+    return (target.shared_bytes + 1024) // plan.resident - 1024
+
+
 def shared_bytes(plan: ProductPlan, shape: Shape) -> int:
-    ring = plan.stages * _step_bytes(plan, shape)
+    ring = plan.stages * step_bytes(plan, shape)
     sum_bytes = 4 if plan.splits > 1 else shape.sum_bytes
     return ring + plan.teams * plan.warp_count * 16 * plan.chunk * sum_bytes * shape.terms + _BARRIER_BYTES
 
@@ -102,7 +120,8 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         return f"its patch must have {len(shape.pixels)} extents, whose product is its rows"
     if (plan.teams > 1 and not plan.bulk) or (plan.warp_count * plan.teams + WARPGROUP) * WARP > MAX_THREADS:
         return "its warps must fit a block, and teams need bulk copies"
-    if plan.sums_per_thread * shape.terms > MAX_SUMS or shared_bytes(plan, shape) > target.shared_bytes:
+    sums = plan.sums_per_thread * shape.terms
+    if sums > min(MAX_SUMS, plan.registers - 32) or shared_bytes(plan, shape) > shared_room(plan, target):
         return "its tiles do not fit in registers and shared memory"
     if plan.splits > 1 and not shape.can_split:
         return "this sum cannot be split"
@@ -113,135 +132,3 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
 _GRAINS = {"wgmma": (16, 16, 16), "mma": (16, 8, 16), "fma": (4, 8, 4)}
 _BARRIER_BYTES = 256
 MAX_SUMS = 128
-
-# Tiles worth trying: rows, columns, warps, teams.
-# fmt: off
-_TILES: dict[Engine, tuple[tuple[int, int, tuple[int, int], int], ...]] = {
-    "wgmma": (
-        (128, 256, (8, 1), 1), (128, 192, (8, 1), 1), (128, 160, (8, 1), 1), (128, 128, (8, 1), 1),
-        (128, 96, (8, 1), 1), (128, 64, (8, 1), 1), (64, 128, (4, 1), 1), (64, 64, (4, 1), 1),
-        (64, 32, (4, 1), 1), (128, 128, (4, 1), 2), (256, 64, (4, 1), 2), (128, 64, (4, 1), 2),
-        (128, 32, (4, 1), 2),
-    ),
-    "mma": (
-        (128, 256, (2, 4), 1), (128, 128, (2, 2), 1), (128, 64, (2, 2), 1), (64, 128, (2, 2), 1),
-        (64, 64, (2, 2), 1), (32, 64, (2, 2), 1), (16, 64, (1, 4), 1), (64, 32, (4, 1), 1),
-        (64, 16, (4, 1), 1), (64, 8, (4, 1), 1),
-    ),
-    "fma": (
-        (128, 128, (4, 2), 1), (64, 128, (2, 2), 1), (64, 64, (2, 2), 1), (32, 64, (2, 2), 1),
-        (32, 32, (2, 2), 1), (16, 64, (1, 4), 1), (8, 128, (1, 4), 1), (64, 8, (4, 1), 1),
-    ),
-}
-# fmt: on
-
-# The model counts cycles of one multiprocessor. Its products in a cycle:
-_RATES = {"wgmma": 2048, "mma": 1200, "fma": 100}
-_FETCH_BYTES = 56  # that one multiprocessor gets from the L2 cache in a cycle
-_STEP_CYCLES = 40  # to start a step, however small
-_EPILOGUE_CYCLES = 0.15  # for each output
-_LAUNCH_CYCLES = 3500  # of the kernel that adds up a split sum
-_MAX_STAGES = 8
-
-
-def plan_product(shape: Shape, target: Target) -> ProductPlan:
-    return candidate_plans(shape, target)[0]
-
-
-def candidate_plans(shape: Shape, target: Target) -> list[ProductPlan]:
-    """The plans that fit, the likeliest first."""
-    plans = (plan for plan in _plans(shape, target) if why_unfit(plan, shape, target) is None)
-    return sorted(plans, key=lambda plan: cycles(plan, shape, target))
-
-
-def nearby_plans(plan: object, target: Target) -> list[ProductPlan]:
-    """Other tiles for the same engine and the same copies. A rule declines those that do not fit."""
-    if not isinstance(plan, ProductPlan):
-        return []
-    shape = Shape(1, plan.rows, plan.columns, 64 * plan.depth, 4 if plan.engine == "fma" else 2, 4)
-    others = [replace(plan, splits=splits) for splits in {1, plan.splits // 2, plan.splits * 2} if splits]
-    for rows, columns, warps, teams in _TILES[plan.engine]:
-        patch = plan.patch and _resized(plan.patch, rows)
-        chunk = _chunk(plan.engine, columns // warps[1])
-        other = replace(plan, rows=rows, columns=columns, warps=warps, teams=teams, patch=patch, chunk=chunk)
-        others += [_with_stages(replace(other, stages=2), shape, target)] if plan.bulk or teams == 1 else []
-    return [other for other in dict.fromkeys(others) if other != plan]
-
-
-def _resized(patch: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """`patch` with its longest side scaled, so that it has `rows` pixels."""
-    longest = patch.index(max(patch))
-    return (*patch[:longest], patch[longest] * rows // math.prod(patch), *patch[longest + 1 :])
-
-
-def _chunk(engine: Engine, columns: int) -> int:
-    return 32 if engine != "fma" and columns % 32 == 0 else 0
-
-
-def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
-    engines: list[Engine] = ["mma" if shape.tensor_cores and target.has_async_copy else "fma"]
-    if engines == ["mma"] and target.sm == 90:
-        engines = ["wgmma"] if shape.bulk else ["wgmma", "mma"]
-    for engine in engines:
-        bulk = engine == "wgmma" and shape.bulk
-        # A step is a row of 128 bytes where shared memory is plentiful, unless the sum is shorter.
-        row = (64 if engine == "fma" or target.shared_bytes < 1 << 17 else 128) // max(2, shape.item_bytes)
-        run = shape.depth // shape.window if bulk else shape.depth
-        depth = min(
-            (d for d in (row, row // 2, 16) if d >= 16 or d == row), key=lambda d: -(-run // d) * (d + 8)
-        )
-        for rows, columns, warps, teams in _TILES[engine]:
-            chunk = _chunk(engine, columns // warps[1])
-            patch = _patch(shape.pixels, rows) if bulk and shape.pixels else None
-            plan = ProductPlan(engine, rows, columns, depth, warps, 2, bulk, teams, patch, chunk=chunk)
-            steps = _steps(plan, shape)
-            for splits in range(1, 17 if shape.can_split else 2):
-                if splits == 1 or (steps % splits == 0 and steps >= 4 * splits):
-                    yield _with_stages(replace(plan, splits=splits), shape, target)
-
-
-def _with_stages(plan: ProductPlan, shape: Shape, target: Target) -> ProductPlan:
-    """A block with a warp for its copies has the multiprocessor to itself. Others leave room for a second."""
-    room = target.shared_bytes if plan.bulk or plan.warp_count > 4 else target.shared_bytes // 2 - 1024
-    spare = (room - shared_bytes(plan, shape)) // _step_bytes(plan, shape)
-    most = _MAX_STAGES if plan.bulk else min(4, _steps(plan, shape) // plan.splits + 1)
-    return replace(plan, stages=max(2, min(2 + spare, most)))
-
-
-def _patch(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """The box of `rows` pixels that wastes least at the edges, and then has the longest runs."""
-    boxes = (box for box in product([1 << n for n in range(8)], repeat=len(pixels)) if math.prod(box) == rows)
-    return min(boxes, key=lambda box: (_count(pixels, box), box), default=(rows,))
-
-
-def _count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
-    return math.prod(-(-extent // side) for extent, side in zip(extents, box, strict=True))
-
-
-def _step_bytes(plan: ProductPlan, shape: Shape) -> int:
-    return (plan.rows + plan.columns * shape.terms) * plan.depth * shape.item_bytes
-
-
-def _steps(plan: ProductPlan, shape: Shape) -> int:
-    window = shape.window if plan.patch else 1
-    return window * -(-shape.depth // window // plan.depth)
-
-
-def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
-    """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
-    down = _count(shape.pixels, plan.patch) if plan.patch else -(-shape.rows // plan.rows)
-    across = sum(-(-width // plan.columns) for width in shape.widths or (shape.columns,))
-    rounds = -(-shape.batch * down * across * plan.splits // target.multiprocessors)
-    outputs = plan.rows * plan.columns * shape.terms
-    rate = _RATES[plan.engine] * min(1.0, (plan.sums_per_thread * shape.terms / 64) ** 0.3)
-    fetched = (min(plan.rows, shape.rows) + plan.columns * shape.terms) * plan.depth * shape.item_bytes
-    step = max(outputs * plan.depth / rate, fetched / _FETCH_BYTES) + _STEP_CYCLES
-    summing, finishing = _steps(plan, shape) // plan.splits * step, outputs * _EPILOGUE_CYCLES
-    if plan.teams > 1:
-        total = summing + 1.5 * finishing + (rounds - 1) * max(summing, finishing)
-    else:
-        total = rounds * (summing + finishing)
-    if plan.splits > 1:
-        partials = shape.batch * shape.rows * shape.columns * plan.splits * 4
-        total += _LAUNCH_CYCLES + partials / (_FETCH_BYTES / 2 * target.multiprocessors)
-    return total

@@ -115,6 +115,8 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         subscripts = [i for i in _principal(value).indices if variables(i)]
         operands.append(Operand(value, is_left, not subscripts or used.isdisjoint(variables(subscripts[-1]))))
     depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
+    if all(stage.outside.prove(stage.ranges[var] <= 1) for var in depth):
+        return "its sums have one term"
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
     depth = stage.in_memory_order(depth, _principal(guide.value))
     batch = [var for var in spatial if var not in (*rows, *columns)]

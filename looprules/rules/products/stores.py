@@ -12,21 +12,24 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import block_names, find_block
 from looprules.rules.products.loops import bind_warps, extent, split, unroll
 from looprules.target import VECTOR_BYTES, WARP
-from looprules.tir.nodes import Buffer
-from looprules.tir.visit import buffers_written
+from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select
+from looprules.tir.visit import buffers_written, subexprs
 
-# Registers of a thread that its sums and the epilogue's early loads may fill together.
-PREFETCH_REGISTERS = 212
+# Instructions for one call of a function, roughly. Any other operation on floats takes one.
+FAST_CALL, EXACT_CALL = 2, 22
 
 
 def store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
     """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
-    _, warp, lane, i, j, half, pair = sch.get_loops(store)
+    _, warp, lane, *_, i, j, half, pair = sch.get_loops(store)
     lane_row, lane_column = sch.split(lane, [8, 4])
     part, j = split(sch, j, chunk=None, j=chunk // 8)
     sch.reorder(part, i, half, lane_row, j, lane_column, pair)
     row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
-    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in _final_results(sch, store)))
+    results = (
+        b for block in (sch.get(store), *epilogues(sch.func, store.name)) for b in footprint(block).writes
+    )
+    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in results))
     for copy in sch.cache_loads(store, i, "local", "shared"):
         own_row, own_column = sch.get_loops(copy)[-2:]
         half, lane_row = split(sch, own_row, h=2, lane_row=8)
@@ -43,25 +46,41 @@ def store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
     sch.swizzle(i)
 
 
-def _final_results(sch: Schedule, store: BlockRef) -> set[Buffer]:
-    """What `store` writes, and what its elementwise consumers make of that."""
-    results = set(footprint(sch.get(store)).writes)
-    for stage in _later_stages(sch, store):
+def epilogues(func: PrimFunc, block: str) -> list[Block]:
+    """The elementwise blocks that work on what `block` writes, or on what they have made of it."""
+    results, found = footprint(find_block(func, block).stmt).writes, []
+    for stage in _later_stages(func, block):
         if footprint(stage.block).reads & results:
             results |= footprint(stage.block).writes
-    return results
+            found.append(stage.block)
+    return found
 
 
-def _later_stages(sch: Schedule, block: BlockRef) -> list[Stage]:
-    start, facts = find_block(sch.func, block.name).route[0][1], function_facts(sch.func)
-    stages = (as_stage(nest, facts) for nest in sch.func.body[start + 1 :])
+def epilogue_work(func: PrimFunc, block: str) -> int:
+    """About how many instructions the epilogues take for each output."""
+
+    def cost(expr: Expr) -> int:
+        if isinstance(expr, Call):
+            return FAST_CALL if expr.op.startswith("fast_") or expr.op in ("abs", "fma") else EXACT_CALL
+        return (
+            EXACT_CALL // 2
+            if isinstance(expr, Binary) and expr.op == "/"
+            else isinstance(expr, Binary | Select)
+        )
+
+    return sum(cost(expr) for expr in set(subexprs(tuple(epilogues(func, block)))) if expr.dtype.is_float)
+
+
+def _later_stages(func: PrimFunc, block: str) -> list[Stage]:
+    start, facts = find_block(func, block).route[0][1], function_facts(func)
+    stages = (as_stage(nest, facts) for nest in func.body[start + 1 :])
     return [stage for stage in stages if isinstance(stage, Stage) and not stage.reduce]
 
 
 def fuse_epilogues(sch: Schedule, store: BlockRef) -> tuple[list[BlockRef], list[str]]:
     """Fuses each elementwise consumer that keeps the stores coalesced. Returns their holders and names."""
     holders, fused = [store], []
-    for stage in _later_stages(sch, store):
+    for stage in _later_stages(sch.func, store.name):
         for holder in holders:
             results = footprint(sch.get(holder)).writes
             if _keeps_order(stage, results) and not why_not_fuse_epilogue(sch.func, holder.name, stage.name):
@@ -81,12 +100,12 @@ def _keeps_order(stage: Stage, results: frozenset[Buffer]) -> bool:
     return all(stage.stride(write, var) == 1 for write in stage.writes for var in last[-1:])
 
 
-def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, sums: int) -> None:
-    """Loads biases and residuals before the products start, if they fit in registers beside the sums."""
-    trial, registers = sch.copy(), sums
+def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, spare: int) -> None:
+    """Loads biases and residuals before the products start, if they fit in `spare` registers."""
+    trial, registers = sch.copy(), 0
     for holder in holders:
         for copy in trial.cache_loads(holder, tile, "global", "local"):
             own = [extent(trial, loop) or 1 for loop in trial.get_loops(copy) if not trial.get(loop).thread]
             registers += math.prod(own) * buffers_written(trial.get(copy))[0].dtype.bytes // 4
-    for holder in holders if sums < registers <= PREFETCH_REGISTERS else ():
+    for holder in holders if 0 < registers <= spare else ():
         sch.cache_loads(holder, tile, "global", "local")

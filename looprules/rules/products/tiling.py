@@ -21,6 +21,8 @@ from looprules.target import VECTOR_BYTES, Target
 BAND = 2048
 # The loop annotation that makes the compiler leave room for that many blocks on a multiprocessor.
 MIN_BLOCKS = "min_blocks_per_multiprocessor"
+# Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
+WORKING_REGISTERS = (72, 20)
 # The lanes of a warp as rows and columns, without tensor cores.
 LANES = (4, 8)
 
@@ -49,8 +51,12 @@ def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target:
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
     holders, fused = fuse_epilogues(sch, store)
+    if plan.engine == "wgmma" or plan.bulk:
+        working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
+        prefetch(
+            sch, holders, tiles.tile, plan.registers - plan.sums_per_thread * len(product.terms) - working
+        )
     if plan.bulk:
-        prefetch(sch, holders, tiles.tile, plan.sums_per_thread * len(product.terms))
         sch.persist(tiles.tile, target.multiprocessors * plan.resident, plan.teams)
     if plan.resident > 1:
         sch.annotate(tiles.tile, MIN_BLOCKS, plan.resident)

@@ -55,6 +55,8 @@ struct lr_cpu_boxes {
   lr_cpu_box in_flight[CAPACITY];
 };
 
+inline void lr_prefetch_map(const lr_tensor_map&) {}
+
 inline void lr_mbarrier_init(void* barrier, int arrivals) {
   lr_cpu_shared_offset(barrier, 8, "an mbarrier");
   lr_check_aligned(barrier, 8);

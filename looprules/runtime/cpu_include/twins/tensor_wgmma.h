@@ -6,7 +6,8 @@
 inline char lr_cpu_products;
 
 template <int WIDTH, int PANEL>
-unsigned long long lr_describe_tile(const void* first) {
+unsigned long long lr_describe_tile(const void* tile, unsigned offset) {
+  const void* first = (const short*)tile + offset;
   lr_check_aligned(first, 16);
   unsigned long long mode = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, eight_rows = 8 * WIDTH;
   return mode << 62 | eight_rows / 16 << 32 | PANEL / 16 << 16 | lr_cpu_shared_offset(first, 16, "a tile") / 16;
