@@ -321,6 +321,8 @@ def _box(nest: _Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSo
         raise _Mismatch(
             f"a box spans at most {MAX_BOX} elements each way, in steps of up to {MAX_BOX_STRIDE}"
         )
+    if any(facts.prove(axis.extent > DType.INT32.highest) for axis in axes):
+        raise _Mismatch(f"a dimension of `{name}` is too long for coordinates of 32 bits")
     corner = tuple(Dimension(nest.at_start(axis.index), axis.extent) for axis in axes)
     aligned = (corner[0].index, corner[0].extent, index(counts[0]))
     if load.buffer.align % 16 or not all(facts.divides(16, n * item) for n in aligned):

@@ -11,6 +11,7 @@ from looprules.cuda_emit.lower import lower
 from looprules.cuda_emit.names import identifier
 from looprules.cuda_emit.printer import print_kernel
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size
+from looprules.cuda_emit.share import name_positions
 from looprules.cuda_emit.shared_memory import lay_out_shared
 from looprules.cuda_emit.widths import choose_widths
 from looprules.errors import EmitError
@@ -106,6 +107,7 @@ def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[
     axis_vars = [axis.var for axis in kernel.axes.values()]
     launched = kernel.facts.assuming(all_of(var < MAX_GRID for var in axis_vars))
     kernel, narrowed = choose_widths(replace(kernel, facts=launched), [*scalars, *axis_vars])
+    kernel = name_positions(kernel, set(narrowed.values()))
     offsets = {buffer: substitute(offset, narrowed) for buffer, offset in offsets.items()}
     axes = {name: Axis(narrowed[axis.var], axis.extent) for name, axis in kernel.axes.items()}
 

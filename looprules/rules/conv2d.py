@@ -42,6 +42,11 @@ class Conv2d(Rule):
         ranks = (len(load.indices) for operand in product.operands for load in loads(operand.value))
         if not product.slides and not len(product.terms[0].target.indices) == max(ranks) == 4:
             return Declined("it reads no image through a window")
+        if not product.rows and not product.columns:
+            return Declined("neither operand is used more than once")
+        outputs, terms = product.size(_spatial(product)), product.size(product.depth)
+        if not (product.rows and product.columns) and outputs < terms and context.later:
+            return Declined("it has few outputs, whose long sums should be shared among threads")
         if isinstance(self.plan, DirectPlan) or (
             self.plan is None and not (product.rows and product.columns)
         ):
