@@ -6,24 +6,69 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts
+from looprules.analysis.facts import Facts, is_index
 from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts, own_touches
-from looprules.tir.build import as_int
+from looprules.tir.build import all_of, as_int, product
+from looprules.tir.dtypes import DType
 from looprules.tir.functions import FUNCTIONS
-from looprules.tir.nodes import Alloc, Binary, Body, Buffer, Call, Expr, Let, Load, Loop, Select, Store, Var
-from looprules.tir.visit import map_exprs, map_operands, operands, statements, subexprs
+from looprules.tir.nodes import (
+    Alloc,
+    Binary,
+    Body,
+    Buffer,
+    Call,
+    Cast,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    Select,
+    Store,
+    Var,
+)
+from looprules.tir.visit import map_exprs, map_operands, operands, statements, subexprs, variables
 
 _DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 # Shorter expressions read better in place.
-MIN_NAMED_NODES = 3
+MIN_NAMED_NODES = MIN_NAMED_USES = 3
+
+
+def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
+    """Names the quotients and remainders that are made of `fixed` variables alone, and appear again and again."""
+
+    def is_position(expr: Expr) -> bool:
+        inner = expr.value if isinstance(expr, Cast) and expr.dtype is DType.INT32 else expr
+        if not (isinstance(inner, Binary) and inner.op in _DIVISIONS and is_index(inner)):
+            return False
+        divisors = (e.b for e in subexprs(inner) if isinstance(e, Binary) and e.op in _DIVISIONS)
+        return all(map(as_int, divisors)) and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
+
+    counts = Counter(e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
+    names: dict[Expr, Var] = {}
+
+    def name(expr: Expr) -> Expr:
+        if counts[expr] < MIN_NAMED_USES or not is_position(expr):
+            return map_operands(expr, name)
+        is_rest = next(e.op for e in subexprs(expr) if isinstance(e, Binary)) in ("%", "truncmod")
+        return names.setdefault(expr, Var("remainder" if is_rest else "quotient", expr.dtype))
+
+    body = map_exprs(kernel.body, name)
+    return replace(kernel, body=(*(Let(var, value) for value, var in names.items()), *body))
 
 
 def share_values(kernel: Kernel) -> Kernel:
+    written = {
+        touch.element.buffer
+        for stmt in statements(kernel.body)
+        for touch in own_touches(stmt, (), kernel.facts)
+        if touch.writes
+    }
+
     def in_body(body: Body, facts: Facts) -> Body:
         result: Body = ()
         for stmt in body:
             if isinstance(stmt, Loop):
-                lets, stmt = _hoist(stmt, facts)
+                lets, stmt = _hoist(stmt, facts, written)
                 result += tuple(named for let in lets for named in _name_repeats(let))
             stmt = map_bodies_with_facts(stmt, facts, in_body)
             result += _name_repeats(stmt) if isinstance(stmt, Store | Let) else (stmt,)
@@ -32,7 +77,7 @@ def share_values(kernel: Kernel) -> Kernel:
     return replace(kernel, body=in_body(kernel.body, kernel.facts))
 
 
-def _hoist(loop: Loop, facts: Facts) -> tuple[list[Let], Loop]:
+def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], Loop]:
     """Moves out of `loop` what is the same in each iteration, and harmless if no iteration needs it."""
     inside = list(statements(loop))
     changing: set[Var | Buffer] = {stmt.var for stmt in inside if isinstance(stmt, Loop | Let)}
@@ -45,7 +90,13 @@ def _hoist(loop: Loop, facts: Facts) -> tuple[list[Let], Loop]:
             case Var():
                 return expr not in changing
             case Load(buffer, (position,)):
-                return buffer.scope == "local" and buffer not in changing and as_int(position) is not None
+                if buffer in changing or buffer.scope == "shared" or not can_leave(position):
+                    return False
+                if buffer.scope == "local":
+                    return as_int(position) is not None
+                return buffer not in written and facts.prove(
+                    all_of([position >= 0, position < product(buffer.shape)])
+                )
             case Binary(op, _, divisor) if op in _DIVISIONS and not facts.prove(divisor > 0):
                 return False
             case Call(op) if op not in FUNCTIONS:

@@ -14,6 +14,7 @@ from looprules.tir.nodes import (
     Body,
     Cast,
     Const,
+    Effect,
     Expr,
     Load,
     Loop,
@@ -56,6 +57,9 @@ class _Widths:
             return replace(
                 stmt, var=var, extent=self._number(stmt.extent, facts), body=self.body(stmt.body, inside)
             )
+        if isinstance(stmt, Effect):
+            # A helper's integer arguments are positions too, which may pass their declared type.
+            return map_own_exprs(stmt, lambda e: (self._number if is_index(e) else self._value)(e, facts))
         return map_own_exprs(map_bodies_with_facts(stmt, facts, self.body), lambda e: self._value(e, facts))
 
     def _value(self, expr: Expr, facts: Facts) -> Expr:

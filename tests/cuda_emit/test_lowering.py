@@ -36,7 +36,7 @@ def test_threads_that_exchange_elements_get_a_barrier(scope, backend):
 
 
 def test_registers_of_another_thread_are_refused():
-    with pytest.raises(lr.Error, match="`S`|S\\["):
+    with pytest.raises(lr.Error, match=r"`S`|S\["):
         lr.emit_cuda(reversal("local"))
 
 
@@ -58,6 +58,13 @@ def test_indices_are_32_bit_where_they_provably_fit():
     assert "long long" not in kernel_text(ops.softmax(1024, 4096))
     assert "long long" in kernel_text(ops.softmax(1 << 20, 4096))
     assert "long long" in kernel_text(ops.softmax(None, 4096))
+
+
+def test_a_position_handed_to_a_helper_is_not_cut_to_32_bits():
+    loads = [
+        line for line in kernel_text(ops.softmax((1 << 19) + 77, 4099)).splitlines() if "_within" in line
+    ]
+    assert loads and all(", X, (long long)tile * 4099" in line for line in loads)
 
 
 def test_division_rounds_down(backend):

@@ -17,6 +17,8 @@ def why_not_fit(plan: RowPlan, shape: RowShape, target: Target, *, across: bool)
     """What stops a plan that a user or the tuner chose."""
     if plan.threads * plan.rows > MAX_THREADS or plan.cluster > target.max_cluster:
         return f"{plan} has more threads or a larger cluster than {target.arch} allows"
+    if plan.threads * plan.rows * plan.resident > target.resident_threads:
+        return f"{plan} asks for more resident threads than {target.arch} has"
     if plan.staged and (across or not shape.flat or plan.hold != "registers" or plan.cluster > 1):
         return f"{plan} is staged, so its rows must follow one another and stay in one block's registers"
     if plan.hold == "stream" or plan.splits(shape.length):
@@ -60,6 +62,11 @@ def nearby_plans(plan: RowPlan, target: Target) -> list[RowPlan]:
         for n in around(plan.threads)
     ]
     plans += [replace(plan, chunk=n) for n in around(plan.chunk)]
+    plans += [
+        replace(plan, resident=threads // block)
+        for threads in (1024, 1536, 2048)
+        if threads <= target.resident_threads
+    ]
     if plan.rows > 1:
         plans += [replace(plan, rows=n) for n in around(plan.rows)]
     if plan.hold == "registers" and plan.threads <= WARP:

@@ -16,9 +16,12 @@ from looprules.primitives.tree import block_names
 from looprules.rules.rows.group import RowGroup
 from looprules.rules.rows.plan import RowShape
 from looprules.target import VECTOR_BYTES
-from looprules.tir.build import flat_index, index
+from looprules.tir.build import flat_index, index, product
 from looprules.tir.nodes import Block, Expr, Load, Var
 from looprules.tir.visit import loads, stores, substitute, variables
+
+# An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
+MIN_UNCACHED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +148,16 @@ class LinedUp:
         for element in (e for e in (*stored, *loaded) if self.is_dense(e, lanes)):
             start = facts.simplify_index(self.position(element) - self.column)
             return start if is_index(start) and {*variables(start)} <= {self.row[0], *self._sizes} else None
+        return None
+
+    def broadcast_period(self) -> Expr | None:
+        """After how many elements a group with no columns reads an operand again, if the cache will have lost it."""
+        for element in self.traffic()[1] if self.length is None else ():
+            size = self.outside.simplify_index(product(element.buffer.shape))
+            is_large = self.outside.prove(size * element.dtype.bytes >= MIN_UNCACHED_BYTES)
+            recurs = is_large and self.outside.prove(size * 2 <= self.rows[0])
+            if recurs and self.facts(None).equal(self.position(element), self.row[0] % size):
+                return size
         return None
 
     def passes(self, steps: Sequence[Step]) -> list[list[Step]]:

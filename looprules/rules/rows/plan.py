@@ -25,6 +25,7 @@ class RowPlan:
         staged: whether a block's rows go through shared memory as one flat run, which keeps short
             rows of an odd length in whole vectors.
         chunk: if not 0, a longer row is reduced in pieces of this length, which a second kernel combines.
+        resident: if not 0, how many blocks must fit a multiprocessor, which limits their registers.
     """
 
     threads: int = 1
@@ -36,13 +37,14 @@ class RowPlan:
     repeats: int = 1
     staged: bool = False
     chunk: int = 0
+    resident: int = 0
 
     def __post_init__(self) -> None:
         if self.hold not in get_args(Hold):
             raise Error(f"RowPlan: hold must be one of {get_args(Hold)}, got {self.hold!r}")
-        for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", "chunk"):
+        for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", "chunk", "resident"):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < (name != "chunk"):
+            if not isinstance(value, int) or value < (name not in ("chunk", "resident")):
                 raise Error(f"RowPlan: {name} must be a positive integer, got {value!r}")
 
     def splits(self, length: int | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 from looprules.rules.rows.limits import MAX_STEPS, SCRATCH_BYTES, shared_bytes
 from looprules.rules.rows.plan import RowPlan, RowShape, ceil_div, ceil_power, floor_power
@@ -21,8 +22,8 @@ RESIDENT_BLOCKS = 3
 ONE_WAVE = 4
 # Up to this length, the two ragged ends of an odd row cost more than going through shared memory.
 MAX_STAGED_LENGTH = 1024
-# The most that one thread computes of a staged row, and the size of a block's tiles, in and out together.
-STAGED_ELEMENTS, STAGED_BYTES = 40, 12 * 1024
+# The most that one thread computes of a staged row, and its best share of the tiles, in and out together.
+STAGED_ELEMENTS, STAGED_BYTES = 40, 128
 # Staging pays only in a kernel with this many elements for each multiprocessor.
 MIN_STAGED_ELEMENTS = 16 * 1024
 # The most of a window that a thread loads at once.
@@ -98,27 +99,26 @@ def is_worth_staging(rows: int | None, length: int, target: Target) -> bool:
 
 
 def _plan_staged(shape: RowShape, length: int) -> RowPlan:
-    item = VECTOR_BYTES // shape.vector
+    item, typical = VECTOR_BYTES // shape.vector, shape.typical_length or length
+    lengths = [length] if typical == length else [typical | 1, (typical | 1) + 2, (typical | 1) - 4]
 
-    def cost(threads: int) -> int:
-        """In trips through the load/store unit: the accesses of a row's threads, and their shuffles."""
-        pitch = length if shape.typical_length == length else None
-        return threads * (
-            ceil_div(length, threads) * (2 + _conflicts(threads, pitch, item)) + 2 * threads.bit_length()
-        )
+    def cost(plan: RowPlan) -> float:
+        """For one row, in trips through the load/store unit, raised where the tile is too small or too large."""
+        conflicts = fmean(_conflicts(plan.threads, n * plan.repeats, item) for n in lengths)
+        accesses = ceil_div(typical, plan.threads) * (2 + conflicts) + 2 * plan.threads.bit_length()
+        share = plan.repeats * typical * shape.moved_bytes / plan.threads / STAGED_BYTES
+        return plan.threads * accesses * max(share, 1 / share) ** 0.5
 
-    teams = [1 << power for power in range(WARP.bit_length())]
-    threads = min((n for n in teams if ceil_div(length, n) <= STAGED_ELEMENTS), key=cost)
+    teams = [n for n in (1, 2, 4, 8, 16, WARP) if ceil_div(length, n) <= STAGED_ELEMENTS]
+    plans = (
+        RowPlan(n, MIN_BLOCK // n, repeats=repeats, staged=True) for n in teams for repeats in range(1, 17)
+    )
     # A tile of whole vectors' worth of rows starts aligned whatever the length.
-    rows = max(MIN_BLOCK // threads, shape.vector)
-    repeats = max(STAGED_BYTES // (rows * length * shape.moved_bytes), 1)
-    return RowPlan(threads, rows, repeats=repeats, staged=True)
+    return min((plan for plan in plans if plan.rows * plan.repeats % shape.vector == 0), key=cost)
 
 
-def _conflicts(threads: int, pitch: int | None, item: int) -> int:
+def _conflicts(threads: int, pitch: int, item: int) -> int:
     """The most words in one bank when each `threads` lanes of a warp read the start of their own row."""
-    if pitch is None:
-        return 2
     words = {(lane // threads * pitch + lane % threads) * item // BANK_BYTES for lane in range(WARP)}
     return max(Counter(word % WARP for word in words).values())
 
@@ -152,7 +152,13 @@ def _team(shape: RowShape, vectors: int, vector: int, width: int, target: Target
         steps *= 1.6 if shape.typical_length == shape.length else 2
     threads = ceil_power(int(-(-vectors // steps)))
     if width == 1:
-        threads = max(threads, min(floor_power(vectors), CACHE_LINE // VECTOR_BYTES if vector > 1 else WARP))
+        threads = max(
+            threads,
+            min(
+                ceil_power(vectors) if vectors < 4 else floor_power(vectors),
+                CACHE_LINE // VECTOR_BYTES if vector > 1 else WARP,
+            ),
+        )
     most = MAX_BLOCK // width * (target.max_cluster if vectors * width >= MIN_CLUSTER_VECTORS else 1)
     while threads < min(vectors, most) and not _is_plenty(shape.rows, threads * width, target):
         threads *= 2
@@ -194,10 +200,17 @@ def _in_shared_memory(
     """Cuts a row into as few slices as let several blocks share a multiprocessor, and `least` at least."""
     held, room = vectors * vector * width * shape.held_bytes, target.shared_bytes - SCRATCH_BYTES
     # Ragged ends cost registers, so such rows do better with more, smaller blocks.
-    resident = RESIDENT_BLOCKS + (not shape.aligned)
+    alone = held <= room // RESIDENT_BLOCKS
+    resident = RESIDENT_BLOCKS + (not shape.aligned and not alone)
     cluster = min(max(ceil_power(ceil_div(held, room // resident)), least), target.max_cluster)
     typical = held * (shape.typical_length or 1) // (shape.length or 1) // cluster
-    threads = MAX_THREADS if typical > room // 2 else MAX_BLOCK if typical > room // 4 else USUAL_BLOCK
+    threads = (
+        MAX_THREADS
+        if typical > room // 2
+        else MAX_BLOCK
+        if typical > room // 4 or (shape.aligned and cluster == 1)
+        else USUAL_BLOCK
+    )
     plan = RowPlan(threads // width, width, vector, "shared", max(_steps(shape, vector) // 2, 1), cluster)
     return plan if shared_bytes(plan, shape, across=width > 1) <= room else None
 

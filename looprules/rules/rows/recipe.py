@@ -17,7 +17,7 @@ from looprules.rules.rows.caches import Caches, Part
 from looprules.rules.rows.lined_up import LinedUp
 from looprules.rules.rows.plan import RowPlan, ceil_div
 from looprules.target import VECTOR_BYTES
-from looprules.tir.build import as_int, index
+from looprules.tir.build import as_int, ceildiv, index
 from looprules.tir.nodes import Expr, ThreadAxis
 from looprules.tir.visit import substitute
 
@@ -79,7 +79,14 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
                     sch.annotate(chunk, "split_interior", 1)
     if plan.staged:
         _join_repeats(rows, [named["repeat"] for named in loops.values() if "repeat" in named])
+    if (period := rows.broadcast_period()) is not None:
+        # Tiles that use the same part of a large operand run together, while it is still in the cache.
+        lap, part_of_lap = sch.split(grid, [None, ceildiv(period, plan.repeats * plan.rows * plan.vector)])
+        sch.reorder(part_of_lap, lap)
+        grid = sch.fuse(part_of_lap, lap, name="tile")
     sch.bind(grid, "blockIdx.x")
+    if plan.resident:
+        sch.annotate(grid, "min_blocks_per_multiprocessor", plan.resident)
 
 
 def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
@@ -109,6 +116,9 @@ def _split_row(sch: Schedule, name: str, part: Part, plan: RowPlan, across: bool
     factors: dict[str, int | None] = {"tile": None, "repeat": plan.repeats, "team": plan.rows}
     if part.copies and plan.staged:
         factors = {"tile": None, "row": plan.repeats * plan.rows}
+    elif plan.staged:
+        # A team's rows are neighbours, so `repeats` also sets how far apart the teams are in the banks.
+        factors = {"tile": None, "team": plan.rows, "repeat": plan.repeats}
     named |= split_named(sch, row, factors | {"lane": plan.vector if across else 1})
     if "batch" in named and as_int(extent := sch.get(named["batch"]).extent) is None:
         # Each thread keeps a result for every member of the batch, in registers, so their number must be constant.
