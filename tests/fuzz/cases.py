@@ -16,12 +16,12 @@ from looprules.tir.dtypes import DType
 
 from . import loops, operators
 from .draft import Draft, Size, Tensor, volume
-from .values import FLOATS, random_dtype, random_float
+from .values import FLOATS, HALVES, random_dtype, random_float
 
 Step = Callable[[Draft, Tensor], Tensor]
 
 # How often each step is taken. Those of the first table take a tensor of rank 0 too.
-_ANY_RANK: dict[Step, float] = {operators.elementwise: 16, operators.in_place: 5, operators.rearrange: 14}
+_ANY_RANK: dict[Step, float] = {operators.elementwise: 16, operators.in_place: 7, operators.rearrange: 14}
 _WITH_AXES: dict[Step, float] = {
     operators.transpose: 5,
     operators.reduction: 20,
@@ -29,7 +29,9 @@ _WITH_AXES: dict[Step, float] = {
     operators.softmax: 6,
     operators.norm: 3,
     operators.matmul: 2,
+    operators.pick: 2,
     loops.row_program: 4,
+    loops.bare_reduction: 2,
     loops.nested_blocks: 2,
     loops.scan: 1.5,
     loops.time_steps: 1,
@@ -75,7 +77,7 @@ class Case:
         return [*arrays, *(float(n) if t in FLOATS else n for t, n in self.draft.scalars.values())]
 
 
-def make_case(seed: int, architectures: tuple[str, ...] = ("sm_90", "sm_90", "sm_80", "sm_75")) -> Case:
+def make_case(seed: int) -> Case:
     rng = Random(seed)
     d = Draft(rng)
     x, first = _start(d)
@@ -95,7 +97,10 @@ def make_case(seed: int, architectures: tuple[str, ...] = ("sm_90", "sm_90", "sm
         tensor.is_output |= tensor.data is None and not tensor.is_last and rng.random() < 0.1
     by_class = rng.random() < 0.65
     misaligned = frozenset(t.name for t in d.params if rng.random() < 0.5 and by_class and seed % 7 == 0)
-    target = lr.Target(rng.choice(architectures), multiprocessors=rng.choice([1, 1, 1, 2, 4, None]))
+    # On a chip of one multiprocessor, small arrays get the plans of large ones. Sums are split on a big chip.
+    architecture = rng.choice(["sm_90"] * (6 if first is operators.matmul else 2) + ["sm_80", "sm_75"])
+    few = rng.random() < (0.3 if first is operators.matmul else 0.85)
+    target = lr.Target(architecture, multiprocessors=rng.choice([1, 1, 1, 2, 4]) if few else None)
     fast_math = rng.choice([None, None, True, False])
     return Case(seed, d.script(f"f{seed}"), d, _rules(rng), target, fast_math, by_class, misaligned)
 
@@ -111,7 +116,7 @@ def _start(d: Draft) -> tuple[Tensor, Step | None]:
     first: Step | None = None
     dtype, data = random_dtype(rng), "small"
     match rng.choices(
-        ["small", "rows", "long", "many", "square", "product", "image"], [30, 22, 12, 7, 9, 12, 8]
+        ["small", "rows", "long", "many", "square", "product", "image"], [36, 24, 11, 6, 9, 11, 5]
     )[0]:
         case "small":
             shape = [
@@ -137,12 +142,15 @@ def _start(d: Draft) -> tuple[Tensor, Step | None]:
                 rng.choice([some(8), 8 + some(60)]),
                 8 * some(12) + rng.choice([0, 0, 3]),
             ]
-            first, dtype = operators.matmul, rng.choice([dtype, "float16", random_float(rng)])
+            if rng.random() < 0.25:  # Few outputs and a long sum.
+                shape, d.symbolic = [8 + some(6), 256 * rng.randint(3, 5)], 0
+            first, dtype = operators.matmul, rng.choice([dtype, *HALVES, "float16", "float32"])
         case _:
             shape = [some(2), 2 + some(8), 2 + some(8), rng.choice([some(8), 8, 16, 32])]
             first, dtype = operators.window, rng.choice([dtype, "float16", random_float(rng)])
-    if shape and first in (None, operators.softmax) and rng.random() < 0.04:
-        first, dtype, data = operators.softmax, random_float(rng), "masked"
+    if shape and first in (None, operators.softmax) and rng.random() < 0.06:
+        first = rng.choice([operators.softmax, operators.softmax, operators.arg_reduction])
+        dtype, data = random_float(rng), "masked"
     sizes = {n: d.size(n) for n in dict.fromkeys(shape)}
     x = d.input([sizes[n] for n in shape], dtype, data)
     x.is_last = data == "masked"

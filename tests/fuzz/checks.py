@@ -16,7 +16,6 @@ import numpy as np
 
 import looprules as lr
 from looprules import building
-from looprules.analysis.verify import verify
 from looprules.cuda_emit.emit import emit_program
 from looprules.rules import Context, RowPlan
 from looprules.rules.driver import Decision, apply_rules
@@ -103,7 +102,10 @@ class _Deferred:
     executable: Any = None
 
     def run(self, *args: Any) -> None:
-        (self.executable or self.backend.compile(self.program)).run(*args)
+        """Threads run first to last in one call and last to first in the next, so a race shows in one."""
+        self.executable = self.executable or self.backend.compile(self.program)
+        self.executable.run(*args)
+        self.executable = replace(self.executable, reverse=not self.executable.reverse)
 
 
 def check_batch(cases: Sequence[Case], backend: str = "cpu", thorough: int = 1) -> list[Outcome]:
@@ -130,9 +132,12 @@ def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> t
         return made[-1][1:]
 
     if case.by_class:
-        rules = None if case.rules == lr.rules.default_rules() else case.rules
-        with mock.patch.object(building, "apply_rules", recorded):
-            kernel = lr.build(func, rules, case.target, backend, case.fast_math)
+        # Failing early would schedule for a class of calls that the case never makes.
+        with (
+            mock.patch.object(building, "apply_rules", recorded),
+            mock.patch.object(building._Variants, "fail_early"),
+        ):
+            kernel = lr.build(func, case.rules, case.target, backend, case.fast_math)
             program = kernel.compile_for(*args)
     else:
         program = emit_program(
@@ -176,10 +181,11 @@ def _plan_kinds(decision: Decision, sch: lr.Schedule) -> list[str]:
 def _check_schedule(
     case: Case, given: lr.PrimFunc, sch: lr.Schedule, program: lr.Program, outcome: Outcome
 ) -> None:
-    with outcome.attempt("verify"):
-        outcome.reached.add(
-            "check: proved" if verify(sch.func).proved else "check: not refuted, but unproved"
-        )
+    # A `T.where` that skips part of an output's declared domain is refuted before scheduling too.
+    if not re.search(r"T.where\(.* != ", case.script):
+        with outcome.attempt("verify"):
+            is_proved = lr.verify(sch.func).proved
+            outcome.reached.add("check: proved" if is_proved else "check: not refuted, but unproved")
     with outcome.attempt("print and parse"):
         if emit_program(lr.parse(sch.func.script()), case.target).source != program.source:
             raise Fault("the CUDA differs")
@@ -189,9 +195,19 @@ def _check_schedule(
 
 
 def _compare(case: Case, func: lr.PrimFunc, kernel: lr.Kernel, sizes: dict[str, int]) -> None:
-    expected, got = case.arguments(sizes), case.arguments(sizes)
+    expected = case.arguments(sizes)
     lr.evaluate(func, *expected)
-    kernel(*got)
+    results = [case.arguments(sizes), case.arguments(sizes)]
+    for got in results:
+        kernel(*got)
+    _require_close(case, func, sizes, results[0], expected)
+    if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in zip(*results, strict=True)):
+        raise Fault("two calls differ")
+
+
+def _require_close(
+    case: Case, func: lr.PrimFunc, sizes: dict[str, int], got: list[Any], expected: list[Any]
+) -> None:
     allowed = None
     for position, tensor in enumerate(case.draft.params):
         ours, theirs = got[position], expected[position]

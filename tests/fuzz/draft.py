@@ -142,8 +142,10 @@ class Draft:
         if rng.random() < 0.15:  # Reductions keep their order among themselves.
             reduced = iter([axis for axis in axes if kinds[axis] == "R"])
             axes = [next(reduced) if kinds[axis] == "R" else axis for axis in rng.sample(axes, len(axes))]
-        if not init and "R" not in kinds and rng.random() < self.bare:
-            body = [f"if {where}:", *indented(body)] if where else body
+        is_bare = not init and "R" not in kinds and rng.random() < self.bare
+        if where and (is_bare or rng.random() < 0.5):
+            body, where = [f"if {where}:", *indented(body)], ""
+        if is_bare:
             self.lines += self.loops([names[a] for a in axes], [extents[a] for a in axes], body)
             return
         loops = {f"i{axis}": extents[axis] for axis in axes}

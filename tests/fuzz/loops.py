@@ -55,6 +55,22 @@ def _scratch(d: Draft, shape: list[Size], element: Value, body: list[str]) -> Te
     return Tensor(name, tuple(shape), element)
 
 
+def bare_reduction(d: Draft, x: Tensor) -> Tensor:
+    """One nest that starts the results and another, with its loops in any order, that updates them."""
+    at = iterators(len(x.shape))
+    kept = [axis for axis in range(len(at)) if d.rng.random() < 0.5]
+    names, shape = [at[axis] for axis in kept], [x.shape[axis] for axis in kept]
+    length = volume([size for axis, size in enumerate(x.shape) if axis not in kept])
+    d.longest_sum = max(d.longest_sum, length)
+    start, update, total = fold(d, random_kind(d), x[at], length, wide=False)
+    (result := d.temporary(shape, total)).is_last = not length
+    order = d.rng.sample(range(len(at)), len(at))
+    d.lines += d.loops(names, shape, [f"{result[names]} = {start}"])
+    body = [update.replace("@", result[names].text)]
+    d.lines += d.loops([at[a] for a in order], [x.shape[a] for a in order], body)
+    return result
+
+
 def nested_blocks(d: Draft, x: Tensor) -> Tensor:
     """A reduction and its use as blocks under shared row loops, which may be in a block of their own."""
     rng, (*lead, length) = d.rng, x.shape

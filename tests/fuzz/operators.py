@@ -16,6 +16,7 @@ from .values import (
     clamped,
     combined,
     computed,
+    finest,
     literal,
     random_dtype,
     random_float,
@@ -70,17 +71,31 @@ def elementwise(d: Draft, x: Tensor) -> Tensor:
 
 
 def in_place(d: Draft, x: Tensor) -> Tensor:
-    """Overwrites `x`, or the part of it where a condition holds."""
+    """Overwrites `x` or an earlier tensor of its shape, or the part of it where a condition holds."""
     at = iterators(len(x.shape))
-    value = cast(expression(d, x, at, d.rng.randint(1, 2)), x.dtype)
-    if value.dtype != x.dtype or isinstance(x.data, Size):
-        return x
-    where = f"{d.rng.choice(at)} % 3 != 1" if at and d.rng.random() < 0.25 else ""
-    d.nest(x.shape, "S" * len(at), [f"{x[at]} = {value}"], where=where)
-    grain = max(value.grain or 0, x.element.grain or 0) if value.is_exact and x.element.is_exact else None
-    x.element = Value("", x.dtype, max(value.bound, x.element.bound), grain)
-    x.is_output |= x.data is not None
-    return x
+    target = d.rng.choice([t for t in d.tensors if t.shape == x.shape and not t.is_last][:2] + [x])
+    value = cast(expression(d, x, at, d.rng.randint(target is x, 2)), target.dtype)
+    if value.dtype != target.dtype or (target is not x and f"{target.name}[" in value.text):
+        return elementwise(d, x)
+    where = f"{d.rng.choice(at)} % 3 != 1" if at and d.rng.random() < 0.2 else ""
+    d.nest(x.shape, "S" * len(at), [f"{target[at]} = {value}"], where=where)
+    target.element = Value(
+        "", value.dtype, max(value.bound, target.element.bound), finest(value, target.element)
+    )
+    target.is_output |= target.data is not None
+    return target
+
+
+def pick(d: Draft, x: Tensor) -> Tensor:
+    """One element of each row, at a fixed or a loaded position, alone or combined with its row."""
+    *lead, length = x.shape
+    if not length.value:
+        return elementwise(d, x)
+    (labels := d.input(lead, "int32", data=length)).is_last = True
+    place = d.rng.choice([lambda at: labels[at].text, lambda _: "0", lambda _: f"{length} - 1"])
+    if d.rng.random() < 0.5:
+        return d.compute(lead, lambda at: x[[*at, place(at)]])
+    return d.compute(x.shape, lambda at: combined(d.rng, x[at], x[[*at[:-1], place(at[:-1])]]))
 
 
 def transpose(d: Draft, x: Tensor) -> Tensor:
@@ -282,7 +297,7 @@ def arg_reduction(d: Draft, x: Tensor) -> Tensor:
                 f"{b} = best",
             ]
     rows.nest([f"{i} = -1", f'{b} = T.{limit}_value("{x.dtype}")'], body)
-    best.is_last = not rows.length
+    best.is_last = x.is_last or not rows.length
     return index if rng.random() < 0.5 else d.compute(rows.result, lambda at: index[at])
 
 
@@ -411,7 +426,7 @@ def _product_sum(d: Draft, shape: Sequence[Size], depth: Sequence[Size], a: Valu
 def matmul(d: Draft, x: Tensor) -> Tensor:
     """`x` times one to three matrices in either layout, which may be batched or packed in four bits."""
     rng, (*lead, depth) = d.rng, x.shape
-    if volume(x.shape) > 6000:
+    if volume(x.shape) > 20000 or volume(lead) > 300:
         return reduction(d, x)
     *row, column, k = iterators(len(lead) + 2)
     is_batched, is_turned, results = len(lead) > 1 and rng.random() < 0.4, rng.random() < 0.5, []
@@ -463,7 +478,7 @@ def window(d: Draft, x: Tensor) -> Tensor:
         shape[axis] = fixed(count) if shape[axis].is_fixed else Size(text, count)
         at[axis] = f"{at[axis]} * {stride} + {offset} * {dilation}"
     taps = [fixed(size)] * 2
-    match rng.choice(["pool", "depthwise", "dense", "dense"]):
+    match rng.choice(["pool", "depthwise", "depthwise", "dense", "dense"]):
         case "pool":
             start, update, total = fold(d, random_kind(d), image[at], size * size)
             here = (result := d.temporary(shape, total))[iterators(4)].text

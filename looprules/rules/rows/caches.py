@@ -80,9 +80,12 @@ class Caches:
         readers = []
         for other in later:
             reads = [e for e in other.reads if e.buffer is element.buffer]
+            overwrites = element.buffer in footprint(other.block).writes
+            if overwrites and other.reduces:  # What it reads is its own running result.
+                break
             if reads == [element] and (per_row or self.parts[other.name].is_full):
                 readers.append(other.name)
-            if element.buffer in footprint(other.block).writes:
+            if overwrites:
                 break
 
         scope: Scope = "local"
@@ -94,14 +97,12 @@ class Caches:
             else:
                 readers = [reader for reader in readers if self.parts[reader].run == part.run]
         needed = readers or scope == "shared" or (step.reduces and len(step.writes) > 1)
-        if (
-            needed
-            and why_not_reindex_cache_write(self.sch.func, name, element.buffer, scope, readers) is None
-        ):
-            if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):
-                roles = tuple(role for role in part.roles if not (per_row and role == "column"))
-                copies = element.buffer if plan.staged and not per_row else None
-                self.parts[write_back.name] = Part(roles, -1 if per_row else part.run, part.is_full, copies)
+        if not needed or why_not_reindex_cache_write(self.sch.func, name, element.buffer, scope, readers):
+            return
+        if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):
+            roles = tuple(role for role in part.roles if not (per_row and role == "column"))
+            copies = element.buffer if plan.staged and not per_row else None
+            self.parts[write_back.name] = Part(roles, -1 if per_row else part.run, part.is_full, copies)
 
     def _hold_input(self, element: Load) -> None:
         plan, readers = self.plan, self._readers(element, self.names)

@@ -221,10 +221,14 @@ def _with_columns(
         own = seed_of(stage)
         if not once:
             return None
+        # The init runs at column 0, so a numbering that starts elsewhere, as a reversed one does, will not do.
+        start = dict.fromkeys(stage.reduce, index(0))
         columns = [
             (c, n)
             for c, n in columns
-            if c is not None and set(variables(c)) & set(stage.ranges) == set(stage.reduce)
+            if c is not None
+            and set(variables(c)) & set(stage.ranges) == set(stage.reduce)
+            and stage.facts.equal(substitute(c, start), 0)
         ]
         columns.append((own.column, own.length))
     elif once:
@@ -235,7 +239,8 @@ def _with_columns(
             values, extents = zip(*digits, strict=True)
             columns.append((flat_index(values, extents), facts.simplify_index(product(extents))))
     for column, length in columns:
-        if column is not None and length is not None and is_index(column):
-            if covers((*row, column), stage.ranges, (*rows, length), facts):
-                return Member(stage, row, column, length)
+        if column is None or length is None or not is_index(column):
+            continue
+        if covers((*row, column), stage.ranges, (*rows, length), facts):
+            return Member(stage, row, column, length)
     return None
