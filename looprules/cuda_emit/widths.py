@@ -38,6 +38,20 @@ def _width(value: Expr, facts: Facts) -> DType:
     return DType.INT32 if facts.fits(value, DType.INT32) else DType.INT64
 
 
+def _may_wrap(expr: Binary, facts: Facts) -> bool:
+    """Whether an operand may be too large for the result to be sure to fit."""
+    bits = expr.dtype.bits // 2 if expr.op == "*" else expr.dtype.bits - 1
+    ends = (end for operand in (expr.a, expr.b) for end in facts.bounds(operand))
+    return expr.op == "<<" or any(end is None or abs(end) >= 1 << (bits - 1) for end in ends)
+
+
+def _unsigned(value: Expr) -> Expr:
+    dtype = DType.UINT32 if value.dtype is DType.INT32 else DType.UINT64
+    if isinstance(value, Const):
+        return Const(int(value.value) % (1 << dtype.bits), dtype)
+    return value.value if isinstance(value, Cast) and value.value.dtype is dtype else Cast(dtype, value)
+
+
 class _Widths:
     def __init__(self) -> None:
         self.vars: dict[Var, Var] = {}
@@ -65,15 +79,23 @@ class _Widths:
     def _value(self, expr: Expr, facts: Facts) -> Expr:
         """`expr`, of its own type still."""
         match expr:
-            case _ if expr.dtype.is_index and is_index(expr):
+            case _ if expr.dtype.is_index and facts.is_index(expr):
                 return cast(expr.dtype, self._number(expr, facts))
             case Load(buffer, (position,)):
                 return Load(buffer, (self._number(position, facts),))
             case Binary(op, a, b) if op in COMPARISONS and a.dtype.is_index:
-                return binary(op, self._number(a, facts), self._number(b, facts))
+                return binary(op, self._operand(a, facts), self._operand(b, facts))
             case Cast(dtype, value) if value.dtype is DType.INT64:
-                return cast(dtype, self._number(value, facts))
+                return cast(dtype, self._operand(value, facts))
+            case Binary("+" | "-" | "*" | "<<" as op, a, b) if expr.dtype.is_index and _may_wrap(expr, facts):
+                # C++ takes a signed overflow never to happen, and would turn `x * 3 > 0` into `x > 0`.
+                a, b = (_unsigned(self._value(operand, facts)) for operand in (a, b))
+                return Cast(expr.dtype, Binary(op, a, b))
         return map_operands(expr, lambda operand: self._value(operand, facts))
+
+    def _operand(self, expr: Expr, facts: Facts) -> Expr:
+        """An integer whose type does not matter, unless it is data, which wraps in it."""
+        return self._number(expr, facts) if facts.is_index(expr) else self._value(expr, facts)
 
     def _number(self, expr: Expr, facts: Facts) -> Expr:
         """`expr`, of whichever integer type holds it."""
@@ -88,7 +110,9 @@ class _Widths:
                     if value.dtype.is_index
                     else cast(dtype, self._value(value, facts))
                 )
-            case Binary(op, a, b) if expr.dtype.is_index and op in ("+", "-", "*", "//", "%", "min", "max"):
+            case Binary("//" | "%" | "min" | "max", a, b) if expr.dtype.is_index:
+                return self._arithmetic(expr, self._operand(a, facts), self._operand(b, facts), facts)
+            case Binary("+" | "-" | "*", a, b) if expr.dtype.is_index:
                 # An address may pass 2**31 even if its parts, such as a loaded row number, are 32-bit.
                 return self._arithmetic(expr, self._number(a, facts), self._number(b, facts), facts)
             case Select(condition, then, otherwise) if is_index(expr):

@@ -207,7 +207,7 @@ def _fill(rng: np.random.Generator, tensor: Tensor, sizes: dict[str, int]) -> An
     if isinstance(tensor.data, Size):
         return rng.integers(0, value(tensor.data), shape).astype(dtype)
     if tensor.data == "wild":
-        return rng.integers(0, 2**32, shape).astype(dtype)
+        return rng.integers(0, 2**64, shape, np.uint64).astype(dtype)
     if tensor.dtype not in FLOATS:
         return rng.integers(
             -4 if tensor.dtype[0] == "i" else 0, 2 if tensor.dtype == "bool" else 5, shape

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from .values import FLOATS, Value
+from .values import FLOATS, INTEGERS, Value
 
 _KINDS = {"S": "spatial", "R": "reduce"}
 
@@ -49,7 +49,7 @@ def volume(shape: Sequence[Size]) -> int:
 class Tensor:
     """`element` says what is known of each element.
 
-    `data` is how an input is filled: "small" numbers, "masked" with -inf, "wild" with NaN too, or positions
+    `data` is how an input is filled: "small" numbers, "masked" with -inf, "wild" integers, or positions
     below a size. A tensor that `is_last` may hold what no arithmetic can follow, such as infinities.
     """
 
@@ -82,6 +82,7 @@ class Draft:
         self.symbolic = rng.choice([0, 0, 0.4, 1])
         self.index_type = rng.choice(["int32", "int64"])
         self.bare = rng.choice([0, 0, 0, 0, 0.5, 1])
+        self.wraps = rng.random() < 0.25
         self.longest_sum = 1
         self._blocks = 0
 
@@ -96,7 +97,11 @@ class Draft:
         return Size(name, value // factor) * factor
 
     def input(self, shape: Sequence[Size], dtype: str, data: str | Size = "small") -> Tensor:
-        bound = data.value if isinstance(data, Size) else 1 if dtype == "bool" else 4
+        if data == "small" and dtype in INTEGERS and self.wraps:
+            data = "wild"
+        bound = (
+            2**64 if data == "wild" else data.value if isinstance(data, Size) else 1 if dtype == "bool" else 4
+        )
         tensor = self.temporary(shape, Value("", dtype, bound, int(dtype in FLOATS)))
         tensor.data = data
         return tensor

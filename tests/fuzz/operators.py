@@ -73,7 +73,7 @@ def elementwise(d: Draft, x: Tensor) -> Tensor:
 def in_place(d: Draft, x: Tensor) -> Tensor:
     """Overwrites `x` or an earlier tensor of its shape, or the part of it where a condition holds."""
     at = iterators(len(x.shape))
-    target = d.rng.choice([t for t in d.tensors if t.shape == x.shape and not t.is_last][:2] + [x])
+    target = d.rng.choice([*[t for t in d.tensors if t.shape == x.shape and not t.is_last][:2], x])
     value = cast(expression(d, x, at, d.rng.randint(target is x, 2)), target.dtype)
     if value.dtype != target.dtype or (target is not x and f"{target.name}[" in value.text):
         return elementwise(d, x)

@@ -13,7 +13,7 @@ template <class T> __device__ __forceinline__ T lr_floormod(T a, T b) {
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
-template <class T> __device__ __forceinline__ T lr_abs(T x) { return x < 0 ? T(-x) : x; }
+template <class T> __device__ __forceinline__ T lr_abs(T x) { return x < 0 ? T(0ULL - x) : x; }
 
 template <class T> __device__ __forceinline__ T lr_popcount(T x) {
   return __popcll((unsigned long long)x << (64 - 8 * sizeof(T)));

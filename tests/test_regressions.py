@@ -1,0 +1,237 @@
+"""The smallest input of each kind of fault that random programs have found."""
+
+import numpy as np
+import pytest
+from kernels import check_kernel, random_arguments
+from schedules import function, nest
+
+import looprules as lr
+from looprules import ops
+from looprules.rules import GEMV, Elementwise, GeneralReduction, RowPlan, default_rules
+from looprules.tir.visit import subexprs
+
+
+def check(func, *first, target=None, **sizes):
+    """Runs `func` under the rules `first` and then the defaults. No rule may have asked for an illegal step."""
+    rules = [*first, *default_rules()]
+    kernel = lr.build(func, rules, target, backend="cpu")
+    check_kernel(func, kernel, **sizes)
+    program = kernel.compile_for(*random_arguments(func, **sizes))
+    assert "a primitive refused" not in repr(lr.explain(func, rules, target))
+    return program
+
+
+def row_sum(name, source, rows, length, init="0.0"):
+    return nest(
+        name, f"i:{rows} k:{length}:R", f"{name}[i] = {name}[i] + {source}", init and f"{name}[i] = {init}"
+    )
+
+
+# Degenerate sizes
+
+
+def test_an_empty_axis_of_constant_size_launches_nothing():
+    func = function("X[0,8] Y[3,0,8]", "", nest("copy", "a:3 b:0 c:8", "Y[a, b, c] = X[b, c]"))
+    assert [launch.grid[0] for launch in check(func).launches] == [0]
+
+
+@pytest.mark.parametrize(("rows", "length"), [(4, 0), (0, 4), (0, 0)])
+def test_empty_rows_and_no_rows(rows, length):
+    check(ops.softmax(rows, length))
+    check(function(f"X[{rows},{length}] Y[{rows}]", "", row_sum("Y", "X[i, k]", rows, length, "3.0")))
+
+
+@pytest.mark.parametrize("n", [0, 1])
+def test_a_reduction_of_at_most_one_term_keeps_its_init_on_fallback(n):
+    func = function("X[5,n] Y[5]", "", "T.assume(n <= 1)", row_sum("Y", "X[i, k]", 5, "n", "3.0"))
+    check(func, lr.rules.Fallback(), n=n)
+
+
+def test_a_batch_of_one_gets_the_kernel_of_any_other_batch():
+    func = function(
+        "X[n,m,64] Y[n,m]",
+        "",
+        nest("sum", "a:n b:m k:64:R", "Y[a, b] = Y[a, b] + X[a, b, k]", "Y[a, b] = 0.0"),
+    )
+    for sizes in ({"n": 1, "m": 8}, {"n": 8, "m": 1}, {"n": 1, "m": 1}):
+        assert "__shfl_xor_sync" in check(func, **sizes).source
+
+
+def test_a_class_that_holds_one_size():
+    func = function("X[n,51] Y[51]", "", row_sum("Y", "X[k, i]", 51, "n"))
+    check(func, target=lr.Target("sm_90", multiprocessors=4), n=8)
+
+
+def test_two_negative_extents_run_nothing():
+    func = lr.parse("""
+        @T.prim_func
+        def corner(Y: T.Buffer((8, 8)), a: T.int32):
+            T.assume(a >= 0)
+            for i, j in T.grid(8 - a, 8 - a):
+                Y[i, j] = 1.0
+    """)
+    for kernel in (lr.build(func, backend="cpu"), lr.build(func, lr.rules.Fallback(), backend="cpu")):
+        for a in (3, 8, 10):
+            kernel(y := np.zeros((8, 8), "float32"), a)
+            assert y.sum() == max(8 - a, 0) ** 2
+
+
+def test_the_only_row_in_a_block_of_several():
+    func = function(
+        "X[1,6] S[1] Y[1,6]", "", row_sum("S", "X[i, k]", 1, 6), nest("y", "i:1 j:6", "Y[i, j] = S[0]")
+    )
+    check(func, GeneralReduction(RowPlan(threads=4, rows=4)))
+
+
+# Groups of blocks over rows
+
+
+def test_a_reduction_over_a_reversed_row_of_the_same_kernel():
+    func = function(
+        "X[3,40] S[3] Y[3,40] Z[3]",
+        "",
+        row_sum("S", "X[i, k]", 3, 40),
+        nest("y", "i:3 j:40", "Y[i, j] = X[i, j] + S[i]"),
+        row_sum("Z", "Y[i, 39 - k]", 3, 40),
+    )
+    assert len(check(func).launches) == 1
+
+
+@pytest.mark.parametrize("length", [1, 9])
+def test_a_reduction_whose_start_is_stored_by_another_block(length):
+    func = function(
+        f"X[2,{length}] S[2] Y[2]",
+        "",
+        nest("start", "i:2", "S[i] = 1.0"),
+        row_sum("S", "X[i, k]", 2, length, init=None),
+        nest("y", "i:2", "Y[i] = S[i] * 2.0"),
+    )
+    check(func, GeneralReduction(RowPlan(threads=4, rows=2)))
+
+
+def test_a_scan_along_an_axis_of_one():
+    scan = (
+        "for i, j, k in T.grid(2, 1, 6):\n    Y[i, j, k] = T.if_then_else(j == 0, X[i, j, k], Y[i, j - 1, k])"
+    )
+    check(function("X[2,1,6] Y[2,1,6]", "", scan))
+
+
+@pytest.mark.parametrize(("length", "chunk"), [("n", 64), (300, 1)])
+def test_pieces_that_would_be_split_for_ever_are_declined(length, chunk):
+    func = function(f"X[2,{length}] Y[2]", "", row_sum("Y", "X[i, k]", 2, length))
+    with pytest.raises(lr.ScheduleError, match="would go on splitting"):
+        lr.schedule(func, GeneralReduction(RowPlan(32, hold="stream", chunk=chunk)))
+
+
+def test_a_staged_group_with_a_shorter_member():
+    func = function(
+        "X[40,16] W[40,3] S[40] Y[40]",
+        "",
+        row_sum("S", "X[i, k]", 40, 16),
+        row_sum("Y", "W[i, k] * S[i]", 40, 3),
+    )
+    check(func, GeneralReduction(RowPlan(rows=16, repeats=2, staged=True)))
+
+
+def test_a_batch_of_vectors_of_odd_length():
+    func = function(
+        "X[3,37] W[1,37] Y[3,1]",
+        "",
+        nest("dot", "b:3 j:1 k:37:R", "Y[b, j] = Y[b, j] + X[b, k] * W[j, k]", "Y[b, j] = 0.0"),
+    )
+    check(func, GEMV())
+    check(ops.linear(3, 5, 37, "float32"), GEMV())
+
+
+def test_rank_zero_in_a_block_of_many_threads():
+    func = function("X[] Y[]", "", nest("x", "", "X[()] = X[()] * 2.0"), nest("y", "", "Y[()] = X[()] + 1.0"))
+    check(func, Elementwise(RowPlan(rows=32)))
+
+
+# Products
+
+
+def test_a_consumer_that_is_larger_than_the_product_is_no_epilogue():
+    func = function(
+        "A[16,16] B[16,16] Y[16,20]",
+        "C[16,16]",
+        nest("dot", "i:16 j:16 k:16:R", "C[i, j] = C[i, j] + A[i, k] * B[k, j]", "C[i, j] = 0.0"),
+        nest("pad", "i:16 j:20", "Y[i, j] = T.if_then_else(j < 16, C[i, j], 1.0)"),
+    )
+    check(func)
+
+
+# Loops written by hand
+
+
+def test_time_steps_use_the_threads_of_a_block():
+    steps = """
+        for b, t in T.grid(2, 3):
+            for i in range(300):
+                Next[b, i] = X[b, i] + X[b, (i + 1) % 300]
+            for i in range(300):
+                X[b, i] = Next[b, i]
+    """
+    (launch,) = check(function("X[2,300]", "Next[2,300]", steps)).launches
+    assert (launch.grid[0], launch.block[0]) == (2, 256)
+
+
+def test_a_wavefront_uses_the_threads_of_a_block():
+    scan = "for t, i in T.grid(4, n):\n    X[t + 1, i] = X[t, i] + X[t, n - 1 - i]"
+    (launch,) = check(function("X[5,n]", "", scan), n=300).launches
+    assert launch.block[0] == 256
+
+
+def test_a_scratch_buffer_that_rows_share_does_not_tie_them_together():
+    rows = """
+        for i in range(50):
+            for k in range(40):
+                Scratch[k] = X[i, k] * 2.0
+            Y[i] = 0.0
+            for k in range(40):
+                Y[i] = Y[i] + Scratch[39 - k]
+    """
+    assert "__shfl_xor_sync" in check(function("X[50,40] Y[50]", "Scratch[40]", rows)).source
+
+
+def test_a_scratch_buffer_that_carries_a_value_does():
+    rows = """
+        Last[0] = 0.0
+        for i in range(50):
+            Y[i] = X[i] + Last[0]
+            Last[0] = X[i]
+    """
+    check(function("X[50] Y[50]", "Last[1]", rows))
+
+
+# Growth
+
+
+def chain(count, value):
+    nests = (nest(f"b{i}", "j:64", f"X{i + 1}[j] = {value.replace('X', f'X{i}')}") for i in range(count))
+    return function(f"X0[64] X{count}[64]", " ".join(f"X{i}[64]" for i in range(1, count)), *nests)
+
+
+@pytest.mark.parametrize("value", ["T.max(X[j], 0.5 - X[j])", "T.max(X[j], X[(j + 1) % 64])"])
+def test_forty_blocks_that_each_read_the_last_twice_do_not_blow_up(value):
+    short, long = (sum(1 for _ in subexprs(check(chain(n, value)).func.body)) for n in (10, 40))
+    assert long < 8 * short
+
+
+# Arithmetic
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_signed_data_wraps_though_c_takes_it_not_to(dtype, backend):
+    func = function(f"X[4]:{dtype} Y[4]:bool", "", nest("sign", "i:4", "Y[i] = X[i] * 3 + 1 > X[i]"))
+    kernel, top = lr.build(func, backend=backend), np.iinfo(dtype).max
+    assert kernel(np.array([1, top // 2, -1, -top // 2], dtype)).tolist() == [True, False, False, True]
+    assert "unsigned" in kernel.source[kernel.source.index("Y_result[lane] =") :].splitlines()[0]
+
+
+def test_a_hash_wraps_inside_a_subscript(backend):
+    func = function(
+        "K[9]:int32 X[7] Y[9]", "", nest("look", "i:9", "Y[i] = X[(K[i] * 1103515245 + 12345) % 7]")
+    )
+    arguments = [np.arange(100, 109, dtype="int32"), np.arange(7, dtype="float32"), np.zeros(9, "float32")]
+    check_kernel(func, lr.build(func, backend=backend), arguments)
