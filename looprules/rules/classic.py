@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from looprules.analysis.accesses import joint_footprint
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Declined
@@ -9,6 +12,7 @@ from looprules.rules.rows.group import Member, first_reduction, group_around, se
 from looprules.rules.rows.lined_up import index_map
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Expr, Var
+from looprules.tir.visit import blocks
 
 THREADS = 256
 MAX_UNROLL = 256
@@ -26,15 +30,18 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
     if isinstance(group, Declined):
         return group
     *producers, last = group.members
+    others = joint_footprint(block for block in blocks(sch.func.body) if block.name not in group.names)
     for member in producers:
-        if any(element.buffer in sch.func.params for element in member.stage.writes):
-            return Declined(
-                f"the classic schedule stores one block's results, but `{member.stage.name}` has an output"
-            )
+        for element in member.stage.writes:
+            if element.buffer in sch.func.params or others.touches(element.buffer):
+                return Declined(
+                    f"the classic schedule stores only its last block's results, but `{element.buffer.name}` "
+                    "is needed outside the kernel"
+                )
 
-    for member in group.members:
-        sch.transform_block_layout(member.stage.name, index_map(list(member.stage.ranges), _layout(member)))
-    loops = sch.get_loops(last.stage.name)
+    for member in producers:
+        _lay_out(sch, member, _rows_first(member))
+    loops = _last_loops(sch, last, rank=len(_rows_first(group.seed)))
     grid = sch.fuse(*loops[: len(row)])
     sch.bind(grid, "blockIdx.x")
     _over_threads(sch, sch.fuse(*loops[len(row) :]) if last.stage.reduction else loops[-1])
@@ -51,16 +58,43 @@ def _moving(ranges: dict[Var, Expr]) -> list[Var]:
     return [var for var, extent in ranges.items() if as_int(extent) != 1]
 
 
-def _layout(member: Member) -> list[Expr]:
+def _has_plain_rows(member: Member) -> bool:
+    """Whether the block counts rows with iterators of its own. After a reshape it does not."""
+    return all(isinstance(value, Var) or as_int(value) == 0 for value in member.row)
+
+
+def _rows_first(member: Member) -> list[Expr]:
     """The row iterators, then the block's other iterators; a unit iterator if it has none."""
     stage = member.stage
     if stage.reduction:
         return [*member.row, *(_moving(stage.reduce) or stage.reduce)]
     if member.column is None:
         return [*member.row, index(0)]
-    if all(isinstance(value, Var) or as_int(value) == 0 for value in member.row):
+    if _has_plain_rows(member):
         return [*member.row, *(var for var in _moving(stage.ranges) if var not in member.row)]
     return [*member.row, member.column]
+
+
+def _lay_out(sch: Schedule, member: Member, iterators: Sequence[Expr]) -> list[LoopRef]:
+    sch.transform_block_layout(member.stage.name, index_map(list(member.stage.ranges), iterators))
+    return sch.get_loops(member.stage.name)
+
+
+def _last_loops(sch: Schedule, last: Member, rank: int) -> list[LoopRef]:
+    """The loops of the last block, with those that make the grid first. The reductions have `rank` loops."""
+    wanted, own = _rows_first(last), _moving(last.stage.ranges)
+    if last.stage.reduction or last.column is None:
+        return _lay_out(sch, last, wanted)
+    if not _has_plain_rows(last):
+        # Unit loops in front make up the rank. Each thread block then reduces all the rows that it reads.
+        return _lay_out(sch, last, [index(0)] * (rank - len(own)) + own)
+    # The block keeps the order of its iterators, and only its loops change places.
+    units = [value for value in wanted if not isinstance(value, Var)]
+    loops = _lay_out(sch, last, units + own)
+    spare, of_iterator = iter(loops), dict(zip(own, loops[len(units) :], strict=True))
+    loops = [of_iterator[value] if isinstance(value, Var) else next(spare) for value in wanted]
+    sch.reorder(*loops)
+    return loops
 
 
 def _over_threads(sch: Schedule, loop: LoopRef) -> None:
