@@ -23,6 +23,7 @@ from looprules.target import Target
 from looprules.tir.evaluator import evaluate
 from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser import parse
+from looprules.tuning import tune
 
 __all__ = [
     "ArgumentError",
@@ -50,5 +51,6 @@ __all__ = [
     "schedule",
     "script",
     "structural_equal",
+    "tune",
     "verify",
 ]

@@ -6,6 +6,7 @@ from looprules.rules.conv2d import Conv2d, DirectPlan
 from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
 from looprules.rules.elementwise import Elementwise
 from looprules.rules.fallback import Fallback
+from looprules.rules.for_block import ForBlock
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.matmul import Matmul
@@ -26,6 +27,7 @@ __all__ = [
     "DirectPlan",
     "Elementwise",
     "Fallback",
+    "ForBlock",
     "GeneralReduction",
     "Matmul",
     "ProductPlan",
