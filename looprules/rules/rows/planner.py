@@ -147,9 +147,9 @@ def _team(shape: RowShape, vectors: int, vector: int, width: int, target: Target
     if width > 1:
         # Side by side, each lane of a vector is a reduction of its own, so threads meet at a higher price.
         steps *= 2
-    elif not shape.aligned:
+    elif not shape.aligned and shape.typical_length == shape.length:
         # The warps at a row's ragged ends are slow, and hold up the rest less when each has more to do.
-        steps *= 1.6 if shape.typical_length == shape.length else 2
+        steps *= 1.6
     threads = ceil_power(int(-(-vectors // steps)))
     if width == 1:
         threads = max(
@@ -204,13 +204,13 @@ def _in_shared_memory(
     resident = RESIDENT_BLOCKS + (not shape.aligned and not alone)
     cluster = min(max(ceil_power(ceil_div(held, room // resident)), least), target.max_cluster)
     typical = held * (shape.typical_length or 1) // (shape.length or 1) // cluster
-    threads = (
-        MAX_THREADS
-        if typical > room // 2
-        else MAX_BLOCK
-        if typical > room // 4 or (shape.aligned and cluster == 1)
-        else USUAL_BLOCK
-    )
+    # The fewer slices fit a multiprocessor, the more threads each needs to hide its latencies.
+    if typical > room // 2:
+        threads = MAX_THREADS
+    elif typical > room // 4 or (shape.aligned and cluster == 1):
+        threads = MAX_BLOCK
+    else:
+        threads = (USUAL_BLOCK + MAX_BLOCK) // 2 if shape.aligned and typical > room // 5 else USUAL_BLOCK
     plan = RowPlan(threads // width, width, vector, "shared", max(_steps(shape, vector) // 2, 1), cluster)
     return plan if shared_bytes(plan, shape, across=width > 1) <= room else None
 
