@@ -109,11 +109,26 @@ def test_a_reduction_whose_start_is_stored_by_another_block(length):
     check(func, GeneralReduction(RowPlan(threads=4, rows=2)))
 
 
-def test_a_scan_along_an_axis_of_one():
-    scan = (
-        "for i, j, k in T.grid(2, 1, 6):\n    Y[i, j, k] = T.if_then_else(j == 0, X[i, j, k], Y[i, j - 1, k])"
+def test_a_consumer_of_rolled_rows():
+    func = function(
+        "X[n,m,8] B[n,m,16] Y[n,m]",
+        "",
+        nest("left", "a:n b:m j:8", "B[a, b, j] = X[a, b, j]"),
+        nest("right", "a:n b:m j:8", "B[a, b, 15 - j] = X[a, b, j] + 1.0"),
+        nest("sum", "a:n b:m k:16:R", "Y[a, b] = Y[a, b] + B[a, (b + 4) % m, k]", "Y[a, b] = 0.0"),
     )
-    check(function("X[2,1,6] Y[2,1,6]", "", scan))
+    check(func, n=2, m=7)
+
+
+def test_a_scan_along_an_axis_of_one():
+    scan = """
+        for i, j, k, l in T.grid(2, 1, 6, 9):
+            if j == 0:
+                Y[i, l, j, k] = X[i, l, j, k]
+            else:
+                Y[i, l, j, k] = T.max(Y[i, l, j - 1, k], X[i, l, j, k])
+    """
+    check(function("X[2,9,1,6] Y[2,9,1,6]", "", scan))
 
 
 @pytest.mark.parametrize(("length", "chunk"), [("n", 64), (300, 1)])
@@ -134,13 +149,11 @@ def test_a_staged_group_with_a_shorter_member():
 
 
 def test_a_batch_of_vectors_of_odd_length():
-    func = function(
-        "X[3,37] W[1,37] Y[3,1]",
-        "",
-        nest("dot", "b:3 j:1 k:37:R", "Y[b, j] = Y[b, j] + X[b, k] * W[j, k]", "Y[b, j] = 0.0"),
-    )
-    check(func, GEMV())
-    check(ops.linear(3, 5, 37, "float32"), GEMV())
+    dot = nest("dot", "b:3 j:9 k:37:R", "Y[b, j] = Y[b, j] + X[b, k] * W[j, k]", "Y[b, j] = 0.0")
+    use = nest("use", "b:3 j:9 k:37:R", "Z[b, j] = Z[b, j] + V[b, j, k] * Y[b, j]", "Z[b, j] = 0.0")
+    check(function("X[3,37] W[9,37] V[3,9,37] Y[3,9] Z[3,9]", "", dot, use), GEMV())
+    dot = nest("dot", "h:2 b:3 j:9 k:37:R", "Y[h, b, j] += X[h, b, k] * W[h, j, k]", "Y[h, b, j] = 0.0")
+    check(function("X[2,3,37] W[2,9,37] Y[2,3,9]", "", dot), GEMV())
 
 
 def test_rank_zero_in_a_block_of_many_threads():
@@ -180,6 +193,39 @@ def test_a_wavefront_uses_the_threads_of_a_block():
     scan = "for t, i in T.grid(4, n):\n    X[t + 1, i] = X[t, i] + X[t, n - 1 - i]"
     (launch,) = check(function("X[5,n]", "", scan), n=300).launches
     assert launch.block[0] == 256
+
+
+def test_elimination_whose_fused_loops_would_not_be_affine():
+    steps = """
+        for k in range(n):
+            for i, j in T.grid(n - k - 1, n - k - 1):
+                A[k + 1 + i, k + 1 + j] -= A[k + 1 + i, k] * A[k, k + 1 + j] * 0.1
+    """
+    (launch,) = check(function("A[n,n]", "", steps), n=12).launches
+    assert launch.block[0] == 256
+
+
+def test_loops_under_a_condition_and_a_local_use_the_threads_of_a_block():
+    steps = """
+        for t in range(3):
+            first = X[0]
+            if X[1] < 9.0:
+                for i in range(300):
+                    X[i] = X[i] + first
+    """
+    (launch,) = check(function("X[300]", "", steps)).launches
+    assert launch.block[0] == 256
+
+
+def test_a_buffer_that_grows_with_its_loop():
+    rows = """
+        for i in range(n):
+            Row = T.decl_buffer((i + 1,), "float32", scope="local")
+            for k in range(i + 1):
+                Row[k] = X[i, k]
+            Y[i] = Row[i] + Row[0]
+    """
+    check(function("X[n,n] Y[n]", "", rows), n=9)
 
 
 def test_a_scratch_buffer_that_rows_share_does_not_tie_them_together():

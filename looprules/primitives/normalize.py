@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import reduce
 from itertools import takewhile
 
 from looprules.analysis.accesses import footprint, function_facts, joint_footprint
@@ -13,7 +14,7 @@ from looprules.analysis.stages import is_bound, loop_chain
 from looprules.primitives.exemptions import scratch
 from looprules.primitives.tree import block_names, find_loop, unique_name
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import product
+from looprules.tir.build import index, product
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -39,6 +40,7 @@ from looprules.tir.visit import (
     rewrite_stmts,
     statements,
     stores,
+    substitute,
     substitute_body,
     variables,
 )
@@ -192,13 +194,24 @@ def _lift_large_buffers(nest: Stmt, temps: list[Buffer], facts: Facts) -> Stmt:
         takewhile(lambda loop: not loads(loop.extent) and not inner & set(variables(loop.extent)), loops)
     )
     for alloc in [stmt for stmt in statements(nest) if isinstance(stmt, Alloc)]:
-        buffer, size = alloc.buffer, product(alloc.buffer.shape)
-        fits = buffer.scope != "shared" and facts.prove(size <= MAX_PRIVATE_ELEMENTS)
+        buffer = alloc.buffer
+        shape = tuple(_largest(extent, loops, facts) for extent in buffer.shape)
+        size = product(shape)
+        fits = buffer.scope != "shared" and facts.prove(product(buffer.shape) <= MAX_PRIVATE_ELEMENTS)
         if not fits and not loads(size) and not inner & set(variables(size)):
-            temps.append(Buffer(buffer.name, (*(loop.extent for loop in loops), *buffer.shape), buffer.dtype))
+            temps.append(Buffer(buffer.name, (*(loop.extent for loop in loops), *shape), buffer.dtype))
             moved = _with_leading_indices((nest,), buffer, temps[-1], tuple(loop.var for loop in loops))
             (nest,) = rewrite_stmts(moved, lambda stmt, gone=alloc: () if stmt == gone else (stmt,))
     return nest
+
+
+def _largest(extent: Expr, loops: list[Loop], facts: Facts) -> Expr:
+    """`extent` in the first or the last iteration of `loops`, if it is proved to be no larger in any other."""
+    inside = reduce(Facts.inside, loops, facts)
+    for ends in ({loop.var: loop.extent - 1 for loop in loops}, {loop.var: index(0) for loop in loops}):
+        if not loads(extent) and inside.prove(extent <= (largest := substitute(extent, ends))):
+            return largest
+    return extent
 
 
 def _with_block(nest: Stmt, names: set[str], facts: Facts) -> Stmt:

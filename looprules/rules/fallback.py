@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.accesses import accesses
-from looprules.analysis.dependence import Independent, dependence_between
+from looprules.analysis.dependence import Independent, carried_dependence, dependence_between
 from looprules.analysis.stages import loop_chain
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.target import WARP
-from looprules.tir.build import product
-from looprules.tir.nodes import TRUE, Block, Body, Loop, Stmt, Store, Var
+from looprules.tir.build import as_int, product
+from looprules.tir.nodes import TRUE, Block, Body, If, Let, Loop, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, variables
 
 THREADS = 256
@@ -34,7 +34,7 @@ class Fallback(Rule):
         if empty := [loop for loop in _spatial(site) if site.facts.prove(loop.extent <= 0)]:
             sch.bind(LoopRef(empty[0].var), "blockIdx.x")  # A grid with no blocks is not launched.
             return Claim(names)
-        outer = _independent(site)
+        outer = _fusable(sch, site, _independent(site))
         count = product(loop.extent for loop in outer)
         inner = []
         if not outer or not site.facts.prove(count >= WARP * context.target.multiprocessors):
@@ -48,7 +48,8 @@ class Fallback(Rule):
             grid = sch.add_unit_loop(LoopRef(site.stmt.var) if isinstance(site.stmt, Loop) else anchor)
         sch.bind(grid, "blockIdx.x")
         for first, loops in inner:
-            fused = _gather(sch, find_loop(sch.func, first), loops)
+            nest = find_loop(sch.func, first)
+            fused = _gather(sch, nest, _fusable(sch, nest, loops))
             sch.bind(sch.split(fused, [None, THREADS], names=["step", "thread"])[1], "threadIdx.x")
         return Claim(names)
 
@@ -83,12 +84,15 @@ def _inner_nests(sch: Schedule, body: Body, taken: set[Var]) -> Iterator[tuple[V
 
     Threads wait for one another between these, so the way to them must be one that all threads go.
     """
-    if not all(isinstance(stmt, Loop | Block | Store) for stmt in body):
+    if not all(isinstance(stmt, Loop | Block | If | Let | Store) for stmt in body):
         return
     for stmt in body:
         if isinstance(stmt, Block) and stmt.predicate == TRUE:
             if not stmt.init and all(it.kind != "reduce" for it in stmt.iters):
                 yield from _inner_nests(sch, stmt.body, taken)
+        elif isinstance(stmt, If):
+            yield from _inner_nests(sch, stmt.then, taken)
+            yield from _inner_nests(sch, stmt.otherwise, taken)
         elif isinstance(stmt, Loop) and not loads(stmt.extent):
             is_above = any(loop.var in taken for loop in loop_chain(stmt)[0])
             site = find_loop(sch.func, stmt.var)
@@ -97,6 +101,17 @@ def _inner_nests(sch: Schedule, body: Body, taken: set[Var]) -> Iterator[tuple[V
                 yield stmt.var, loops
             else:
                 yield from _inner_nests(sch, stmt.body, taken)
+
+
+def _fusable(sch: Schedule, nest: Site[Stmt], loops: list[Loop]) -> list[Loop]:
+    """`loops`, or only the last if dividing by a symbolic extent would hide that they are independent."""
+    if all(as_int(loop.extent) is not None for loop in loops[1:]):
+        return loops
+    trial = sch.copy()
+    parts = trial.split(_gather(trial, nest, loops), [None, THREADS])
+    sites = (find_loop(trial.func, part.var) for part in parts)
+    verdicts = (carried_dependence(site.stmt, site.facts) for site in sites)
+    return loops if all(isinstance(verdict, Independent) for verdict in verdicts) else loops[-1:]
 
 
 def _gather(sch: Schedule, nest: Site[Stmt], chosen: list[Loop]) -> LoopRef:

@@ -13,8 +13,8 @@ from looprules.analysis.stages import Stage, as_stage
 from looprules.primitives.tree import find_block
 from looprules.rules.base import Declined
 from looprules.tir.build import as_int, flat_index, index, product
-from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, substitute, variables
+from looprules.tir.nodes import Binary, Buffer, Expr, Load, PrimFunc, Stmt, Var
+from looprules.tir.visit import blocks, subexprs, substitute, variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
 MAX_MEMBERS = 24
@@ -190,11 +190,17 @@ def _place(stage: Stage, members: list[Member], rows: tuple[Expr, ...]) -> Membe
             for a, b in zip(row, place, strict=False)
             if b is not None
         )
-        if len(row) == count and all(map(is_index, row)) and all(agreed):
+        if len(row) == count and all(map(_is_followable, row)) and all(agreed):
             columns = [(p[count], m.length) for m, p in binding if len(p) > count]
             if member := _with_columns(stage, row, rows, columns):
                 return member
     return None
+
+
+def _is_followable(row: Expr) -> bool:
+    """Whether dependence analysis can tell rows apart by this number. One rolled by a size defeats it."""
+    remainders = (e for e in subexprs(row) if isinstance(e, Binary) and e.op == "%")
+    return is_index(row) and all(as_int(remainder.b) is not None for remainder in remainders)
 
 
 def _by_domain(stage: Stage, seed: Member) -> list[Expr | None]:
