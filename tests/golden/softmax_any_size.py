@@ -1,4 +1,4 @@
-# With no bound on its length, a row is streamed, and its start is peeled to an aligned address.
+# With no bound on its length, a row is streamed, and its maximum and sum take one pass.
 # rules: [GeneralReduction()]
 # sizes: rows=3 length=4099
 @T.prim_func
@@ -40,43 +40,39 @@ def softmax(X_handle: T.handle, Y_handle: T.handle):
     X_local = T.alloc_buffer((rows, length), "float32", scope="local")
     X_local_1 = T.alloc_buffer((rows, length), "float32", scope="local")
     for tile in T.thread_binding(rows, thread="blockIdx.x"):
-        for chunk in T.serial((length + 2) // 4096 + 1, annotations={"unroll_factor": 1}):
+        for chunk in T.serial((length + 2047) // 2048, annotations={"unroll_factor": 1}):
             for thread in T.thread_binding(256, thread="threadIdx.x"):
-                for step in T.unroll(4):
-                    for lane in T.vectorized(4):
-                        with T.block("X_local"):
-                            v0 = T.axis.spatial(rows, tile)
-                            v1 = T.axis.spatial(length, chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4)
-                            T.where(chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 >= 0 and chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 < length)
-                            X_local[v0, v1] = X[v0, v1]
+                for step in T.unroll(8):
+                    with T.block("X_local"):
+                        v0 = T.axis.spatial(rows, tile)
+                        v1 = T.axis.spatial(length, chunk * 2048 + step * 256 + thread)
+                        T.where(chunk * 2048 + step * 256 + thread < length)
+                        X_local[v0, v1] = X[v0, v1]
             for thread in T.thread_binding(256, thread="threadIdx.x"):
-                for step in T.unroll(4):
-                    for lane in T.vectorized(4):
-                        with T.block("max_sum"):
-                            v0 = T.axis.spatial(rows, tile)
-                            v1 = T.axis.reduce(length, chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4)
-                            T.where(chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 >= 0 and chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 < length)
-                            with T.init():
-                                Max_local[v0] = T.min_value("float32")
-                                Sum_local[v0] = 0.0
-                            new_Max: T.float32 = T.max(Max_local[v0], X_local[v0, v1])
-                            new_Sum: T.float32 = Sum_local[v0] * T.exp(Max_local[v0] - T.max(T.max(Max_local[v0], X_local[v0, v1]), T.min_value("float32"))) + T.exp(X_local[v0, v1] - T.max(T.max(Max_local[v0], X_local[v0, v1]), T.min_value("float32")))
-                            Max_local[v0] = new_Max
-                            Sum_local[v0] = new_Sum
-        for chunk in T.serial((length + 2) // 4096 + 1, annotations={"unroll_factor": 1}):
+                for step in T.unroll(8):
+                    with T.block("max_sum"):
+                        v0 = T.axis.spatial(rows, tile)
+                        v1 = T.axis.reduce(length, chunk * 2048 + step * 256 + thread)
+                        T.where(chunk * 2048 + step * 256 + thread < length)
+                        with T.init():
+                            Max_local[v0] = T.min_value("float32")
+                            Sum_local[v0] = 0.0
+                        new_Max: T.float32 = T.max(Max_local[v0], X_local[v0, v1])
+                        new_Sum: T.float32 = Sum_local[v0] * T.exp(Max_local[v0] - T.max(T.max(Max_local[v0], X_local[v0, v1]), T.min_value("float32"))) + T.exp(X_local[v0, v1] - T.max(T.max(Max_local[v0], X_local[v0, v1]), T.min_value("float32")))
+                        Max_local[v0] = new_Max
+                        Sum_local[v0] = new_Sum
+        for chunk in T.serial((length + 2047) // 2048, annotations={"unroll_factor": 1}):
             for thread in T.thread_binding(256, thread="threadIdx.x"):
-                for step in T.unroll(4):
-                    for lane in T.vectorized(4):
-                        with T.block("X_local_1"):
-                            v0 = T.axis.spatial(rows, tile)
-                            v1 = T.axis.spatial(length, chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4)
-                            T.where(chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 >= 0 and chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 < length)
-                            X_local_1[v0, v1] = X[v0, v1]
+                for step in T.unroll(8):
+                    with T.block("X_local_1"):
+                        v0 = T.axis.spatial(rows, tile)
+                        v1 = T.axis.spatial(length, chunk * 2048 + step * 256 + thread)
+                        T.where(chunk * 2048 + step * 256 + thread < length)
+                        X_local_1[v0, v1] = X[v0, v1]
             for thread in T.thread_binding(256, thread="threadIdx.x"):
-                for step in T.unroll(4):
-                    for lane in T.vectorized(4):
-                        with T.block("normalize"):
-                            v0 = T.axis.spatial(rows, tile)
-                            v1 = T.axis.spatial(length, chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4)
-                            T.where(chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 >= 0 and chunk * 4096 + step * 1024 + thread * 4 + lane - tile * length % 4 < length)
-                            Y[v0, v1] = T.exp(X_local_1[v0, v1] - Max_local[v0]) / Sum_local[v0]
+                for step in T.unroll(8):
+                    with T.block("normalize"):
+                        v0 = T.axis.spatial(rows, tile)
+                        v1 = T.axis.spatial(length, chunk * 2048 + step * 256 + thread)
+                        T.where(chunk * 2048 + step * 256 + thread < length)
+                        Y[v0, v1] = T.exp(X_local_1[v0, v1] - Max_local[v0]) / Sum_local[v0]

@@ -39,11 +39,9 @@ def plan_rows(shape: RowShape, target: Target) -> RowPlan:
         and is_worth_staging(shape.rows, shape.length, target)
     ):
         plan = _plan_staged(shape, shape.length)
-        if (
-            shared_bytes(plan, shape, across=False)
-            <= (target.shared_bytes - SCRATCH_BYTES) // RESIDENT_BLOCKS
-        ):
-            return plan
+        if shared_bytes(plan, shape, across=False) * RESIDENT_BLOCKS <= target.shared_bytes - SCRATCH_BYTES:
+            # Left to itself the compiler saves registers, and loads a row's weights again for each row.
+            return replace(plan, resident=target.resident_threads // MIN_BLOCK // 2)
     return plan_unstaged_rows(shape, target)
 
 
@@ -133,7 +131,9 @@ def _steps(shape: RowShape, vector: int) -> int:
 
 
 def _streaming(shape: RowShape, threads: int) -> RowPlan:
-    return RowPlan(threads, vector=shape.vector, hold="stream", steps=_steps(shape, shape.vector))
+    # When nothing is known of the length, peeling would triple the code. `build` knows more, and peels.
+    vector = shape.vector if shape.aligned or shape.length is not None else 1
+    return RowPlan(threads, vector=vector, hold="stream", steps=_steps(shape, vector))
 
 
 def _is_plenty(rows: int | None, threads: float, target: Target) -> bool:
