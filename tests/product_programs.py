@@ -1,5 +1,7 @@
 """Products and convolutions as users write them, for the tests of their rules."""
 
+import re
+
 from looprules.tir.parser import parse
 
 ACTIVATIONS = {
@@ -18,7 +20,7 @@ def program(params, temps, *blocks):
     An extent may be the name of a symbolic size. A statement with `+=` sums over the iterators that its
     target lacks.
     """
-    symbols = sorted({size for shape, _ in params.values() for size in shape if str(size).isidentifier()})
+    symbols = sorted({name for shape, _ in params.values() for name in re.findall(r"[a-z]+", str(shape))})
 
     def shape_of(shape):
         return f"({''.join(f'{size}, ' for size in shape)})"
@@ -136,9 +138,9 @@ def gate_and_up(m, n, k, dtype="float16"):
     points = {"i": m, "j": n}
     return program(
         {"X": ([m, k], dtype), "Wg": ([n, k], dtype), "Wu": ([n, k], dtype), "Y": ([m, n], dtype)},
-        {"Gate": ([m, n], dtype), "Up": ([m, n], dtype)},
-        ("gate", points | {"r": k}, "Gate[i, j] += X[i, r] * Wg[j, r]"),
-        ("up", points | {"r": k}, "Up[i, j] += X[i, r] * Wu[j, r]"),
+        {"Gate": ([m, n], "float32"), "Up": ([m, n], "float32")},
+        ("gate", points | {"r": k}, "Gate[i, j] += T.float32(X[i, r]) * T.float32(Wg[j, r])"),
+        ("up", points | {"r": k}, "Up[i, j] += T.float32(X[i, r]) * T.float32(Wu[j, r])"),
         ("swiglu", points, "Y[i, j] = Gate[i, j] * T.sigmoid(Gate[i, j]) * Up[i, j]"),
     )
 

@@ -109,7 +109,7 @@ class Copy:
     guard: Expr
     to: Load
     count: int
-    sources: tuple[VectorSource, ...] | tuple[BoxSource, ...]
+    sources: tuple[VectorSource | BoxSource, ...]
 
 
 def match_intrinsic(
@@ -142,7 +142,7 @@ class _Nest:
     """Loops of constant extents around one store."""
 
     def __init__(self, loop: Stmt, facts: Facts) -> None:
-        self.outside, self.extents, guards = facts, dict[Var, int](), []
+        self.outside, self.extents, guards = facts, dict[Var, int](), list[Expr]()
         body: tuple[Stmt, ...] = (loop,)
         while not (len(body) == 1 and isinstance(store := body[0], Store)):
             match body:
@@ -321,7 +321,7 @@ def _box(nest: _Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSo
         raise _Mismatch(
             f"a box spans at most {MAX_BOX} elements each way, in steps of up to {MAX_BOX_STRIDE}"
         )
-    if any(facts.prove(axis.extent > DType.INT32.highest) for axis in axes):
+    if any(facts.prove(axis.extent >= 2**31) for axis in axes):
         raise _Mismatch(f"a dimension of `{name}` is too long for coordinates of 32 bits")
     corner = tuple(Dimension(nest.at_start(axis.index), axis.extent) for axis in axes)
     aligned = (corner[0].index, corner[0].extent, index(counts[0]))

@@ -115,7 +115,7 @@ def pair_products(func: PrimFunc, blocks: Sequence[str]) -> PrimFunc:
     branches, why = _branches(func, blocks), why_not_pair_products(func, blocks)
     if isinstance(branches, str) or why:
         raise refusal("pair", find_block(func, blocks[0]), why or "")
-    first, body, init = branches[0], [], []
+    first, body, init = branches[0], list[Stmt](), list[Stmt]()
     for branch in branches:
         same: dict[Var, Expr] = {a.var: b.var for a, b in zip(branch.features, first.features, strict=True)}
         target = branch.term.target

@@ -267,8 +267,8 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     """Sums products in registers over `loop`, which must be their outermost reduce loop.
 
     Returns the block before `loop` that clears the registers, and the block after it that stores the result.
-    16-bit sums are kept in float32. Where the operands allow it, the sums past the edge of the output are
-    computed too, and only the store keeps the predicate.
+    16-bit sums are kept in float32. Sums past the edge of the output are made too, of zeros where their
+    operands may not exist, and only the store keeps that part of the predicate.
     """
     visit = _Visit("cache the accumulator of", func, block, loop)
     terms = visit.terms()
@@ -290,17 +290,16 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
         buffer = Buffer(name, tuple(each.extent for each in spatial), dtype, "local")
         func, total = with_temp(func, buffer), Load(buffer, tuple(each.var for each in spatial))
         clears.append(Store(buffer, total.indices, const(0, dtype)))
-        updates.append(
-            Store(buffer, total.indices, binary("+", total, _widen(visit.resolve(term.value), dtype)))
-        )
+        value = _widen(visit.resolve(term.value), dtype)
+        if not _in_bounds(value, visit.facts) or _divides_data(value):
+            value = select(all_of(edge), value, const(0, dtype))
+        updates.append(Store(buffer, total.indices, binary("+", total, value)))
         start = cast(dtype, visit.resolve(term.init))
         result = cast(term.target.dtype, total if start == const(0, dtype) else binary("+", start, total))
         results.append(Store(term.target.buffer, tuple(map(visit.resolve, term.target.indices)), result))
 
-    harmless = all(_in_bounds(u.value, visit.facts) and not _divides_data(u.value) for u in updates)
     names = new_block_name(func, f"{block}_init"), new_block_name(func, f"{block}_store")
-    predicate = all_of(tail if harmless else edge + tail)
-    update = block_on_loops(block, visit.loops, tuple(updates), predicate, summed=[*summed, loop])
+    update = block_on_loops(block, visit.loops, tuple(updates), all_of(tail), summed=[*summed, loop])
     func = replace(func, body=visit.site.replace(replace(update, annotations=visit.block.annotations)).body)
     at = find_block(func, block).ancestor(visit.depth)
     before = nest_like(inner, block_on_loops(names[0], spatial, tuple(clears)))

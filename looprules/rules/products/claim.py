@@ -13,18 +13,24 @@ from looprules.rules.products.shape import Operand, Product
 from looprules.rules.products.stores import epilogue_work
 from looprules.rules.products.tiling import schedule_product, suits_bulk_copies
 from looprules.target import VECTOR_BYTES
+from looprules.tir.build import product as product_of
 from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.visit import loads
 
 # With fewer channels than this, a step for each position of the window would be mostly zeros.
 MIN_CHANNELS = 16
 CACHE_LINE = 128
+# A sum of symbolic length is split only if it is known to be longer than this.
+LONG_SUM = 1024
 
 
 def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
     plain = all(
         operand.is_plain and _has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
+    )
+    is_long = not product.slides and product.stage.outside.prove(
+        product_of(product.stage.reduce.values()) > LONG_SUM
     )
     return Shape(
         batch=product.size(product.batch),
@@ -37,7 +43,9 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         tensor_cores=product.suits_tensor_cores,
         bulk=plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS),
         # The second kernel of a split sum is left to a later rule.
-        can_split=product.is_constant(product.depth) and len(product.terms) == 1 and bool(context.later),
+        can_split=(product.is_constant(product.depth) or is_long)
+        and len(product.terms) == 1
+        and bool(context.later),
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands),
         work=epilogue_work(func, product.stage.name),

@@ -200,5 +200,6 @@ def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
     fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
     # Rows that are a box of pixels come in shorter runs than rows of a matrix.
     fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
-    shortest = _SHORTEST_STEP + _MISSING_ROW * max(0, rows - shape.rows) * plan.bulk
+    missing = max(0, rows - shape.rows) + max(0, plan.columns - shape.columns)
+    shortest = _SHORTEST_STEP + _MISSING_ROW * missing * plan.bulk
     return max(arithmetic, fetching, shortest) + _STEP_START

@@ -66,8 +66,7 @@ class Product:
 
         def suits(term: Term) -> bool:
             forms = [Binary("*", cast(to, term.a), cast(to, term.b)) for to in (dtype, DType.FLOAT32)]
-            wide = term.target.dtype.is_half and term.value == cast(term.target.dtype, forms[1])
-            return term.a.dtype is term.b.dtype is dtype and (term.value in forms or wide)
+            return term.a.dtype is term.b.dtype is dtype and term.value in forms
 
         return dtype.is_half and all(map(suits, self.terms))
 
