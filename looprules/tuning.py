@@ -62,7 +62,7 @@ def tune(
         while decision := next((d for d in best.decisions if _subject(d) not in done), None):
             done.add(_subject(decision))
             trials = bench.prepare(best, decision)
-            bar.total += len(trials)
+            bar.total = bar.n + len(trials)
             for trial in trials:
                 # The best plan so far may be among the candidates, and then the result spells it out.
                 if trial.source == best.source or bench.time(trial) < MARGIN * bench.time(best):

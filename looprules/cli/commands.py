@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ class Result:
     """What a command says of one function: `text` to people, and `record` to programs."""
 
     text: str
-    record: dict[str, object]
+    record: Mapping[str, object]
     ok: bool = True
 
 
@@ -66,7 +66,7 @@ def explain(job: Job, func: lr.PrimFunc) -> Result:
 
 def verify(job: Job, func: lr.PrimFunc) -> Result:
     """The user's own loops come first, so that a fault in them is shown in their terms."""
-    exactly = tuple(eq(var, value) for var, value in job.given(func).items() if var.dtype.is_index)
+    exactly = tuple(eq(var, int(value)) for var, value in job.given(func).items() if var.dtype.is_index)
 
     def report(one: lr.PrimFunc) -> Any:
         return lr.verify(replace(one, assumptions=(*one.assumptions, *exactly)))

@@ -66,8 +66,9 @@ def evaluated_arguments(func: PrimFunc, values: Values, seed: int) -> tuple[list
             first_error = first_error or error
             continue
         # A NaN equals a NaN, so it checks little.
-        found.append((sum(np.count_nonzero(after[i] != after[i]) for i in written), args, after))
-        if not found[-1][0] or len(found) == 2:
+        nans = sum(int(np.count_nonzero(after[i] != after[i])) for i in written)
+        found.append((nans, args, after))
+        if not nans or len(found) == 2:
             break
     if not found:
         raise EvaluationError(f"`{func.name}` fails on every random input tried: {first_error}")
