@@ -10,8 +10,9 @@ from looprules.analysis.accesses import footprint, function_facts, joint_footpri
 from looprules.analysis.dependence import Independent, carried_dependence
 from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
-from looprules.analysis.stages import is_bound, loop_chain
+from looprules.analysis.stages import Stage, as_stage, is_bound, loop_chain
 from looprules.primitives.exemptions import scratch
+from looprules.primitives.nests import plain_nest, visits_domain
 from looprules.primitives.tree import block_names, find_loop, unique_name
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import index, product
@@ -22,7 +23,9 @@ from looprules.tir.nodes import (
     BlockIter,
     Body,
     Buffer,
+    Const,
     Expr,
+    If,
     Let,
     Load,
     Loop,
@@ -55,6 +58,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - locals declared outside all loops are written out, or become temporaries, and temporaries become global;
     - a temporary that each iteration of a loop fills anew becomes that iteration's own;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
+    - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it.
     """
     func = _privatize_scratch(_lift_declarations(func))
@@ -201,8 +205,12 @@ def _lift_large_buffers(nest: Stmt, temps: list[Buffer], facts: Facts) -> Stmt:
         if not fits and not loads(size) and not inner & set(variables(size)):
             temps.append(Buffer(buffer.name, (*(loop.extent for loop in loops), *shape), buffer.dtype))
             moved = _with_leading_indices((nest,), buffer, temps[-1], tuple(loop.var for loop in loops))
-            (nest,) = rewrite_stmts(moved, lambda stmt, gone=alloc: () if stmt == gone else (stmt,))
+            (nest,) = _without(moved, alloc)
     return nest
+
+
+def _without(body: Body, gone: Stmt) -> Body:
+    return rewrite_stmts(body, lambda stmt: () if stmt == gone else (stmt,))
 
 
 def _largest(extent: Expr, loops: list[Loop], facts: Facts) -> Expr:
@@ -218,14 +226,48 @@ def _with_block(nest: Stmt, names: set[str], facts: Facts) -> Stmt:
     loops, body = loop_chain(nest)
     if len(body) == 1 and isinstance(body[0], Block):
         block = body[0]
+        if unsplit := _unsplit(block, loops, facts):
+            return unsplit
     else:
         written = buffers_written(body)
         block = Block(unique_name(written[-1].name if written else "body", names), (), body)
         names.add(block.name)
-    inner: Stmt = _with_iterators(block, loops, facts)
+    inner: Stmt = _with_iterators(_with_mask_inside(block, loops, facts), loops, facts)
     for loop in reversed(loops):
         inner = replace(loop, body=(inner,))
     return inner
+
+
+def _unsplit(block: Block, loops: list[Loop], facts: Facts) -> Stmt | None:
+    """The block with a loop for each iterator, if its loops were split or fused and their order does not matter."""
+    if all(isinstance(it.value, Var | Const) for it in block.iters):
+        return None
+    used = {
+        var
+        for part in (block.init, block.body, *(it.extent for it in block.iters))
+        for var in variables(part)
+    }
+    if used & {loop.var for loop in loops} or (block.init and not match_reduction(block, facts)):
+        return None
+    if not visits_domain(block.iters, loops, block.predicate, facts):
+        return None
+    nest = plain_nest(replace(block, predicate=TRUE))
+    return nest if isinstance(as_stage(nest, facts), Stage) else None
+
+
+def _with_mask_inside(block: Block, loops: list[Loop], facts: Facts) -> Block:
+    """Turns a predicate that masks points of the block's domain into an `if`, unless it may mask the init."""
+    extents = {loop.var: loop.extent for loop in loops}
+    if block.predicate == TRUE or loads(block.predicate):
+        return block
+    if not all(isinstance(it.value, Var) and extents.get(it.value) == it.extent for it in block.iters):
+        return block
+    start = {var: index(0) for it in block.iters if it.kind == "reduce" for var in variables(it.value)}
+    for loop in loops:
+        facts = facts if loop.var in start else facts.inside(loop)
+    if block.init and not facts.prove(substitute(block.predicate, start)):
+        return block
+    return replace(block, predicate=TRUE, body=(If(block.predicate, block.body),))
 
 
 def _with_iterators(block: Block, loops: list[Loop], facts: Facts) -> Block:

@@ -11,8 +11,8 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 from .cases import make_case
@@ -53,14 +53,14 @@ def _logged(path: Path | None) -> dict[int, Outcome]:
 
 
 def _run(seeds: list[int], options: argparse.Namespace) -> Iterator[Outcome]:
-    # The compiler makes many small objects and few cycles, so looking for those is a good part of its time.
-    gc.freeze()
-    gc.set_threshold(200_000)
     batches = [seeds[i : i + options.batch] for i in range(0, len(seeds), options.batch)]
-    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(options.jobs) as pool:
-        os.environ["LOOPRULES_CACHE"] = cache
-        for outcomes in pool.map(partial(_check, options=options), batches):
-            yield from outcomes
+    # Short-lived workers need not look for garbage, which is a good part of the compiler's time.
+    lifetime = 3 if options.backend == "cpu" else 10
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LOOPRULES_CACHE"] = tempfile.tempdir = folder
+        with get_context("fork").Pool(options.jobs, gc.disable, maxtasksperchild=lifetime) as pool:
+            for outcomes in pool.imap_unordered(partial(_check, options=options), batches):
+                yield from outcomes
 
 
 def main() -> int:

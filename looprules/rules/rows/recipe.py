@@ -146,7 +146,7 @@ def _flatten_tile(rows: LinedUp, named: dict[str, LoopRef], part: Part, plan: Ro
     elements = rows.outside.bounds(rows.sch.get(flat).extent)[1] or 0
     inner = {"team": plan.rows, "thread": plan.threads, "lane": lanes}
     steps = max(ceil_div(elements, math.prod(inner.values())), 1)
-    named |= split_named(rows.sch, flat, {"step": steps} | inner)
+    named |= split_named(rows.sch, flat, {"step": steps, **inner})
 
 
 def _arrange(sch: Schedule, name: str, named: dict[str, LoopRef], across: bool, plan: RowPlan) -> None:
