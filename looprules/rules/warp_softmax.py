@@ -22,7 +22,7 @@ class WarpSoftmax(RowRule):
     """Takes the chains that `GeneralReduction` takes, with shuffles only: no shared memory and no barrier."""
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
-        group = reduction_group(sch.func, anchor)
+        group = reduction_group(sch.func, anchor, any_length=not context.later)
         if isinstance(group, Declined):
             return group
         if self.plan and (

@@ -99,6 +99,41 @@ def test_a_row_reversed_in_place_is_read_before_it_is_written(backend):
     check_kernel(func, lr.build(func, [GeneralReduction()], backend=backend))
 
 
+@pytest.mark.parametrize(
+    ("loops", "column", "mask"),
+    [
+        ("i, k in T.grid(9, 100)", "k", "k <= i"),
+        ("a, i, b in T.grid(4, 9, 32)", "a * 32 + b", "a * 32 + b < 100"),
+    ],
+)
+def test_masked_and_split_loops_are_row_reductions_too(loops, column, mask):
+    body = f"""
+    for {loops}:
+        with T.block("sum"):
+            vi = T.axis.spatial(9, i)
+            vk = T.axis.reduce(100, {column})
+            T.where({mask})
+            with T.init():
+                Y[vi] = 1.0
+            Y[vi] = Y[vi] + X[vi, vk]
+    """
+    func = function("X[9,100] Y[9]", "", body)
+    check_kernel(func, lr.build(func, [GeneralReduction()], backend="cpu"))
+
+
+def test_general_reduction_alone_keeps_everything_over_the_same_rows_in_one_launch():
+    func = function(
+        "X[5,40] Z[5,100] Y[5,900]",
+        "S[5] U[5]",
+        nest("first", "i:5 k:40:R", "S[i] = S[i] + X[i, k]", "S[i] = 0.0"),
+        nest("second", "i:5 k:100:R", "U[i] = T.max(U[i], Z[i, k] * S[i])", "U[i] = 0.0"),
+        nest("out", "i:5 j:900", 'Y[i, j] = U[i] + T.Cast("float32", j)'),
+    )
+    check_kernel(func, lr.build(func, [GeneralReduction()], backend="cpu"))
+    for chain in (func, ops.softmax(4, 1 << 24)):
+        assert len(lr.explain(chain, [GeneralReduction()], "sm_90").kernels) == 1
+
+
 def test_loops_written_without_blocks_get_the_same_kernel():
     body = """
     for i in range(6):

@@ -90,14 +90,14 @@ def spatial_stage(func: PrimFunc, anchor: str) -> Stage | Declined:
     return Declined(f"block `{anchor}` is a reduction") if stage.reduction else stage
 
 
-def reduction_group(func: PrimFunc, anchor: str) -> RowGroup | Declined:
+def reduction_group(func: PrimFunc, anchor: str, *, any_length: bool) -> RowGroup | Declined:
     """The chain of blocks from `anchor` on over the rows of the first reduction."""
     stage = first_reduction(func, anchor)
     if isinstance(stage, Declined):
         return stage
     if stage.is_product:
         return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
-    return group_around(func, anchor, seed_of(stage))
+    return group_around(func, anchor, seed_of(stage), any_length=any_length)
 
 
 def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -> Member:
@@ -158,7 +158,7 @@ def _fits(member: Member, seed: Member, any_length: bool) -> bool:
         return True
     planned_for = stage.outside.bounds(seed.length)[1]
     is_near = planned_for is None or stage.outside.prove(member.length <= MAX_STRETCH * planned_for)
-    return not stage.reduction and (any_length or is_near)
+    return any_length or is_near
 
 
 def _place(stage: Stage, members: list[Member], rows: tuple[Expr, ...]) -> Member | None:
