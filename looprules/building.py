@@ -22,6 +22,7 @@ from looprules.scheduling import Rules, TargetName, check_hand_schedule, context
 from looprules.size_classes import CallClass, Classifier
 from looprules.tir.build import product
 from looprules.tir.nodes import PrimFunc, Var
+from looprules.tir.parser import Script
 from looprules.tir.visit import blocks
 
 # One thread takes tens of microseconds over this many terms, which is longer than a whole good kernel.
@@ -31,7 +32,7 @@ _TYPICAL_SIZES = (1024, 8)
 
 
 def build(
-    func: object,
+    func: Script,
     rules: Rules = None,
     target: TargetName = None,
     backend: Backend | str | None = None,

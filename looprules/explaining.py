@@ -16,6 +16,7 @@ from looprules.scheduling import Rules, TargetName, context_for, one_function
 from looprules.target import Target
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Expr, PrimFunc
+from looprules.tir.parser import Script
 from looprules.tir.visit import blocks
 
 
@@ -63,7 +64,7 @@ class Explanation:
 
 
 def explain(
-    func: object, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
 ) -> Explanation:
     """For each kernel: its blocks, its rule and plan, the bytes it must move, and why earlier rules declined."""
     context = context_for(target, fast_math)

@@ -17,7 +17,7 @@ from looprules.rules.driver import apply_rules
 from looprules.runtime.backends import present_target
 from looprules.target import DEFAULT_TARGET, Target
 from looprules.tir.nodes import IRModule, PrimFunc
-from looprules.tir.parser import parse
+from looprules.tir.parser import Script, parse
 
 Rules: TypeAlias = Iterable[Rule] | Rule | None
 TargetName: TypeAlias = Target | str | None
@@ -32,10 +32,10 @@ def schedule(
 ) -> PrimFunc: ...
 @overload
 def schedule(
-    func: object, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+    func: Script, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
 ) -> PrimFunc | IRModule: ...
 def schedule(
-    func: object, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
 ) -> PrimFunc | IRModule:
     """Schedules a function, or each function of a module, for all values of its sizes.
 
@@ -54,7 +54,7 @@ def schedule(
     return IRModule({name: one if is_for_the_host(one) else scheduled(one) for name, one in parsed.items()})
 
 
-def emit_cuda(func: object, target: TargetName = None) -> Program:
+def emit_cuda(func: Script, target: TargetName = None) -> Program:
     """The CUDA for a scheduled function. What is not scheduled yet gets the default rules."""
     one, context = one_function(func), context_for(target, None)
     check_hand_schedule(one)
@@ -67,7 +67,7 @@ def check_hand_schedule(func: PrimFunc) -> None:
         verify_threads(func)
 
 
-def one_function(source: object) -> PrimFunc:
+def one_function(source: Script) -> PrimFunc:
     parsed = parse(source)
     if isinstance(parsed, PrimFunc):
         return parsed

@@ -40,7 +40,9 @@ def emit_program(func: PrimFunc, target: Target) -> Program:
     _check_scopes(func, nests)
     scalars = list(dict.fromkeys([*sizes(func), *(p for p in func.params if isinstance(p, Var))]))
     narrow = [var for var in scalars if var.dtype is DType.INT32]
-    facts = Facts.of(func).assuming(all_of(c for v in narrow for c in (v >= v.dtype.lowest, v <= MAX_GRID)))
+    facts = Facts.of(func).assuming(
+        all_of(c for v in narrow for c in (v >= int(v.dtype.lowest), v <= MAX_GRID))
+    )
     buffers = [buffer for buffer in (*func.params, *func.temps) if isinstance(buffer, Buffer)]
 
     sources, launches = [], []

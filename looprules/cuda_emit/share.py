@@ -43,7 +43,7 @@ def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
         divisors = (e.b for e in subexprs(inner) if isinstance(e, Binary) and e.op in _DIVISIONS)
         return all(map(as_int, divisors)) and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
 
-    counts = Counter(e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
+    counts = Counter[Expr](e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
     names: dict[Expr, Var] = {}
 
     def name(expr: Expr) -> Expr:
@@ -120,7 +120,7 @@ def _is_costly(expr: Expr) -> bool:
 
 def _name_repeats(stmt: Store | Let) -> Body:
     """Names the longest float value that `stmt` is sure to compute and holds twice, until none is left."""
-    counts = Counter(
+    counts = Counter[Expr](
         expr for expr in subexprs(stmt.value) if expr.dtype.is_float and not isinstance(expr, Load)
     )
     for value in always_computed(stmt.value):

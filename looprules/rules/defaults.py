@@ -19,7 +19,7 @@ from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
 from looprules.target import DEFAULT_TARGET, Target
 from looprules.tir.nodes import IRModule, PrimFunc
-from looprules.tir.parser import parse
+from looprules.tir.parser import Script, parse
 
 
 def default_rules() -> list[Rule]:
@@ -48,7 +48,7 @@ class ApplyDefaultSchedule:
     def __init__(self, *rules: Rule) -> None:
         self.rules = rule_list(rules or None)
 
-    def __call__(self, module: object) -> PrimFunc | IRModule:
+    def __call__(self, module: Script) -> PrimFunc | IRModule:
         parsed = parse(module)
         if isinstance(parsed, PrimFunc):
             return self._schedule(parsed)

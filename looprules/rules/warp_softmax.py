@@ -40,12 +40,12 @@ class WarpSoftmax(RowRule):
             return Declined(
                 f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
             )
+        is_odd = any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams)
         if (
-            has_heir
-            and longest
-            and self.plan is None
-            and is_worth_staging(most_rows, longest, context.target)
+            is_odd
+            and has_heir
+            and not self.plan
+            and is_worth_staging(most_rows, longest or 0, context.target)
         ):
-            if any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams):
-                return Declined("many short rows that are not whole vectors are faster through shared memory")
+            return Declined("many short rows that are not whole vectors are faster through shared memory")
         return self._schedule(sch, group, context, plan_warp_rows, across=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import replace
 from statistics import fmean
@@ -105,7 +106,7 @@ def _plan_staged(shape: RowShape, length: int) -> RowPlan:
         conflicts = fmean(_conflicts(plan.threads, n * plan.repeats, item) for n in lengths)
         accesses = ceil_div(typical, plan.threads) * (2 + conflicts) + 2 * plan.threads.bit_length()
         share = plan.repeats * typical * shape.moved_bytes / plan.threads / STAGED_BYTES
-        return plan.threads * accesses * max(share, 1 / share) ** 0.5
+        return plan.threads * accesses * math.sqrt(max(share, 1 / share))
 
     teams = [n for n in (1, 2, 4, 8, 16, WARP) if ceil_div(length, n) <= STAGED_ELEMENTS]
     plans = (

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, TypeAlias
 
 from looprules.errors import ParseError
 from looprules.tir.nodes import IRModule, PrimFunc, Var
@@ -27,9 +27,11 @@ class HasScript(Protocol):
     def script(self) -> str: ...
 
 
-def parse(
-    text: str | bytes | HasScript, constants: Mapping[str, object] | None = None
-) -> PrimFunc | IRModule:
+# TVMScript, or anything that prints as it: our functions and modules, and TVM's.
+Script: TypeAlias = str | bytes | HasScript
+
+
+def parse(text: Script, constants: Mapping[str, object] | None = None) -> PrimFunc | IRModule:
     """Reads TVMScript without executing it: a PrimFunc for one bare function, and otherwise an IRModule.
 
     `constants` gives values to the names that the functions use and do not define themselves. It takes
