@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from looprules.tir.dtypes import DType
@@ -96,7 +95,8 @@ def _typical_size(values: Any, dtype: DType) -> float:
     """The median size in a sample, without zeros and masks. Below the least normal, rounding is absolute."""
     sizes = np.abs(values[:: values.size // _PIECE | 1].astype(np.float64))
     sizes = sizes[(sizes > 0) & (sizes < dtype.highest / 2)]
-    return max(float(np.median(sizes)) if sizes.size else 0.0, float(ml_dtypes.finfo(dtype.numpy).tiny))
+    least = np.finfo(np.float32 if dtype is DType.BFLOAT16 else dtype.numpy).tiny
+    return max(float(np.median(sizes)) if sizes.size else 0.0, float(least))
 
 
 def _float_errors(got: Any, expected: Any, typical: float) -> Any:
