@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from looprules.cuda_emit.async_copies import await_copies
 from looprules.cuda_emit.barriers import await_peers, insert_barriers
+from looprules.cuda_emit.bit_fields import convert_bit_fields
 from looprules.cuda_emit.compact import compact
 from looprules.cuda_emit.flatten import flatten
 from looprules.cuda_emit.kernel import Kernel
@@ -32,6 +33,7 @@ PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
     await_peers,
     vectorize,
     share_values,
+    convert_bit_fields,
 )
 
 

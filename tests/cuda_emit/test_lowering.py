@@ -67,6 +67,23 @@ def test_a_position_handed_to_a_helper_is_not_cut_to_32_bits():
     assert loads and all(", X, (long long)tile * 4099" in line for line in loads)
 
 
+@pytest.mark.parametrize(("word", "offset"), [("int32", 8), ("uint32", 0)])
+@pytest.mark.parametrize("mask", [1, 15, 255])
+def test_packed_fields_convert_exactly(word, offset, mask, backend):
+    field = f'(X[i] >> T.Cast("{word}", j)) & T.{word}({mask})'
+    field = f"({field}) - {offset}" if offset else field
+    func = function(
+        f"X[64]:{word} Y[64,32]", "", nest("f", "i:64 j:32", f'Y[i, j] = T.Cast("float32", {field})')
+    )
+    sch = lr.Schedule(func)
+    row, bit = sch.get_loops("f")
+    sch.bind(row, "threadIdx.x")
+    sch.unroll(bit)
+    assert "lr_field" in kernel_text(sch.func)
+    x = np.random.default_rng(0).integers(0, 2**32, 64, "uint32").view(word)
+    np.testing.assert_array_equal(lr.build(sch.func, backend=backend)(x), lr.evaluate(func, x))
+
+
 def test_division_rounds_down(backend):
     func = function(
         "X[20]:int32 Y[20]:int32",

@@ -33,3 +33,10 @@ __device__ __forceinline__ float lr_sigmoid(float x) { return 1.0f / (1.0f + exp
 __device__ __forceinline__ double lr_sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 __device__ __forceinline__ float lr_fast_exp(float x) { return lr_ex2(x * 1.44269504f); }
+
+// (word >> shift & mask) - offset, exactly: the field is planted in a float whose unit in that place is 1.
+template <class T> __device__ __forceinline__ float lr_field(T word, int shift, unsigned mask, int offset) {
+  if (shift >= 16) word >>= 16, shift -= 16;
+  const unsigned zero = (150 - shift) << 23;
+  return __int_as_float(lr_and_or(word, mask << shift, zero)) - (__int_as_float(zero) + offset);
+}

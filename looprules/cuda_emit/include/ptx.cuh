@@ -23,6 +23,12 @@ __device__ __forceinline__ float lr_tanh(float x) {
   return x;
 }
 
+// (a & b) | c in one instruction; given two constants the compiler takes two.
+__device__ __forceinline__ unsigned lr_and_or(unsigned a, unsigned b, unsigned c) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // Only 16-byte copies can bypass the L1 cache.
 template <int BYTES> __device__ __forceinline__ void lr_copy_async(void* shared, const void* global) {
   const unsigned to = __cvta_generic_to_shared(shared);
