@@ -177,6 +177,14 @@ def test_a_consumer_that_is_larger_than_the_product_is_no_epilogue():
 # Loops written by hand
 
 
+def test_a_nest_with_threads_and_no_block_after_one_that_rules_take():
+    by_hand = """
+        for i in T.thread_binding(32, thread="threadIdx.x"):
+            Y[i] = Z[31 - i]
+    """
+    check(function("X[32] Y[32]", "Z[32]", nest("z", "i:32", "Z[i] = X[i] * 2.0"), by_hand))
+
+
 def test_time_steps_use_the_threads_of_a_block():
     steps = """
         for b, t in T.grid(2, 3):

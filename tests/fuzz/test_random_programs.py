@@ -27,8 +27,8 @@ def failures(cases, outcomes):
 @given(start=st.integers(0, 10**7))
 def test_random_programs_give_the_values_of_the_evaluator(shard, start):
     # A batch shares one compile. `python -m tests.fuzz --only SEED` repeats a program alone.
-    cases = [make_case((start * 4 + shard) * 12 + i) for i in range(12)]
-    assert not failures(cases, check_batch(cases, thorough=3))
+    cases = [make_case((start * 4 + shard) * 8 + i) for i in range(8)]
+    assert not failures(cases, check_batch(cases, thorough=4))
 
 
 def test_a_seed_always_gives_the_same_case():

@@ -73,11 +73,16 @@ def stages_from(func: PrimFunc, anchor: str) -> Iterator[tuple[Stmt, Stage | str
     return ((nest, as_stage(nest, facts)) for nest in func.body[start : start + 2 * MAX_MEMBERS])
 
 
+def _name(nest: Stmt) -> str:
+    """A nest that arrived with its threads need not have a block."""
+    return next((f"block `{block.name}`" for block in blocks(nest)), "a nest with no block")
+
+
 def first_reduction(func: PrimFunc, anchor: str) -> Stage | Declined:
     """The first reduction from `anchor` on, if only elementwise blocks come before it."""
     for nest, stage in stages_from(func, anchor):
         if isinstance(stage, str):
-            return Declined(f"block `{blocks(nest)[0].name}` is not a plain stage: {stage}")
+            return Declined(f"{_name(nest)} is not a plain stage: {stage}")
         if stage.reduction:
             return stage
     return Declined("there is no reduction")
@@ -142,7 +147,7 @@ def group_around(
         if member and _fits(member, seed, any_length):
             members[i] = member
         elif i < at and (i == 0 or any(footprint(nest).clashes(footprint(nests[j][0])) for j in members)):
-            return Declined(f"block `{blocks(nest)[0].name}` does not work on the rows of `{stage.name}`")
+            return Declined(f"{_name(nest)} does not work on the rows of `{stage.name}`")
         else:
             left_out.append(nest)
     return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows)
