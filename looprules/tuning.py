@@ -29,13 +29,14 @@ from looprules.scheduling import Rules, TargetName, context_for, one_function
 from looprules.size_classes import Classifier
 from looprules.tir.arguments import ArrayType, Parameters, shape_of
 from looprules.tir.nodes import PrimFunc
+from looprules.tir.parser import Script
 
 # A plan must take less than this share of the best time so far. Closer than that is noise.
 MARGIN = 0.99
 
 
 def tune(
-    func: object,
+    func: Script,
     *args: Any,
     rules: Rules = None,
     target: TargetName = None,
