@@ -18,11 +18,11 @@ from looprules.rules.driver import Decision, NoRuleError, apply_rules
 from looprules.rules.fallback import Fallback
 from looprules.runtime.backends import Backend
 from looprules.runtime.kernel import Kernel
-from looprules.scheduling import Rules, TargetName, check_hand_schedule, context_for, one_function
+from looprules.scheduling import Rules, TargetName, check_hand_schedule, context_for
 from looprules.size_classes import CallClass, Classifier
 from looprules.tir.build import product
 from looprules.tir.nodes import PrimFunc, Var
-from looprules.tir.parser import Script
+from looprules.tir.parser import Script, one_function
 from looprules.tir.visit import blocks
 
 # One thread takes tens of microseconds over this many terms, which is longer than a whole good kernel.

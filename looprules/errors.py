@@ -20,6 +20,12 @@ class ParseError(Error):
     """The text is not TVMScript that looprules can read."""
 
 
+class UnknownNameError(Error, KeyError):
+    """A module has no function of that name."""
+
+    __str__ = Error.__str__
+
+
 class ArgumentError(Error):
     """A call's arguments do not fit the function's parameters."""
 

@@ -12,11 +12,11 @@ from looprules.primitives.trace import Trace
 from looprules.rules.base import Rule
 from looprules.rules.defaults import rule_list
 from looprules.rules.driver import Decision, apply_rules
-from looprules.scheduling import Rules, TargetName, context_for, one_function
+from looprules.scheduling import Rules, TargetName, context_for
 from looprules.target import Target
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Expr, PrimFunc
-from looprules.tir.parser import Script
+from looprules.tir.parser import Script, one_function
 from looprules.tir.visit import blocks
 
 
@@ -54,7 +54,7 @@ class Explanation:
         for split in self.splits:
             yield f"first, {type(split.rule).__name__} splits {', '.join(split.claim.blocks)}: {split.claim.plan!r}"
         for i, kernel in enumerate(self.kernels):
-            yield f"kernel {i}: {'scheduled by hand' if kernel.rule is None else type(kernel.rule).__name__}"
+            yield f"kernel {i}: {'already scheduled' if kernel.rule is None else type(kernel.rule).__name__}"
             yield f"  blocks: {', '.join(kernel.blocks)}"
             if kernel.plan is not None:
                 yield f"  plan: {kernel.plan!r}"

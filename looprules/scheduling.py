@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
 from collections.abc import Iterable
 from typing import TypeAlias, overload
@@ -17,7 +18,7 @@ from looprules.rules.driver import apply_rules
 from looprules.runtime.backends import present_target
 from looprules.target import DEFAULT_TARGET, Target
 from looprules.tir.nodes import IRModule, PrimFunc
-from looprules.tir.parser import Script, parse
+from looprules.tir.parser import Script, one_function, parse
 
 Rules: TypeAlias = Iterable[Rule] | Rule | None
 TargetName: TypeAlias = Target | str | None
@@ -64,21 +65,14 @@ def emit_cuda(func: Script, target: TargetName = None) -> Program:
 def check_hand_schedule(func: PrimFunc) -> None:
     """Looks for races among threads that arrive already bound, since no primitive may have checked them."""
     if any(map(is_bound, func.body)) and not any(func is made for made in tuple(_made_by_rules)):
-        verify_threads(func)
-
-
-def one_function(source: Script) -> PrimFunc:
-    parsed = parse(source)
-    if isinstance(parsed, PrimFunc):
-        return parsed
-    if len(parsed) != 1:
-        raise Error(f"expected one function, but the module has {list(parsed)}: pick one, as in module[name]")
-    return next(iter(parsed.values()))
+        for claim in verify_threads(func).unknown:
+            if claim.kind == "races":
+                warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {claim}", stacklevel=3)
 
 
 def context_for(target: TargetName, fast_math: bool | None) -> Context:
     if not isinstance(fast_math, bool | None):
         raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
-    if target is None:
+    if target is None or target == "cuda":
         target = Target.current() or present_target() or DEFAULT_TARGET
     return Context(target if isinstance(target, Target) else Target(target), fast_math)

@@ -104,6 +104,8 @@ class Target:
 
 
 def _architecture(name: object) -> int:
+    if name == "cuda":
+        return DEFAULT_TARGET.sm
     if isinstance(name, str):
         match = re.fullmatch(r"(?:cuda\s+-+arch=)?sm_(\d{2,3})[af]?", name)
         if match and int(match[1]) in _ARCHITECTURES:

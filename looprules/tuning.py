@@ -25,11 +25,11 @@ from looprules.runtime.backends import Backend
 from looprules.runtime.host_copies import host_copy
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.variants import SingleProgram
-from looprules.scheduling import Rules, TargetName, context_for, one_function
+from looprules.scheduling import Rules, TargetName, context_for
 from looprules.size_classes import Classifier
 from looprules.tir.arguments import ArrayType, Parameters, shape_of
 from looprules.tir.nodes import PrimFunc
-from looprules.tir.parser import Script
+from looprules.tir.parser import Script, one_function
 
 # A plan must take less than this share of the best time so far. Closer than that is noise.
 MARGIN = 0.99

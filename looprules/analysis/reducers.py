@@ -130,7 +130,7 @@ class _Matcher:
                     return True
         return False
 
-    def _contribution(self, expr: Expr, target: Load, slot: Slot) -> Expr | None:
+    def _contribution(self, expr: Expr, target: Load | Cast, slot: Slot) -> Expr | None:
         """The `value` for which `expr` is `target op value`, where `op` is the operator of `slot`."""
         if expr == target:
             return slot.identity
@@ -150,16 +150,19 @@ class _Matcher:
                 return None
             case Const() if (op, expr) in (("or", TRUE), ("and", FALSE)):
                 return expr  # as in `if x < 0: any_negative = True`
+            case Cast(value=inner) if slot.is_half_sum and inner.dtype is DType.FLOAT32:
+                # A float32 term makes the addition float32, which a 16-bit sum's accumulator is anyway.
+                return self._contribution(inner, Cast(DType.FLOAT32, target), Slot("sum", DType.FLOAT32))
             case Cast(value=Binary() as wide) if _commutes_with_cast(wide.op, wide.dtype, expr.dtype):
                 a, b = (_narrow(operand, expr.dtype) for operand in (wide.a, wide.b))
                 return self._contribution(Binary(wide.op, a, b), target, slot)
-        if op in ("min", "max"):
+        if op in ("min", "max") and isinstance(target, Load):
             choice = match_choice({**self.updates, target: expr}, target)
             if choice is not None and choice.largest == (op == "max"):
                 return select(choice.guard, choice.value, slot.identity)
         return None
 
-    def _extend(self, rest: Expr, term: Expr, target: Load, slot: Slot) -> Expr | None:
+    def _extend(self, rest: Expr, term: Expr, target: Load | Cast, slot: Slot) -> Expr | None:
         value = self._contribution(rest, target, slot) if self._is_free(term) else None
         if value is None:
             return None

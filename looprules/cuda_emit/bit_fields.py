@@ -29,7 +29,7 @@ def _convert(expr: Expr, unrolled: set[Var]) -> Expr:
         return expr
     field, offset = expr.value, 0
     if isinstance(field, Binary) and field.op == "-" and field.dtype is DType.INT32:
-        field, offset = field.a, as_int(field.b) or -1
+        offset, field = as_int(field.b) or -1, field.a
     match field:
         case Binary("&", Binary(">>", word, shift), mask) if word.dtype.bits == 32 and loads(word):
             fits = 0 < (as_int(mask) or 0) <= MAX_MASK and 0 <= offset <= MAX_MASK

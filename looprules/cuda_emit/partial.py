@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -21,6 +22,7 @@ class Partial:
     buffers: tuple[Buffer, ...]
     lanes: tuple[Loop, ...]
     loops: tuple[Loop, ...] | None = None
+    keeps_nan: bool = False
 
     @property
     def elements(self) -> tuple[Load, ...]:
@@ -28,7 +30,12 @@ class Partial:
 
     @property
     def identity(self) -> tuple[Expr, ...]:
-        return self.widen(self.reducer.identity)
+        if not self.keeps_nan:
+            return self.widen(self.reducer.identity)
+        # `min` and `max` pass over a NaN, so it is their identity even for an init that is NaN itself.
+        is_nan = [slot.kind in ("min", "max") and slot.dtype.is_float for slot in self.reducer.slots]
+        pairs = zip(self.reducer.identity, is_nan, strict=True)
+        return self.widen(tuple(const(math.nan, value.dtype) if nan else value for value, nan in pairs))
 
     @property
     def is_exp_pair(self) -> bool:

@@ -20,6 +20,7 @@ from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, If, Loop, Stmt
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
+    loads,
     rewrite_stmts,
     substitute,
     substitute_body,
@@ -182,7 +183,9 @@ def _privatize(site: _Site, reduction: Reduction, kernel: Kernel, facts: Facts) 
         Buffer(f"{target.buffer.name.removesuffix('_local')}_part", shape, dtype, "local")
         for target, dtype in zip(targets, dtypes, strict=True)
     )
-    partial = Partial(reducer, buffers, lanes)
+    partial = Partial(
+        reducer, buffers, lanes, keeps_nan=not reduction.init or any(map(loads, reduction.init))
+    )
     values = partial.widen(tuple(substitute(value, site.bindings) for value in reduction.values))
 
     if partial.is_exp_pair and (chunk := _chunk(site)):

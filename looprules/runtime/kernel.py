@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from looprules.cuda_emit.program import Program
-from looprules.errors import Error
+from looprules.errors import ArgumentError, Error
 from looprules.runtime.arrays import Array, dense_strides, empty_like, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu import GpuExecutable
@@ -98,6 +98,8 @@ class Kernel:
 
         On the cpu back end it is the wall time of the simulation.
         """
+        if not isinstance(budget, int | float):
+            raise ArgumentError(f"budget must be a number of seconds, got {budget!r}")
         prepared, given = self._prepare(args)
         if not prepared.sized.launches:
             return 0.0

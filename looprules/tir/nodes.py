@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, TypeVar
 
+from looprules.errors import Error, UnknownNameError
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
 from looprules.tir.operators import Operators, remembered
@@ -259,9 +260,13 @@ class IRModule(Mapping[str, PrimFunc]):
     """Functions by name."""
 
     def __init__(self, functions: Mapping[str, PrimFunc]) -> None:
+        if not isinstance(functions, Mapping) or not all(isinstance(f, PrimFunc) for f in functions.values()):
+            raise Error('an IRModule takes a dict from names to prim funcs, as in IRModule({"main": func})')
         self._functions = dict(functions)
 
     def __getitem__(self, name: str) -> PrimFunc:
+        if name not in self._functions:
+            raise UnknownNameError(f"the module has no function {name!r}, only {list(self)}")
         return self._functions[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -276,7 +276,7 @@ def test_the_report_counts_its_claims():
 
 
 def test_only_a_function_is_verified():
-    with pytest.raises(Error, match="takes a PrimFunc"):
+    with pytest.raises(Error, match="has no prim func"):
         verify("main")
 
 

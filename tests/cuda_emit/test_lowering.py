@@ -106,6 +106,38 @@ def test_a_16_bit_sum_accumulates_in_float32_by_every_route(backend):
         assert y == 4096
 
 
+@pytest.mark.parametrize(
+    ("update", "total"),
+    [
+        ("Y[()] - X[k]", -4096),
+        ("T.fma(X[k], X[k], Y[()])", 4096),
+        ("Y[()] + X[k] + X[k]", 8192),
+        ("Y[()] + X[k] * 0.5", 2048),
+    ],
+)
+def test_every_spelling_of_a_16_bit_sum_is_wide_in_the_evaluator_and_the_kernel(update, total):
+    func = function(
+        "X[4096]:float16 Y[]:float16", "", nest("sum", "k:4096:R", f"Y[()] = {update}", "Y[()] = 0")
+    )
+    x = np.ones(4096, "float16")
+    assert lr.evaluate(func, x) == lr.build(func, [lr.rules.GeneralReduction()], backend="cpu")(x) == total
+
+
+def test_a_maximum_that_starts_from_nan_and_meets_nothing_else_is_nan(backend):
+    func = function(
+        "X[2,300] Y[2]", "", nest("top", "i:2 k:300:R", "Y[i] = T.max(Y[i], X[i, k])", "Y[i] = X[i, 0]")
+    )
+    x = np.full((2, 300), np.nan, "float32")
+    x[1, 7] = -3
+    np.testing.assert_array_equal(lr.build(func, backend=backend)(x), [np.nan, -3])
+
+
+def test_a_race_that_depends_on_data_is_warned_of():
+    scatter = 'for t in T.thread_binding(8, thread="threadIdx.x"):\n    Y[At[t]] = Y[At[t]] + 1.0'
+    with pytest.warns(UserWarning, match="may be wrong on a GPU"):
+        lr.emit_cuda(function("At[8]:int32 Y[8]", "", scatter))
+
+
 def test_names_that_c_has_a_use_for_stay_names(backend):
     func = function(
         "float[8] half[8] threadIdx[8] NAN[8] größe[8]",

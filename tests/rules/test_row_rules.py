@@ -173,6 +173,13 @@ def test_apply_default_schedule_leaves_alone_what_no_rule_takes():
     assert result["gelu"] is module["gelu"]
 
 
+def test_a_module_is_made_of_functions_and_names_what_it_has():
+    with pytest.raises(lr.Error, match="dict from names"):
+        lr.IRModule(ops.gelu(4, 64))
+    with pytest.raises(lr.Error, match=r"only \['gelu'"):
+        lr.IRModule({"gelu": ops.gelu(4, 64)})["silu"]
+
+
 def test_explain_gives_bytes_and_reasons():
     explanation = lr.explain(ops.add_rms_norm(8, 4096), target="sm_90")
     (kernel,) = explanation.kernels

@@ -12,21 +12,19 @@ from looprules.analysis.verify.events import Events
 from looprules.analysis.verify.races import race_claims
 from looprules.analysis.verify.reads import output_claims, read_claims
 from looprules.analysis.verify.report import Claim, Report
-from looprules.errors import Error, VerifyError
+from looprules.errors import VerifyError
 from looprules.tir.nodes import PrimFunc
+from looprules.tir.parser import Script, one_function
 
 __all__ = ["Claim", "Report", "verify"]
 
 
-def verify(func: PrimFunc) -> Report:
+def verify(func: Script) -> Report:
     """Checks bounds, coverage, races and the reads of temporaries, for all sizes that `func` accepts.
 
     Raises `VerifyError`, with a witness, at the first claim that is false.
     """
-    if not isinstance(func, PrimFunc):
-        raise Error(
-            f"verify takes a PrimFunc, got {type(func).__name__}. For a module, verify each function."
-        )
+    func = one_function(func)
     return _report(func, _claims(Events(func)))
 
 

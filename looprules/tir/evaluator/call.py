@@ -16,15 +16,15 @@ from looprules.tir.evaluator.operations import Array
 from looprules.tir.evaluator.reductions import spell_out_reductions
 from looprules.tir.evaluator.widen import Widener
 from looprules.tir.nodes import Buffer, PrimFunc
+from looprules.tir.parser import Script, one_function
 
 
-def evaluate(func: PrimFunc, *args: Any) -> Any:
+def evaluate(func: Script, *args: Any) -> Any:
     """Runs `func` on NumPy arrays and scalars, in parameter order, storing to the outputs in place.
 
     Trailing outputs that are left out are made and returned: one array, or a tuple of several.
     """
-    if not isinstance(func, PrimFunc):
-        raise ArgumentError(f"evaluate takes one PrimFunc, got {type(func).__name__}")
+    func = one_function(func)
     parameters = Parameters(replace(func, assumptions=()))
     match = _match(parameters, func, args)
     arrays = {p: arg for p, arg in zip(func.params, args, strict=False) if isinstance(p, Buffer)}
@@ -38,6 +38,11 @@ def evaluate(func: PrimFunc, *args: Any) -> Any:
 
 
 def _match(parameters: Parameters, func: PrimFunc, args: tuple[Any, ...]) -> Match:
+    for param, argument in zip(func.params, args, strict=False):
+        if isinstance(param, Buffer) and not _is_array(argument) and hasattr(argument, "shape"):
+            raise parameters.error(
+                param, f"must be a NumPy array for evaluate, got {type(argument).__name__}"
+            )
     match = parameters.match([ArrayType(a.shape, str(a.dtype)) if _is_array(a) else a for a in args])
     for position, argument in enumerate(args):
         if position in parameters.written and not argument.flags.writeable:

@@ -13,6 +13,8 @@ from looprules.tir.nodes import (
     Block,
     Body,
     Buffer,
+    Call,
+    Cast,
     Expr,
     If,
     Let,
@@ -193,18 +195,31 @@ class _HalfSums:
             case Select():
                 arms = (self._sum(arm, target) for arm in (expr.then, expr.otherwise))
                 return Select(self._expr(expr.condition), *arms)
+            case Cast():
+                return self._sum(expr.value, target)
+            case Call(args=(a, b, rest)):
+                factors = (cast(DType.FLOAT32, self._expr(factor)) for factor in (a, b))
+                return Call("fma", (*factors, self._sum(rest, target)), DType.FLOAT32)
             case Binary():
-                term = self._expr(expr.b if expr.a == target else expr.a)
-                return Binary("+", self._sum(target, target), cast(DType.FLOAT32, term))
+                rest, term = (expr.a, expr.b) if _sum_reads(expr.a, target) else (expr.b, expr.a)
+                return Binary(expr.op, self._sum(rest, target), cast(DType.FLOAT32, self._expr(term)))
         return Load(self.storage[target.buffer], tuple(map(self._expr, target.indices)))
 
 
 def _sum_reads(expr: Expr, target: Load) -> int:
     """How often `expr` names `target` as the running total, if it adds to `target` or leaves it; else 0."""
-    if isinstance(expr, Select):
-        arms = (_sum_reads(expr.then, target), _sum_reads(expr.otherwise, target))
-        return sum(arms) if all(arms) else 0
-    return int(expr == target or (isinstance(expr, Binary) and expr.op == "+" and target in (expr.a, expr.b)))
+    match expr:
+        case Select():
+            arms = (_sum_reads(expr.then, target), _sum_reads(expr.otherwise, target))
+            return sum(arms) if all(arms) else 0
+        case Binary("+"):
+            return _sum_reads(expr.a, target) or _sum_reads(expr.b, target)
+        case Binary("-", rest) | Call("fma", (_, _, rest)):
+            return _sum_reads(rest, target)
+        case Cast() if {expr.dtype, expr.value.dtype} == {target.dtype, DType.FLOAT32}:
+            # A float32 term, such as one with a bare literal, makes the addition float32 too.
+            return _sum_reads(expr.value, target)
+    return int(expr == target)
 
 
 def _touches(body: Body, buffer: Buffer) -> int:

@@ -4,6 +4,6 @@ From the outside in: `files` finds the prim funcs of a `source`, `function` read
 and `assignments` a body, and `interpreter` an expression. What `T.name` means is in `vocabulary`.
 """
 
-from looprules.tir.parser.files import Script, parse
+from looprules.tir.parser.files import Script, one_function, parse
 
-__all__ = ["Script", "parse"]
+__all__ = ["Script", "one_function", "parse"]

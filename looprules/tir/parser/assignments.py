@@ -107,7 +107,8 @@ def _scalar(body: BodyDraft, target: ast.Name, thing: Value | int | float) -> No
         if is_new and not known.is_annotated and not body.python.is_2026:
             _local(body, target, value(thing), is_annotated=False, is_mutable=True)
             return
-        if new.is_float and not old.is_float and not known.is_annotated:
+        is_narrower = isinstance(thing, Value) and new.bits == 64 > old.bits and bool(loads(thing.expr))
+        if (is_narrower or (new.is_float and not old.is_float)) and not known.is_annotated:
             raise Refusal(
                 f"`{target.id}` has the type {old} of its first value, and would truncate this {new}: "
                 f"declare it as `{target.id}: T.{new} = ...`"

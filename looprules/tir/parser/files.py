@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn, Protocol, TypeAlias
 
-from looprules.errors import ParseError
+from looprules.errors import ArgumentError, ParseError
 from looprules.tir.nodes import IRModule, PrimFunc, Var
 from looprules.tir.parser.function import read_function
 from looprules.tir.parser.interpreter import Interpreter, augmented, parameter_defaults
@@ -51,6 +51,18 @@ def parse(text: Script, constants: Mapping[str, object] | None = None) -> PrimFu
         return found[0].func
     names = _distinct_names(found)
     return IRModule({name: replace(entry.func, name=name) for name, entry in zip(names, found, strict=True)})
+
+
+def one_function(source: Script) -> PrimFunc:
+    """The function that `source` is, or the only one that it holds."""
+    parsed = parse(source)
+    if isinstance(parsed, PrimFunc):
+        return parsed
+    if len(parsed) != 1:
+        raise ArgumentError(
+            f"expected one function, but the module has {list(parsed)}: pick one, as in module[name]"
+        )
+    return next(iter(parsed.values()))
 
 
 def _text_of(text: object) -> str:

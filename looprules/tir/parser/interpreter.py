@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from looprules.errors import ParseError
+from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Load
 from looprules.tir.operators import Operators
 from looprules.tir.parser import arithmetic, intrinsics
@@ -200,6 +201,9 @@ class Interpreter:
         """`and` or `or`. A constant that decides it ends it, as in Python; other constants drop out."""
         result: object = None
         for part in parts:
+            is_number = isinstance(part, Value) and part.expr.dtype is not DType.BOOL
+            if is_number or (isinstance(result, Value) and not isinstance(part, Value | bool)):
+                raise Refusal("`and` and `or` take conditions: compare the number, or use T.if_then_else")
             if isinstance(part, Value):
                 result = (
                     binary("and" if is_and else "or", result, part) if isinstance(result, Value) else part
