@@ -156,6 +156,7 @@ CASES = [
     combined(qkv, three_products, rows=128, queries=768, keys=768, depth=768),
     combined(qkv, three_products, rows=4096, queries=768, keys=768, depth=768),
     combined(qkv, three_products, rows=512, queries=4096, keys=1024, depth=4096),
+    combined(qkv, three_products, rows=1001, queries=1000, keys=200, depth=1096),
     combined(swiglu, gated, rows=2048, width=11008, depth=4096),
 ]
 

@@ -11,7 +11,7 @@ from looprules.primitives.combine import why_not_concatenate_products, why_not_p
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.matmul import as_matmul
-from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.claim import check_plan, claim_product, shape_of
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
 from looprules.rules.products.shape import Product, as_product
@@ -30,6 +30,9 @@ class CombineParallelBatchMatmul(Rule):
     """
 
     plan: ProductPlan | None = None
+
+    def __post_init__(self) -> None:
+        check_plan(self, self.plan, ProductPlan)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         first = as_matmul(sch, anchor, context, alone=False)

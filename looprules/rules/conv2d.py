@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.claim import check_plan, claim_product, shape_of
 from looprules.rules.products.loops import loops_of, split
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
@@ -33,6 +33,9 @@ class Conv2d(Rule):
     """An implicit product on Matmul's machinery. Grouped and depthwise ones get a thread for each output."""
 
     plan: ProductPlan | DirectPlan | None = None
+
+    def __post_init__(self) -> None:
+        check_plan(self, self.plan, ProductPlan, DirectPlan)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_product(sch.func, anchor)

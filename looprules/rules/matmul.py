@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.products.claim import claim_product, shape_of
+from looprules.rules.products.claim import check_plan, claim_product, shape_of
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
 from looprules.rules.products.shape import Product, as_product
@@ -21,6 +21,9 @@ class Matmul(Rule):
     """Tensor cores for 16-bit floats, and tiles in registers for everything else."""
 
     plan: ProductPlan | None = None
+
+    def __post_init__(self) -> None:
+        check_plan(self, self.plan, ProductPlan)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_matmul(sch, anchor, context)

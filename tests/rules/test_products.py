@@ -252,6 +252,12 @@ def test_a_rule_says_why_it_declines(rule, reason):
         lr.schedule(matmul(64, 64, 60), [rule], HOPPER)
 
 
+@pytest.mark.parametrize("rule", [Matmul, Conv2d, CombineParallelBatchMatmul])
+def test_a_plan_of_another_type_is_refused(rule):
+    with pytest.raises(lr.Error, match="must be a ProductPlan"):
+        rule(lr.rules.RowPlan())
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"])
 def test_every_shape_has_a_plan_that_fits(arch):
     target = lr.Target(arch)

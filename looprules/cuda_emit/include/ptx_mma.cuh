@@ -1,4 +1,4 @@
-// Matrix instructions of one warp, and the copies that feed them (sm_80 and later).
+// Matrix instructions of one warp, and what feeds and follows them (sm_80 and later).
 
 // Loads COUNT 8x8 matrices of 16-bit elements. Lane 8 * i + r gives the address of row r of matrix i.
 template <int COUNT, bool TRANSPOSE>
@@ -43,4 +43,10 @@ __device__ __forceinline__ void lr_copy_async_or_zero(void* shared, const void* 
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                  ::"r"(to), "l"(global), "n"(BYTES), "r"(count) : "memory");
+}
+
+// A reciprocal that is 0 where the true one is below 2^-126.
+__device__ __forceinline__ float lr_rcp_flushed(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }

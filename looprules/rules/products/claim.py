@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from looprules.errors import Error
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Context, Declined
 from looprules.rules.products.plan import ProductPlan, Shape, why_unfit
@@ -24,11 +25,21 @@ CACHE_LINE = 128
 LONG_SUM = 1024
 
 
+def check_plan(rule: object, plan: object, *kinds: type) -> None:
+    if plan is not None and not isinstance(plan, kinds):
+        wanted = " or a ".join(kind.__name__ for kind in kinds)
+        raise Error(f"the plan of {type(rule).__name__} must be a {wanted}, or None, but it is {plan!r}")
+
+
 def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
     plain = all(
         operand.is_plain and _has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
     )
+    bulk = plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
+    by_registers = not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands)
+    is_bulk = bulk and product.suits_tensor_cores and context.target.sm == 90
+    window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
     is_long = not product.slides and product.stage.outside.prove(
         product_of(product.stage.reduce.values()) > LONG_SUM
     )
@@ -41,17 +52,28 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         sum_bytes=product.terms[0].target.dtype.bytes,
         terms=len(product.terms),
         tensor_cores=product.suits_tensor_cores,
-        bulk=plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS),
+        bulk=bulk,
         # The second kernel of a split sum is left to a later rule.
         can_split=(product.is_constant(product.depth) or is_long)
+        and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
         and len(product.terms) == 1
         and bool(context.later),
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
-        by_registers=not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands),
+        by_registers=by_registers,
         work=epilogue_work(func, product.stage.name),
         straddles=not all(_has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
-        window=product.size(product.depth[:-1]) if boxed else 1,
+        window=tuple(product.size([var]) for var in window),
     )
+
+
+def _window(product: Product) -> tuple[Var, ...]:
+    """With few channels, a line of the window is a run worth loading in vectors. These iterators pick the line."""
+    image = next(loads(operand.value)[0] for operand in product.operands if operand.is_left)
+    if len(product.depth) < 3 or product.stage.stride(image, product.depth[-1]) != 1:
+        return ()
+    across, channel = product.depth[-2:]
+    is_run = product.stage.stride(image, across) == product.size([channel])
+    return product.depth[:-2] if is_run and product.size([across, channel]) >= MIN_CHANNELS else ()
 
 
 def _side(product: Product, var: Var) -> int:

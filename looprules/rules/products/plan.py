@@ -30,6 +30,7 @@ class ProductPlan:
     splits: int = 1  # parts of each sum, which a second kernel adds up
     chunk: int = 32  # columns that a warp passes through shared memory at a time; 0 stores from registers
     resident: int = 1  # blocks on one multiprocessor
+    window: int = 0  # leading summed iterators that stay put during a step; with a patch, all but the last
 
     @property
     def warp_count(self) -> int:
@@ -48,7 +49,11 @@ class ProductPlan:
 
 @dataclass(frozen=True)
 class Shape:
-    """What a plan depends on. `pixels` and `window` are the extents that a sliding window's boxes cut."""
+    """What a plan depends on.
+
+    For a convolution, `pixels` are the extents of its rows, and `window` those of the summed iterators that
+    jump about in the image. The rest of the sum is one run in memory.
+    """
 
     batch: int
     rows: int
@@ -62,7 +67,7 @@ class Shape:
     by_registers: bool = False  # an operand is computed or misaligned, so no copy can be asynchronous
     can_split: bool = False
     pixels: tuple[int, ...] = ()
-    window: int = 1
+    window: tuple[int, ...] = ()
     work: int = 0  # instructions of the epilogue, for each output
     straddles: bool = False  # the operands' rows start in the middle of cache lines
     widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
@@ -85,6 +90,10 @@ def shared_bytes(plan: ProductPlan, shape: Shape) -> int:
 
 def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
     """Why `plan`, which may be a user's, cannot run."""
+    if not isinstance(plan.warps, tuple) or not all(
+        type(n) is int for n in (plan.stages, plan.window, plan.chunk)
+    ):
+        return "its warps must be a pair, and its numbers integers"
     numbers = (
         plan.rows,
         plan.columns,
@@ -93,6 +102,7 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         plan.stages - 1,
         plan.teams,
         plan.splits,
+        plan.window + 1,
         plan.resident,
     )
     if (

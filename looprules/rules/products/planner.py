@@ -113,7 +113,9 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
             if bulk and engine == "mma" and rows < shape.rows:
                 continue
             patch = _patch(shape.pixels, rows) if bulk and shape.pixels else None
-            plan = ProductPlan(engine, rows, columns, 16, warps, 2, bulk, teams, patch)
+            plan = ProductPlan(
+                engine, rows, columns, 16, warps, 2, bulk, teams, patch, window=len(shape.window)
+            )
             plan = replace(plan, depth=_depth(plan, shape, target))
             if shape.by_registers and engine != "fma":
                 # Only other blocks can hide the latency of loads that pass through registers.
@@ -132,7 +134,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
 def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:
     """A step is a row of 128 bytes where shared memory is plentiful, unless that wastes much of the last."""
     row = (64 if plan.engine == "fma" or target.shared_bytes < 1 << 17 else 128) // max(2, shape.item_bytes)
-    run = shape.depth // shape.window if plan.patch else shape.depth
+    run = shape.depth // math.prod(shape.window)
     depths = (depth for depth in (row, row // 2, 16) if 16 <= depth <= row or depth == row)
     depth = min(depths, key=lambda depth: -(-run // depth) * (depth + 8))
     while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < _MIN_STEP_BYTES:
@@ -171,7 +173,7 @@ def _count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
 
 
 def _steps(plan: ProductPlan, shape: Shape) -> int:
-    window = shape.window if plan.patch else 1
+    window = math.prod(shape.window)
     return window * -(-shape.depth // window // plan.depth)
 
 

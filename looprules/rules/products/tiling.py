@@ -76,8 +76,9 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> _Tile
         sch, block, product.batch, product.rows, product.columns, product.depth
     )
 
-    # A box of pixels has one position of the window at each step; a run of rows takes all terms as they come.
-    window, run = (depth[:-1], depth[-1:]) if plan.patch else ([], depth)
+    # A step stays within one run of memory, at the price of zeros after the run's end.
+    fixed = len(depth) - 1 if plan.patch else min(plan.window, len(depth) - 1)
+    window, run = depth[:fixed], depth[fixed:]
     step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth)
     step = _fuse(sch, [*window, step], "step")
     if plan.splits > 1:
