@@ -217,7 +217,7 @@ def _require_close(
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         wrong = (ours != theirs) & ((ours == ours) | (theirs == theirs))
         if wrong.any() and not tensor.element.is_exact:
-            terms = max(case.draft.longest_sum, *(n.value for t in case.draft.tensors for n in t.shape))
+            terms = max([case.draft.longest_sum, *(n.value for t in case.draft.tensors for n in t.shape)])
             allowed = allowed or tolerances(func, case.arguments(sizes), terms, fast_math=case.fast_math)
             with np.errstate(invalid="ignore"):
                 wrong &= ~((abs(ours - theirs) <= allowed[position]) & np.isfinite(ours - theirs))
