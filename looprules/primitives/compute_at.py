@@ -18,6 +18,7 @@ from looprules.analysis.owners import inverse_of
 from looprules.analysis.reducers import match_reduction
 from looprules.analysis.regions import Span, span_of
 from looprules.analysis.updates import net_updates
+from looprules.primitives.cooperation import sharing_loops
 from looprules.primitives.flow import (
     Window,
     name_of,
@@ -36,6 +37,7 @@ from looprules.primitives.nests import (
     require_self_contained,
     visits_domain,
     within_shape,
+    wrap,
 )
 from looprules.primitives.simplify import may_be_empty, reduce_loops
 from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
@@ -46,6 +48,8 @@ from looprules.tir.visit import buffers_read, statements, variables
 
 def compute_at(func: PrimFunc, block: str, loop: Var, preserve_unit_loops: bool = False) -> PrimFunc:
     """Moves a producer under `loop`, to compute in each iteration the region that its consumers read there.
+
+    For shared memory, that is the region that all the threads of a block read.
 
     Legal when the block alone writes its temporaries, from scratch, all their readers are under `loop`, and
     nothing that it reads changes between its old place and the end of the loop.
@@ -159,11 +163,12 @@ def _needed_spans(block: Block, target: Site[Loop], facts: Facts) -> list[Span]:
     """For each iterator of a producer, the values that make the elements read in one iteration of `target`."""
     spatial = [it.var for it in block.iters if it.kind != "reduce"]
     needed: dict[Var, list[tuple[Expr, Access]]] = {var: [] for var in spatial}
+    iteration = wrap(sharing_loops(block, target), target.stmt.body)
     for write in accesses_over_iterators(block):
         if write.is_write:
             inverse = inverse_of(write.indices, write.ranges, facts, varying=write.context.opaque)
             needed = {var: values for var, values in needed.items() if var in inverse.values}
-            for read in (access for stmt in target.stmt.body for access in accesses_to(write.buffer, stmt)):
+            for read in (access for stmt in iteration for access in accesses_to(write.buffer, stmt)):
                 point = inverse.at(read.indices)
                 for var, values in needed.items():
                     values.append((point[var], read))

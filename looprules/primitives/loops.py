@@ -27,6 +27,7 @@ def split(
     factors: Sequence[Expr | int | None],
     shift: Expr | int | None = None,
     names: Sequence[str] = (),
+    disable_predication: bool = False,
 ) -> tuple[PrimFunc, list[Var]]:
     """Replaces a loop by a nest with the extents `factors`, of which one may be None: as many as needed.
 
@@ -37,6 +38,10 @@ def split(
     old, facts = site.stmt, site.facts
     with refusing("split", site):
         _require_plain(old, old)
+        if isinstance(shift, bool):
+            raise Obstacle("The third argument is `shift`. Give `preserve_unit_iters` by keyword.")
+        if isinstance(names, str) or not isinstance(names, Sequence) or not all(map(_is_name, names)):
+            raise Obstacle(f"`names` must be a list of strings, one for each factor, not {names!r}.")
         offset = _argument(site, 0 if shift is None else shift, "shift")
         least, room = facts.bounds(offset)
         if least is None or least < 0 or room is None:
@@ -45,12 +50,21 @@ def split(
         names = names or [f"{old.var.name}_{n}" for n in range(len(extents))]
         if len(names) != len(extents):
             raise Obstacle("Give a name for each factor, or none.")
-    loops = [new_loop(str(name), extent) for name, extent in zip(names, extents, strict=True)]
+        fits = facts.equal(product(extents), old.extent)
+        if disable_predication and not fits:
+            raise Obstacle(
+                f"It needs a predicate: {product(extents)} iterations are not proved to be {old.extent}. "
+                "Leave out disable_predication, or assume that the factors divide the size."
+            )
+    loops = [new_loop(name, extent) for name, extent in zip(names, extents, strict=True)]
     value = sum((new.var * product(extents[n + 1 :]) for n, new in enumerate(loops)), index(0)) - offset
-    fits = facts.equal(product(extents), old.extent)
     guard = all_of((value >= 0 if room else TRUE, TRUE if fits else value < old.extent))
     body = rebind(site, loops, old.body, {old.var: value}, guard)
     return site.replace(*wrap(loops, body)), [new.var for new in loops]
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(name)
 
 
 def _extents(
@@ -105,6 +119,8 @@ def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc
     site = find_loop(func, loops[0])
     chain, facts = [find_loop(func, var).stmt for var in loops], site.facts
     with refusing("fuse", site):
+        if name is not None and not _is_name(name):
+            raise Obstacle(f"`name` must be a string that is not empty, not {name!r}.")
         for outer, inner in pairwise(chain):
             if len(outer.body) != 1 or outer.body[0] is not inner:
                 raise Obstacle(
@@ -125,7 +141,7 @@ def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc
     if len(doubtful) > 1:  # Two negative extents would make a positive one.
         extents = [binary("max", extent, 0) if extent in doubtful else extent for extent in extents]
     name = name or "_".join([*(var.name for var in loops), "fused"])
-    fused = new_loop(str(name), facts.simplify_index(product(extents)))
+    fused = new_loop(name, facts.simplify_index(product(extents)))
     var = fused.var
     digits = (var // product(extents[n + 1 :]) for n in range(len(loops)))
     values = {loops[n]: digit % extents[n] if n else digit for n, digit in enumerate(digits)}

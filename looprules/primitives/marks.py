@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import get_args
+from typing import Literal, TypeAlias, cast, get_args
 
 from looprules.analysis.accesses import footprint, function_facts
 from looprules.analysis.dependence import Independent, carried_dependence
 from looprules.errors import ScheduleError
+from looprules.primitives.cooperation import require_cooperative
 from looprules.primitives.exemptions import accumulators, scratch
 from looprules.primitives.flow import BufferArg, buffer_of, require_scope
 from looprules.primitives.simplify import reduce_loops
@@ -29,23 +30,32 @@ from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Scope, Thre
 from looprules.tir.operators import Operators
 from looprules.tir.visit import blocks, loads, replace_buffers, statements, variables
 
+# A virtual thread is an iteration of a serial loop, here as in the parser.
+VirtualAxis: TypeAlias = Literal["vthread", "vthread.x", "vthread.y", "vthread.z"]
 
-def bind(func: PrimFunc, loop: Var, axis: ThreadAxis) -> PrimFunc:
+
+def bind(func: PrimFunc, loop: Var, axis: ThreadAxis | VirtualAxis) -> PrimFunc:
     """Spreads a loop over a thread axis. Legal when no iteration touches what another writes.
 
-    Threads, and the blocks of a cluster, may also share a reduction whose order does not matter.
+    Threads, and the blocks of a cluster, may also share a reduction whose order does not matter. Inside a
+    loop on the same axis, threads may share the filling of a shared tile: see `cooperation`.
     """
     site = find_loop(func, loop)
+    if axis in get_args(VirtualAxis):
+        return site.replace(replace(site.stmt, kind="serial", thread=None))
     with refusing("bind", site):
         if axis not in get_args(ThreadAxis):
             raise Obstacle(f"{axis!r} is not a thread axis: use one of {', '.join(get_args(ThreadAxis))}.")
-        for other in (*site.parents, *statements(site.stmt.body)):
+        for other in statements(site.stmt.body):
             if isinstance(other, Loop) and other.thread == axis:
-                raise Obstacle(f"Loop `{other.var.name}`, on the same path, is already bound to {axis}.")
+                raise Obstacle(f"Loop `{other.var.name}`, inside it, is already bound to {axis}.")
+        outer = [other for other in site.parents if isinstance(other, Loop) and other.thread == axis]
+        for other in outer:
+            require_cooperative(site, other)
         is_block = not axis.startswith("threadIdx")
         private: tuple[Scope, ...] = ("local", "shared") if is_block else ("local",)
-        _require_parallel(site, may_reduce=not axis.startswith("blockIdx"), private=private)
-    return site.replace(replace(site.stmt, kind="thread_binding", thread=axis))
+        _require_parallel(site, may_reduce=not (outer or axis.startswith("blockIdx")), private=private)
+    return site.replace(replace(site.stmt, kind="thread_binding", thread=cast(ThreadAxis, axis)))
 
 
 def vectorize(func: PrimFunc, loop: Var) -> PrimFunc:

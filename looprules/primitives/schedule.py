@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
-from looprules.primitives import combine, inline, layout, loops, marks, tensorize, tiles
+from looprules.primitives import combine, inline, layout, marks, tensorize, tiles
 from looprules.primitives.accumulator import widen_accumulator
 from looprules.primitives.approximate import approximate
 from looprules.primitives.cache import cache_read, cache_write
@@ -20,11 +20,18 @@ from looprules.primitives.decompose import decompose_reduction
 from looprules.primitives.epilogue import fuse_epilogue
 from looprules.primitives.flow import BufferArg
 from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.loops import add_unit_loop, fuse, reorder, split
 from looprules.primitives.max_sum import merge_max_sum
 from looprules.primitives.merge import merge, move_before
 from looprules.primitives.normalize import normalize
+from looprules.primitives.options import (
+    load_of,
+    require_default_place,
+    require_no_index_map,
+    require_unit_iters,
+)
 from looprules.primitives.recorder import Recorder
-from looprules.primitives.reindex_read import reindex_cache_read, without_locals
+from looprules.primitives.reindex_read import reindex_cache_read
 from looprules.primitives.reindex_write import reindex_cache_write
 from looprules.primitives.reverse_compute_at import reverse_compute_at
 from looprules.primitives.reverse_inline import reverse_compute_inline
@@ -33,11 +40,12 @@ from looprules.primitives.ties import order_ties
 from looprules.primitives.trace import Trace
 from looprules.primitives.tree import block_names, buffers, find_block, find_loop, symbols
 from looprules.primitives.unique import with_unique_names
-from looprules.tir.nodes import Block, Buffer, Expr, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
 from looprules.tir.visit import statements
 
 # As in TVM, a block's name will do for its handle.
 BlockArg: TypeAlias = BlockRef | str
+Blocks: TypeAlias = Sequence[BlockArg] | None
 Named = TypeVar("Named", Buffer, Var)
 
 
@@ -47,14 +55,25 @@ class Schedule:
     A primitive that cannot prove itself legal raises `ScheduleError` and leaves the schedule as it was.
     """
 
-    def __init__(self, func: PrimFunc) -> None:
-        if not isinstance(func, PrimFunc):
+    def __init__(self, mod: PrimFunc | IRModule) -> None:
+        if not isinstance(mod, PrimFunc | IRModule):
             raise ScheduleError(
-                f"a Schedule takes one PrimFunc, not a {type(func).__name__}: "
-                "parse text first, and pick a module's function by name"
+                f"a Schedule takes one PrimFunc, not a {type(mod).__name__}: pass it through `lr.parse` first"
             )
+        functions = {"main": mod} if isinstance(mod, PrimFunc) else mod
+        if len(functions) != 1:
+            raise ScheduleError(
+                f"a Schedule takes one function, but the module has {list(functions)}: "
+                "pick one, as in module[name]"
+            )
+        ((self._name, func),) = functions.items()
         self._func = with_unique_names(func)
         self._recorder = Recorder()
+
+    @property
+    def mod(self) -> IRModule:
+        """The function in a module: under the name that it had in one, or else as "main"."""
+        return IRModule({self._name: self._func})
 
     @property
     def func(self) -> PrimFunc:
@@ -83,17 +102,21 @@ class Schedule:
     # Looking things up
 
     @overload
-    def get(self, handle: BlockArg) -> Block: ...
+    def get(self, rand_var_or_sref: BlockArg) -> Block: ...
     @overload
-    def get(self, handle: LoopRef) -> Loop: ...
-    def get(self, handle: BlockArg | LoopRef) -> Block | Loop:
+    def get(self, rand_var_or_sref: LoopRef) -> Loop: ...
+    def get(self, rand_var_or_sref: BlockArg | LoopRef) -> Block | Loop:
         """The block or loop as it is now."""
-        if isinstance(handle, LoopRef):
-            return find_loop(self._func, handle.var).stmt
-        return find_block(self._func, _unwrap(handle)).stmt
+        if isinstance(rand_var_or_sref, LoopRef):
+            return find_loop(self._func, rand_var_or_sref.var).stmt
+        return find_block(self._func, _unwrap(rand_var_or_sref)).stmt
 
-    def get_block(self, name: str) -> BlockRef:
+    def get_block(self, name: str, func_name: str | None = None) -> BlockRef:
+        if func_name not in (None, self._name, self._func.name):
+            raise ScheduleError(f"the schedule has no function {func_name!r}, only {self._name!r}")
         return BlockRef(self.get(name).name)
+
+    get_sblock = get_block  # Its name in later releases of TVM.
 
     def get_blocks(self) -> list[BlockRef]:
         """All blocks, in the order of the text."""
@@ -133,29 +156,37 @@ class Schedule:
         factors: Sequence[Expr | int | None],
         shift: Expr | int | None = None,
         names: Sequence[str] = (),
+        *,
+        preserve_unit_iters: bool = True,
+        disable_predication: bool = False,
     ) -> list[LoopRef]:
         """Replaces a loop by a nest with these extents, outermost first. One may be None."""
-        return cast(list[LoopRef], self._apply(loops.split, loop, factors, shift=shift, names=names))
+        require_unit_iters(preserve_unit_iters)
+        made = self._apply(
+            split, loop, factors, shift=shift, names=names, disable_predication=bool(disable_predication)
+        )
+        return cast(list[LoopRef], made)
 
-    def fuse(self, *nested: LoopRef, name: str | None = None) -> LoopRef:
+    def fuse(self, *loops: LoopRef, preserve_unit_iters: bool = True, name: str | None = None) -> LoopRef:
         """Replaces directly nested loops by one."""
-        return cast(LoopRef, self._apply(loops.fuse, *nested, name=name))
+        require_unit_iters(preserve_unit_iters)
+        return cast(LoopRef, self._apply(fuse, *loops, name=name))
 
-    def reorder(self, *order: LoopRef) -> None:
+    def reorder(self, *ordered_loops: LoopRef) -> None:
         """Puts loops of one chain in this order."""
-        self._apply(loops.reorder, *order)
+        self._apply(reorder, *ordered_loops)
 
-    def merge(self, *siblings: LoopRef) -> LoopRef:
+    def merge(self, *loops: LoopRef) -> LoopRef:
         """Makes sibling loops of equal extents into one."""
-        return cast(LoopRef, self._apply(merge, *siblings))
+        return cast(LoopRef, self._apply(merge, *loops))
 
-    def add_unit_loop(self, target: BlockArg | LoopRef) -> LoopRef:
+    def add_unit_loop(self, block_or_loop: BlockArg | LoopRef) -> LoopRef:
         """Wraps a block or a loop in a loop of one iteration."""
-        return cast(LoopRef, self._apply(loops.add_unit_loop, target))
+        return cast(LoopRef, self._apply(add_unit_loop, block_or_loop))
 
-    def bind(self, loop: LoopRef, axis: ThreadAxis) -> None:
+    def bind(self, loop: LoopRef, thread_axis: ThreadAxis | marks.VirtualAxis) -> None:
         """Spreads a loop over a thread axis."""
-        self._apply(marks.bind, loop, axis)
+        self._apply(marks.bind, loop, thread_axis)
 
     def vectorize(self, loop: LoopRef) -> None:
         self._apply(marks.vectorize, loop)
@@ -166,11 +197,11 @@ class Schedule:
     def parallel(self, loop: LoopRef) -> None:
         self._apply(marks.parallel, loop)
 
-    def annotate(self, target: BlockArg | LoopRef, key: str, value: object) -> None:
-        self._apply(marks.annotate, target, key, value)
+    def annotate(self, block_or_loop: BlockArg | LoopRef, ann_key: str, ann_val: object) -> None:
+        self._apply(marks.annotate, block_or_loop, ann_key, ann_val)
 
-    def unannotate(self, target: BlockArg | LoopRef, key: str) -> None:
-        self._apply(marks.unannotate, target, key)
+    def unannotate(self, block_or_loop: BlockArg | LoopRef, ann_key: str) -> None:
+        self._apply(marks.unannotate, block_or_loop, ann_key)
 
     # Where a block is computed
 
@@ -186,12 +217,18 @@ class Schedule:
         """Removes a block whose temporaries nothing reads."""
         self._apply(inline.remove_dead, block)
 
-    def compute_at(self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False) -> None:
+    def compute_at(
+        self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False, index: int = -1
+    ) -> None:
         """Moves a producer under a loop of its consumers."""
+        require_default_place(index)
         self._apply(compute_at, block, loop, preserve_unit_loops=preserve_unit_loops)
 
-    def reverse_compute_at(self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False) -> None:
+    def reverse_compute_at(
+        self, block: BlockArg, loop: LoopRef, preserve_unit_loops: bool = False, index: int = -1
+    ) -> None:
         """Moves a consumer under a loop of its producer."""
+        require_default_place(index)
         self._apply(reverse_compute_at, block, loop, preserve_unit_loops=preserve_unit_loops)
 
     def move_before(self, block: BlockArg, other: BlockArg) -> None:
@@ -207,36 +244,63 @@ class Schedule:
     # Memory
 
     def cache_read(
-        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+        self,
+        block: BlockArg,
+        read_buffer_index: BufferArg,
+        storage_scope: Scope,
+        consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Reads a buffer through a copy of the same shape, and returns the block that copies."""
-        return cast(BlockRef, self._apply(cache_read, block, buffer, scope, consumer_blocks=consumer_blocks))
-
-    def cache_write(
-        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
-    ) -> BlockRef:
-        """Writes a buffer through a copy of the same shape, and returns the block that copies back."""
-        return cast(BlockRef, self._apply(cache_write, block, buffer, scope, consumer_blocks=consumer_blocks))
-
-    def reindex_cache_read(
-        self, block: BlockArg, load: Load, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
-    ) -> BlockRef:
-        """Serves a load from a copy indexed by the block's iterators, and returns the block that copies."""
-        load = without_locals(self.get(block), load) if isinstance(load, Load) else load
         return cast(
-            BlockRef, self._apply(reindex_cache_read, block, load, scope, consumer_blocks=consumer_blocks)
+            BlockRef,
+            self._apply(cache_read, block, read_buffer_index, storage_scope, consumer_blocks=consumer_blocks),
         )
 
+    def cache_write(
+        self,
+        block: BlockArg,
+        write_buffer_index: BufferArg,
+        storage_scope: Scope,
+        consumer_blocks: Blocks = None,
+    ) -> BlockRef:
+        """Writes a buffer through a copy of the same shape, and returns the block that copies back."""
+        return cast(
+            BlockRef,
+            self._apply(
+                cache_write, block, write_buffer_index, storage_scope, consumer_blocks=consumer_blocks
+            ),
+        )
+
+    def reindex_cache_read(
+        self,
+        block: BlockArg,
+        read_buffer_index: Load | BufferArg,
+        storage_scope: Scope,
+        consumer_blocks: Blocks = None,
+    ) -> BlockRef:
+        """Serves a load from a copy indexed by the block's iterators, and returns the block that copies."""
+        require_no_index_map(consumer_blocks)
+        load = load_of(self._func, _unwrap(block), read_buffer_index)
+        made = self._apply(reindex_cache_read, block, load, storage_scope, consumer_blocks=consumer_blocks)
+        return cast(BlockRef, made)
+
     def reindex_cache_write(
-        self, block: BlockArg, buffer: BufferArg, scope: Scope, consumer_blocks: Sequence[BlockArg] = ()
+        self,
+        block: BlockArg,
+        write_buffer_index: BufferArg,
+        storage_scope: Scope,
+        consumer_blocks: Blocks = None,
     ) -> BlockRef | None:
         """Keeps a result in a temporary indexed by the block's iterators. Returns the copy back, if needed."""
-        made = self._apply(reindex_cache_write, block, buffer, scope, consumer_blocks=consumer_blocks)
+        require_no_index_map(consumer_blocks)
+        made = self._apply(
+            reindex_cache_write, block, write_buffer_index, storage_scope, consumer_blocks=consumer_blocks
+        )
         return cast(BlockRef | None, made)
 
-    def set_scope(self, block: BlockArg, buffer: BufferArg, scope: Scope) -> None:
+    def set_scope(self, block: BlockArg, buffer_index: BufferArg, storage_scope: Scope) -> None:
         """Moves a temporary that a block writes to global, shared or local memory."""
-        self._apply(marks.set_scope, block, buffer, scope)
+        self._apply(marks.set_scope, block, buffer_index, storage_scope)
 
     # Reductions
 
@@ -267,18 +331,24 @@ class Schedule:
     # Products
 
     def cache_operands(
-        self, block: BlockArg, loop: LoopRef, layouts: Sequence[Sequence[LoopRef]], scope: Scope = "shared"
+        self,
+        block: BlockArg,
+        loop: LoopRef,
+        layouts: Sequence[Sequence[LoopRef]],
+        storage_scope: Scope = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
-        return cast(list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, scope))
+        return cast(list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, storage_scope))
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
         return cast(list[BlockRef], self._apply(tiles.cache_accumulator, block, loop))
 
-    def cache_loads(self, block: BlockArg, loop: LoopRef, source: Scope, scope: Scope) -> list[BlockRef]:
+    def cache_loads(
+        self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: Scope
+    ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
-        return cast(list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, scope))
+        return cast(list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, storage_scope))
 
     def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
         """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""
@@ -292,9 +362,10 @@ class Schedule:
         """Makes products of one shape that share an operand side by side, in the first block."""
         self._apply(combine.pair_products, blocks)
 
-    def tensorize(self, loop: LoopRef, intrinsic: str) -> None:
+    def tensorize(self, block_or_loop: LoopRef, tensor_intrin: str, preserve_unit_iters: bool = True) -> None:
         """Has one instruction do the work of a loop."""
-        self._apply(tensorize.tensorize, loop, intrinsic)
+        require_unit_iters(preserve_unit_iters)
+        self._apply(tensorize.tensorize, block_or_loop, tensor_intrin)
 
     def pipeline(self, loop: LoopRef, stages: int) -> None:
         """Fills the shared tiles of a loop some iterations ahead of their use."""

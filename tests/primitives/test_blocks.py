@@ -225,7 +225,7 @@ def test_reindex_cache_read_refusals():
     )
     sch = Schedule(function("X[8] Y[4] Z[8]", "", *nests))
     load = load_of(sch, "a", "X")
-    refuses(sch, "not a load", "reindex_cache_read", "a", "X", "local")
+    refuses(sch, "does not read a buffer", "reindex_cache_read", "a", "Z", "local")
     refuses(sch, "has no load", "reindex_cache_read", "a", Load(sch.buffer("Z"), load.indices), "local")
     refuses(sch, "only what the cache holds", "reindex_cache_read", "a", load, "local", ["wider"])
     refuses(sch, "overwritten by block `clear`", "reindex_cache_read", "a", load, "local", ["late"])

@@ -161,7 +161,7 @@ def test_reorder_keeps_the_init_first_after_a_shift():
 
 def test_bind_refusals():
     sch, i, k = started(row_sum(), "sum")
-    refuses(sch, "not a thread axis", "bind", i, "vthread.x")
+    refuses(sch, "not a thread axis", "bind", i, "threadIdx.w")
     refuses(sch, r"lk=0 and lk=1 both write S\[0\](.|\n)*reduce loop", "bind", k, "blockIdx.x")
     refuses(sch, "both write", "parallel", k)
     sch.bind(k, "threadIdx.x")
