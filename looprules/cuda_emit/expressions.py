@@ -98,9 +98,9 @@ class Expressions:
         return Code(f"{function}({', '.join(map(self.text, args))})")
 
     def _cast(self, dtype: DType, value: Expr) -> Code:
-        if dtype.is_half and value.dtype is DType.FLOAT64:
-            return self._apply("__double2half" if dtype is DType.FLOAT16 else "__double2bfloat16", value)
-        if (dtype.is_half or value.dtype.is_half) and DType.FLOAT32 not in (dtype, value.dtype):
+        # CUDA converts a double to 16 bits with one rounding; everything else goes by way of float32.
+        is_direct = DType.FLOAT32 in (dtype, value.dtype) or value.dtype is DType.FLOAT64
+        if (dtype.is_half or value.dtype.is_half) and not is_direct:
             value = Cast(DType.FLOAT32, value)
         return _converted(dtype, self.code(value))
 

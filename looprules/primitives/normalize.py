@@ -13,6 +13,7 @@ from looprules.analysis.reducers import match_reduction
 from looprules.analysis.stages import Stage, as_stage, is_bound, loop_chain
 from looprules.primitives.exemptions import scratch
 from looprules.primitives.nests import plain_nest, visits_domain
+from looprules.primitives.starts import fold_starts
 from looprules.primitives.tree import block_names, find_loop, unique_name
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import index, product
@@ -59,7 +60,8 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - a temporary that each iteration of a loop fills anew becomes that iteration's own;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
-    - statements outside any block get one, and a block that uses a loop directly gets an iterator for it.
+    - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
+    - a nest that only starts a reduction's results becomes its init.
     """
     func = _privatize_scratch(_lift_declarations(func))
     fixed = joint_footprint(filter(is_bound, func.body))
@@ -75,7 +77,8 @@ def normalize(func: PrimFunc) -> PrimFunc:
         else:
             parts = _distribute(rewrite_stmts((nest,), _plain), (), made, facts)
             body += [_with_block(_lift_large_buffers(part, made, facts), names, facts) for part in parts]
-    return replace(func, body=tuple(body), temps=(*(moved.get(temp, temp) for temp in func.temps), *made))
+    temps = (*(moved.get(temp, temp) for temp in func.temps), *made)
+    return replace(func, body=fold_starts(tuple(body), facts), temps=temps)
 
 
 def _lift_declarations(func: PrimFunc) -> PrimFunc:
