@@ -16,7 +16,7 @@ from looprules.tir.visit import bodies, loads, map_bodies, rewrite_stmts, statem
 BLOCK_SYNC = effect("__syncthreads")
 WARP_SYNC = effect("__syncwarp")
 CLUSTER_SYNC = effect("lr_cluster_sync")
-_BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
+BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
 # Marks where a block is about to write its peers' shared memory.
 PEERS_READY = effect("peers_ready")
 
@@ -51,7 +51,7 @@ class _Placer:
         self.kernel, self.barrier = kernel, barrier
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
-        self.as_strong = _BARRIERS[_BARRIERS.index(barrier) :]
+        self.as_strong = BARRIERS[BARRIERS.index(barrier) :]
         self.touchers: dict[Touch, Toucher] = {}
 
     def place(self, body: Body, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
@@ -124,7 +124,7 @@ def _check_uniform(
 ) -> None:
     """Refuses a barrier or a shuffle that only some of a block's threads would reach."""
     for stmt in body:
-        meets = isinstance(stmt, Effect) and stmt in _BARRIERS
+        meets = isinstance(stmt, Effect) and stmt in BARRIERS
         shuffles = not bodies(stmt) and any(getattr(e, "op", "") == "__shfl_xor_sync" for e in subexprs(stmt))
         if branch is not None and (meets or shuffles):
             cause = f"loop `{branch.var.name}`" if isinstance(branch, Loop) else f"`{_control(branch)}`"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from looprules.cuda_emit.barriers import BARRIERS
 from looprules.cuda_emit.expressions import C_TYPES, Expressions
 from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel
 from looprules.cuda_emit.names import Names
@@ -49,6 +50,7 @@ class _Printer:
             element.buffer for op, element in addresses if op == "write_to" and isinstance(element, Load)
         }
         self._written = filled | set(buffers_written(kernel.body))
+        self._meets = any(isinstance(stmt, Effect) and stmt in BARRIERS for stmt in statements(kernel.body))
         local = {
             s.buffer for s in statements(kernel.body) if isinstance(s, Alloc) and s.buffer.scope != "shared"
         }
@@ -84,7 +86,10 @@ class _Printer:
             return f"const __grid_constant__ lr_tensor_map {name}"
         if isinstance(param, Var):
             return f"{kind} {name}"
-        return f"{'' if param in self._written else 'const '}{kind}* __restrict__ {name}"
+        if param not in self._written:
+            return f"const {kind}* __restrict__ {name}"
+        # `__restrict__` says that no other thread touches it, and would let accesses cross a barrier.
+        return f"{kind}* {'' if self._meets else '__restrict__ '}{name}"
 
     def _line(self, text: str) -> None:
         self._lines.append(INDENT * self._depth + text)
