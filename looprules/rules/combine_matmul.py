@@ -51,6 +51,7 @@ class CombineParallelBatchMatmul(Rule):
         branches, why = [first], "no other product shares its left operand"
         for other in partners[: MAX_BRANCHES - 1]:
             obstacle = why_not_concatenate_products(sch.func, [b.stage.name for b in (*branches, other)])
+            obstacle = obstacle or _why_too_vague([*branches, other])
             branches, why = (branches, obstacle) if obstacle else ([*branches, other], why)
         if len(branches) == 1:
             return Declined(why)
@@ -83,6 +84,13 @@ def _partners(func: PrimFunc, first: Product) -> list[Product]:
     found = (as_product(func, block.name) for nest in free for block in blocks(nest)[:1])
     others = (other for other in found if isinstance(other, Product) and other.stage.name != first.stage.name)
     return [other for other in others if not other.slides and outline(other) == outline(first)]
+
+
+def _why_too_vague(branches: list[Product]) -> str | None:
+    """Tiles cannot be proved apart once their count is a sum of several sizes without bounds."""
+    widths = {b.stage.ranges[var] for b in branches for var in b.columns}
+    unbounded = [width for width in widths if branches[0].stage.outside.bounds(width)[1] is None]
+    return "the products have different widths that nothing bounds" if len(unbounded) > 1 else None
 
 
 def _meet(func: PrimFunc, first: Product, second: Product) -> bool:

@@ -197,6 +197,12 @@ def test_branches_that_depend_on_one_another_stay_apart():
     assert rules_of(func) == ["Matmul", "Matmul"]
 
 
+def test_only_one_width_of_combined_branches_can_be_unbounded():
+    assert rules_of(branches(32, ("n", "n"), 32)) == ["CombineParallelBatchMatmul"]
+    with pytest.raises(lr.ScheduleError, match="widths that nothing bounds"):
+        lr.schedule(branches(32, ("n", "p"), 32), [CombineParallelBatchMatmul()], HOPPER)
+
+
 def test_a_pad_that_pads_nothing_leaves_no_condition():
     func = conv2d(2, 8, 8, 64, 64, window=1, pad=0)
     assert "if_then_else" not in lr.schedule(func, [Conv2d()], HOPPER).script()
