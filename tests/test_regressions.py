@@ -102,7 +102,7 @@ def test_a_reduction_whose_start_is_stored_by_another_block(length):
     func = function(
         f"X[2,{length}] S[2] Y[2]",
         "",
-        nest("start", "i:2", "S[i] = 1.0"),
+        nest("start", "i:2", "S[i] = X[i, 0]"),
         row_sum("S", "X[i, k]", 2, length, init=None),
         nest("y", "i:2", "Y[i] = S[i] * 2.0"),
     )
@@ -183,6 +183,24 @@ def test_a_nest_with_threads_and_no_block_after_one_that_rules_take():
             Y[i] = Z[31 - i]
     """
     check(function("X[32] Y[32]", "Z[32]", nest("z", "i:32", "Z[i] = X[i] * 2.0"), by_hand))
+
+
+@pytest.mark.parametrize("n", [0, 24])
+def test_a_total_that_starts_before_its_loop_stays_in_registers(n):
+    rows = """
+        for i in range(5):
+            total = T.float32(3)
+            for k in range(n):
+                total = total + X[i, k]
+            Y[i] = total * 2.0
+    """
+    assert not check(function("X[5,n] Y[5]", "", rows), n=n).workspace
+
+
+def test_a_start_that_covers_more_than_the_reduction_is_kept():
+    check(
+        function("X[4,9] Y[5]", "", nest("start", "i:5", "Y[i] = 3.0"), row_sum("Y", "X[i, k]", 4, 9, None))
+    )
 
 
 def test_time_steps_use_the_threads_of_a_block():
@@ -289,3 +307,29 @@ def test_a_hash_wraps_inside_a_subscript(backend):
     )
     arguments = [np.arange(100, 109, dtype="int32"), np.arange(7, dtype="float32"), np.zeros(9, "float32")]
     check_kernel(func, lr.build(func, backend=backend), arguments)
+
+
+# What only a GPU's compiler shows
+
+
+def test_a_buffer_that_threads_exchange_through_is_not_restrict(backend):
+    """If it were, the compiler could load from it before the barrier."""
+    func = lr.parse("""
+        @T.prim_func
+        def share(X: T.Buffer((64,)), First: T.Buffer((1,)), Y: T.Buffer((64,))):
+            for b in T.thread_binding(1, thread="blockIdx.x"):
+                First[0] = X[0]
+                for t in T.thread_binding(64, thread="threadIdx.x"):
+                    Y[t] = X[t] + First[0]
+    """)
+    kernel = lr.build(func, backend=backend)
+    check_kernel(func, kernel)
+    assert "const float* __restrict__ X, float* First" in kernel.source
+
+
+@pytest.mark.parametrize(("dtype", "header"), [("float16", "cuda_fp16.h"), ("bfloat16", "cuda_bf16.h")])
+def test_a_double_that_only_passes_through_16_bits_gets_their_header(dtype, header, backend):
+    func = function("X[5]:float64 Y[5]", "", nest("round", "i:5", f'Y[i] = T.Cast("{dtype}", X[i])'))
+    kernel = lr.build(func, backend=backend)
+    check_kernel(func, kernel)
+    assert header in kernel.source
