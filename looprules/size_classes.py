@@ -59,10 +59,10 @@ class Classifier:
     def _class_of(self, size: Var, value: int) -> SizeClass:
         if value == 0:
             return SizeClass(0, int(size.dtype.highest))
-        step, first = (1, 1) if size in self.lanes else (COARSE_DOUBLINGS, 0)
-        power = max(-(-max(value - 1, 0).bit_length() // step) * step, first)
+        step = 1 if size in self.lanes else COARSE_DOUBLINGS
+        power = -(-(value - 1).bit_length() // step) * step
         lanes = self.lanes.get(size, 1)
-        low = 1 if power == first else (1 << (power - step)) + 1
+        low = 1 if power == 0 else (1 << (power - step)) + 1
         multiple = lanes if value % lanes == 0 else 1
         return SizeClass(low + -low % multiple, 1 << power, multiple)
 

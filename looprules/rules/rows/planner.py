@@ -200,9 +200,10 @@ def _in_shared_memory(
 ) -> RowPlan | None:
     """Cuts a row into as few slices as let several blocks share a multiprocessor, and `least` at least."""
     held, room = vectors * vector * width * shape.held_bytes, target.shared_bytes - SCRATCH_BYTES
-    # Ragged ends cost registers, so such rows do better with more, smaller blocks.
+    # Ragged ends cost registers, so such rows do better with more, smaller blocks. In a class of
+    # lengths most are well below the bound, and their slices are small already.
     alone = held <= room // RESIDENT_BLOCKS
-    resident = RESIDENT_BLOCKS + (not shape.aligned and not alone)
+    resident = RESIDENT_BLOCKS + (not shape.aligned and not alone and shape.typical_length == shape.length)
     cluster = min(max(ceil_power(ceil_div(held, room // resident)), least), target.max_cluster)
     typical = held * (shape.typical_length or 1) // (shape.length or 1) // cluster
     # The fewer slices fit a multiprocessor, the more threads each needs to hide its latencies.
