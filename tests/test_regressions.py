@@ -174,6 +174,16 @@ def test_a_consumer_that_is_larger_than_the_product_is_no_epilogue():
     check(func)
 
 
+def test_a_ragged_product_whose_output_is_updated_later_is_not_refuted():
+    func = function(
+        "A[9,67] B[24,67] Y[9,24]",
+        "",
+        nest("dot", "i:9 j:24 k:67:R", "Y[i, j] = Y[i, j] + A[i, k] * B[j, k]", "Y[i, j] = 0.0"),
+        "for i, j in T.grid(9, 23):\n    Y[i, j + 1] = Y[i, j + 1] + Y[i, j]",
+    )
+    assert lr.verify(lr.schedule(func)).proved
+
+
 # Loops written by hand
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 from looprules.analysis.accesses import footprint
 from looprules.analysis.affine import NoPoint, Point, Unknown
+from looprules.analysis.facts import is_index
 from looprules.analysis.iter_map import invert
 from looprules.analysis.verify.events import Events
 from looprules.analysis.verify.frames import Frame
@@ -20,8 +21,9 @@ from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, precedes
 from looprules.tir.arguments import host_int
 from looprules.tir.build import all_of, eq, index, negate
-from looprules.tir.nodes import Expr, Var
-from looprules.tir.visit import buffers_read, buffers_written, substitute
+from looprules.tir.nodes import TRUE, Expr, Var
+from looprules.tir.signature import sizes
+from looprules.tir.visit import buffers_read, buffers_written, stores, substitute, variables
 
 
 def coverage_claims(events: Events) -> Iterator[Claim]:
@@ -191,6 +193,16 @@ class _Domain:
             same[var] = start
         return True
 
+    def _has_a_place(self, point: Mapping[Var, Var]) -> Expr:
+        """False where a point only pads a tile: everything that it would store lies outside its buffer."""
+        known, outside = {*point, *sizes(self.events.func)}, []
+        for store in stores(self.frame.block):
+            pairs = list(zip(store.indices, store.buffer.shape, strict=True))
+            if not all(is_index(e) and known.issuperset(variables(e)) for pair in pairs for e in pair):
+                return TRUE
+            outside.append(negate(all_of(part for i, extent in pairs for part in (i >= 0, i < extent))))
+        return substitute(negate(all_of(outside)), point)
+
     def _points(self, shared: Collection[Var], may_be_padded: bool) -> Iterator[Finding | None]:
         """`shared` are the loops that also hold another writer of the same buffers."""
         frame, place = self.frame, self.frame.points or self.place
@@ -230,6 +242,6 @@ class _Domain:
             return
         box = Instance.at(given).all() & Instances({wanted[var]: frame.extents[var] for var in iterators})
         hits = all_of(eq(run.of(frame.bindings[var]), wanted[var]) for var in iterators)
-        missing = self._search(box, run.all(outer).where(hits))
+        missing = self._search(box.where(self._has_a_place(wanted)), run.all(outer).where(hits))
         yield self._conclude(missing, lambda point: f"it never runs with {self._show(wanted, point)}")
         yield self._repeat(outer)
