@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from collections.abc import Sequence
 
-from looprules.analysis.accesses import joint_footprint
+from looprules.analysis.accesses import footprint, joint_footprint
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.base import Claim, Declined
@@ -38,6 +40,10 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
                     f"the classic schedule stores only its last block's results, but `{element.buffer.name}` "
                     "is needed outside the kernel"
                 )
+
+    writers = Counter(buffer for member in group.members for buffer in footprint(member.stage.block).writes)
+    if twice := [buffer.name for buffer, count in writers.items() if count > 1]:
+        return Declined(f"the classic schedule moves each producer alone, but two blocks write `{twice[0]}`")
 
     for member in producers:
         _lay_out(sch, member, _rows_first(member))

@@ -199,3 +199,15 @@ def test_build_warns_when_a_large_reduction_falls_back():
 def test_bad_options_are_errors(options):
     with pytest.raises(lr.Error):
         lr.schedule(ops.gelu(4, 8), **options)
+
+
+def test_classic_declines_a_buffer_that_two_blocks_write():
+    func = function(
+        "X[4,9] Y[4,9]",
+        "S[4]",
+        nest("sum", "i:4 k:9:R", "S[i] = S[i] + X[i, k]", "S[i] = 0.0"),
+        nest("mean", "i:4", "S[i] = S[i] / 9.0"),
+        nest("out", "i:4 j:9", "Y[i, j] = X[i, j] - S[i]"),
+    )
+    with pytest.raises(lr.ScheduleError, match="two blocks write `S`"):
+        lr.schedule(func, [GeneralReduction(classic=True)])
