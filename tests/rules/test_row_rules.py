@@ -211,3 +211,9 @@ def test_classic_declines_a_buffer_that_two_blocks_write():
     )
     with pytest.raises(lr.ScheduleError, match="two blocks write `S`"):
         lr.schedule(func, [GeneralReduction(classic=True)])
+
+
+def test_a_staged_plan_still_serves_a_symbolic_length_of_one():
+    func = ops.softmax()
+    rules = [GeneralReduction(RowPlan(1, 16, staged=True)), GeneralReduction()]
+    check_kernel(func, lr.build(func, rules, backend="cpu"), rows=40, length=1)

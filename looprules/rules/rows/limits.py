@@ -21,6 +21,8 @@ def why_not_fit(plan: RowPlan, shape: RowShape, target: Target, *, across: bool)
         return f"{plan} asks for more resident threads than {target.arch} has"
     if plan.staged and (across or not shape.flat or plan.hold != "registers" or plan.cluster > 1):
         return f"{plan} is staged, so its rows must follow one another and stay in one block's registers"
+    if plan.staged and shape.length == 1:
+        return f"{plan} is staged, but rows of one element are a flat run already"
     if plan.hold == "stream" or plan.splits(shape.length):
         return None
     if shape.length is None:
