@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeAlias, overload
 
 from looprules.analysis.stages import is_bound
@@ -45,7 +47,8 @@ def schedule(
     parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
 
     def scheduled(one: PrimFunc) -> PrimFunc:
-        result = apply_rules(one, listed, context)[0].func
+        with _collector_paused():
+            result = apply_rules(one, listed, context)[0].func
         if not any(map(is_bound, one.body)):
             _made_by_rules.append(result)
         return result
@@ -59,7 +62,20 @@ def emit_cuda(func: Script, target: TargetName = None) -> Program:
     """The CUDA for a scheduled function. What is not scheduled yet gets the default rules."""
     one, context = one_function(func), context_for(target, None)
     check_hand_schedule(one)
-    return emit_program(apply_rules(one, rule_list(None), context)[0].func, context.target)
+    with _collector_paused():
+        return emit_program(apply_rules(one, rule_list(None), context)[0].func, context.target)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small nodes and few cycles, so collecting meanwhile would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def check_hand_schedule(func: PrimFunc) -> None:
