@@ -13,12 +13,6 @@ from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Block, Buffer, Expr, Load, PrimFunc
 
 
-def why_not_widen_accumulator(func: PrimFunc, block: str) -> str | None:
-    site = find_block(func, block)
-    reduction = _with_half_sum(site)
-    return None if reduction is None else ReductionNest.around(site).why_irregular(reduction)
-
-
 def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]:
     """Sums into a float32 temporary, and rounds into the 16-bit target in a new block, whose name it returns.
 

@@ -24,11 +24,6 @@ from looprules.tir.signature import sizes
 from looprules.tir.visit import blocks, substitute, variables
 
 
-def why_not_rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> str | None:
-    checked = _check(find_loop(func, loop), factor_axis)
-    return checked if isinstance(checked, str) else None
-
-
 def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, str]:
     """Gives each iteration of the reduce loop `loop` its own partial result, and returns their block's name.
 
