@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from looprules.tir.arguments import shape_of
+from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.signature import buffer_params, outputs
 

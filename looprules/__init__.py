@@ -1,6 +1,5 @@
 """Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
 
-from looprules import ops, rules, script
 from looprules.analysis.equality import assert_structural_equal, structural_equal
 from looprules.analysis.verify import verify
 from looprules.building import build
@@ -17,6 +16,7 @@ from looprules.errors import (
 )
 from looprules.explaining import explain
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.trace import Trace
 from looprules.runtime.kernel import Kernel
 from looprules.scheduling import emit_cuda, schedule
 from looprules.target import Target
@@ -39,6 +39,7 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Target",
+    "Trace",
     "VerifyError",
     "assert_structural_equal",
     "build",

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 
-from looprules.analysis.accesses import function_facts
-from looprules.analysis.stages import is_bound, loop_chain
+from looprules.analysis.facts import function_facts
+from looprules.analysis.stages import is_bound
 from looprules.analysis.verify.sizes import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
@@ -21,6 +21,7 @@ from looprules.runtime.kernel import Kernel
 from looprules.scheduling import Rules, TargetName, check_hand_schedule, context_for
 from looprules.size_classes import CallClass, Classifier
 from looprules.tir.build import product
+from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.parser import Script, one_function
 from looprules.tir.visit import blocks

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from looprules.analysis.accesses import function_facts
+from looprules.analysis.facts import function_facts
 from looprules.analysis.traffic import bytes_moved
-from looprules.cuda_emit.program import Size
+from looprules.cuda_emit.program import Size, as_size
 from looprules.primitives.trace import Trace
 from looprules.rules.base import Rule
 from looprules.rules.defaults import rule_list
 from looprules.rules.driver import Decision, apply_rules
 from looprules.scheduling import Rules, TargetName, context_for
 from looprules.target import Target
-from looprules.tir.build import as_int
-from looprules.tir.nodes import Expr, PrimFunc
+from looprules.tir.nodes import PrimFunc
 from looprules.tir.parser import Script, one_function
 from looprules.tir.visit import blocks
 
@@ -73,7 +72,7 @@ def explain(
     kernels = []
     for nest in sch.func.body:
         names = tuple(block.name for block in blocks(nest))
-        moved = map(_size, bytes_moved(nest, function_facts(sch.func)))
+        moved = map(as_size, bytes_moved(nest, function_facts(sch.func)))
         if names and (decision := made.get(names[0])):
             claimed = decision.claim.blocks if len(decision.launches) == 1 else names
             kernels.append(
@@ -83,10 +82,6 @@ def explain(
             kernels.append(KernelExplanation(names, None, None, (), *moved))
     splits = tuple(decision for decision in decisions if not decision.launches)
     return Explanation(sch.func, context.target, sch.trace, tuple(kernels), splits)
-
-
-def _size(value: Expr) -> Size:
-    return value if (constant := as_int(value)) is None else constant
 
 
 def _amount(size: Size) -> str:

@@ -79,5 +79,5 @@ class Classifier:
         params = tuple(
             moved.get(param, param) if isinstance(param, Buffer) else param for param in func.params
         )
-        body = replace_buffers(func.body, moved) if moved else func.body
+        body = replace_buffers(func.body, moved)
         return replace(func, params=params, body=body, assumptions=(*func.assumptions, *facts))

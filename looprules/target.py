@@ -12,6 +12,10 @@ __all__ = ["Target"]
 
 WARP = 32
 MAX_THREADS = 1024
+# The most blocks along each axis of a grid.
+MAX_GRID = (2**31 - 1, 65535, 65535)
+# A multiprocessor has four quarters, each with this many registers for each lane of its warps.
+QUARTERS, QUARTER_REGISTERS = 4, 512
 # The widest access that a thread can make.
 VECTOR_BYTES = 16
 CACHE_LINE = 128

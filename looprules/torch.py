@@ -12,8 +12,9 @@ import torch
 from looprules.building import build
 from looprules.errors import Error
 from looprules.runtime.kernel import Kernel
-from looprules.tir.arguments import ArrayType, Parameters, shape_of
+from looprules.tir.arguments import ArrayType, Parameters
 from looprules.tir.dtypes import DType
+from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc, Var
 
 __all__ = ["custom_op"]

@@ -27,7 +27,8 @@ from looprules.runtime.kernel import Kernel
 from looprules.runtime.variants import SingleProgram
 from looprules.scheduling import Rules, TargetName, context_for
 from looprules.size_classes import Classifier
-from looprules.tir.arguments import ArrayType, Parameters, shape_of
+from looprules.tir.arguments import ArrayType, Parameters
+from looprules.tir.host import shape_of
 from looprules.tir.nodes import PrimFunc
 from looprules.tir.parser import Script, one_function
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import looprules as lr
-from looprules.tir.arguments import shape_of
+from looprules.tir.host import shape_of
 from looprules.tir.signature import buffer_params, outputs, sizes
 from looprules.tir.visit import buffers_read
 

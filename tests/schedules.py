@@ -11,8 +11,8 @@ from looprules.analysis.equality import assert_structural_equal
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.trace import Trace
-from looprules.tir.arguments import shape_of
 from looprules.tir.evaluator import evaluate
+from looprules.tir.host import shape_of
 from looprules.tir.parser import parse
 from looprules.tir.signature import buffer_params, sizes
 

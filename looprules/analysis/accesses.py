@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import wraps
-from typing import TypeVar
 
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.memo import by_identity
+from looprules.analysis.normal_form import is_index
 from looprules.tir.build import all_of, conjuncts, eq, negate
 from looprules.tir.nodes import (
     TRUE,
@@ -21,90 +21,13 @@ from looprules.tir.nodes import (
     Let,
     Load,
     Loop,
-    PrimFunc,
     Select,
     Stmt,
     Store,
     Var,
     While,
 )
-from looprules.tir.visit import (
-    bodies,
-    loads,
-    operands,
-    own_exprs,
-    substitute,
-    variables,
-)
-
-Node = TypeVar("Node")
-Result = TypeVar("Result")
-
-# Enough for every nest of a very large function, and small enough that old versions are soon let go.
-MEMO_SIZE = 1 << 15
-
-
-def by_identity(compute: Callable[[Node], Result]) -> Callable[[Node], Result]:
-    """Memoises a function of one node without hashing it, which would walk the whole tree.
-
-    A primitive leaves the nests that it does not touch as the same objects, so they cost it nothing.
-    """
-    memo: dict[int, tuple[Node, Result]] = {}
-
-    @wraps(compute)
-    def memoised(node: Node) -> Result:
-        entry = memo.get(id(node))
-        if entry is None:
-            if len(memo) >= MEMO_SIZE:
-                memo.clear()
-            # Holding the node keeps its id from being reused.
-            entry = memo[id(node)] = (node, compute(node))
-        return entry[1]
-
-    return memoised
-
-
-def function_facts(func: PrimFunc) -> Facts:
-    """What the parameters and assumptions say. Unlike `Facts.of`, it does not walk the body for its locals."""
-    return Facts.of(replace(func, body=()))
-
-
-def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:
-    """What is known in `bodies(stmt)[which]`, given `facts` outside `stmt`."""
-    if isinstance(stmt, If):
-        return facts.assuming(negate(stmt.condition) if which else stmt.condition)
-    return facts.inside(stmt) if isinstance(stmt, Loop | Block) else facts
-
-
-@dataclass(frozen=True, slots=True)
-class Footprint:
-    """The buffers that a statement may read and write."""
-
-    reads: frozenset[Buffer]
-    writes: frozenset[Buffer]
-
-    def touches(self, buffer: Buffer) -> bool:
-        return buffer in self.reads or buffer in self.writes
-
-    def clashes(self, other: Footprint) -> list[Buffer]:
-        """The buffers that one writes and the other touches."""
-        shared = (self.writes & (other.reads | other.writes)) | (self.reads & other.writes)
-        return sorted(shared, key=lambda buffer: buffer.name)
-
-
-@by_identity
-def footprint(stmt: Stmt) -> Footprint:
-    inner = joint_footprint(child for body in bodies(stmt) for child in body)
-    reads = {load.buffer for expr in own_exprs(stmt) for load in loads(expr)}
-    return Footprint(
-        inner.reads | reads, frozenset({stmt.buffer}) if isinstance(stmt, Store) else inner.writes
-    )
-
-
-def joint_footprint(stmts: Iterable[Stmt]) -> Footprint:
-    parts = [footprint(stmt) for stmt in stmts]
-    reads, writes = (part.reads for part in parts), (part.writes for part in parts)
-    return Footprint(frozenset().union(*reads), frozenset().union(*writes))
+from looprules.tir.visit import loads, operands, own_exprs, substitute, variables
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -174,15 +97,11 @@ class Access:
 
     def in_block(self, outside: Facts) -> Facts:
         """What is known about the variables of `written`, given the facts outside the statement."""
-        for var, extent in self.context.local.items():
-            outside = outside.with_loop(var, extent)
-        return outside
+        return outside.with_loops(self.context.local)
 
     def in_loops(self, outside: Facts) -> Facts:
         """What is known in the loops around the access, given the facts outside the statement."""
-        for var, extent in self.ranges.items():
-            outside = outside.with_loop(var, extent)
-        return outside
+        return outside.with_loops(self.ranges)
 
     def facts(self, outside: Facts) -> Facts:
         """What is known whenever the access happens."""

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from looprules.analysis.comparisons import OPPOSITE
 from looprules.analysis.facts import Facts
-from looprules.tir.build import all_of, as_int, eq, index, negate
-from looprules.tir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Var
+from looprules.tir.build import all_of, as_int, binary, eq, index, negate
+from looprules.tir.nodes import COMPARISONS, FALSE, Binary, Call, Cast, Const, Expr, Select, Var
 from looprules.tir.visit import loads, subexprs, substitute, variables
 
 # A dependence in a tiled matmul takes a few thousand operations; this many take a fraction of a second.
@@ -178,3 +178,11 @@ class System:
                 otherwise = f"{self.formula(expr.condition, False)} and {name} = {self.term(expr.otherwise)}"
                 self.bounds.append(f"(({then}) or ({otherwise}))")
         return name
+
+
+def comes_first(pairs: Sequence[tuple[Expr, Expr]], on_a_tie: Expr = FALSE) -> Expr:
+    """Whether the iteration with the first value of each pair runs before that with the second."""
+    condition = on_a_tie
+    for a, b in reversed(pairs):
+        condition = binary("or", a < b, all_of((eq(a, b), condition)))
+    return condition

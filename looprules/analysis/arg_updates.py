@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations, product
 
-from looprules.analysis.facts import is_index
+from looprules.analysis.normal_form import is_index
 from looprules.tir.build import INTEGER_OPS, all_of, cast, negate
-from looprules.tir.dtypes import DType
+from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import COMPARISONS, Binary, Call, Cast, Expr, Load, Select
 from looprules.tir.visit import loads, operands
 
@@ -78,14 +78,6 @@ def _bare(expr: Expr) -> Expr:
 
 def _fits(expr: Expr, dtype: DType) -> bool:
     return (dtype.is_index and is_index(expr)) or holds_exactly(dtype, expr.dtype)
-
-
-def holds_exactly(wide: DType, narrow: DType) -> bool:
-    """Whether every value of the type `narrow` is one of the type `wide`."""
-    if wide.is_float and narrow.is_float:
-        return wide is narrow or wide.bits > narrow.bits
-    both_integers = wide.is_integer and narrow.is_integer
-    return both_integers and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
 
 
 def _read_cases(updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: list[Expr]) -> Choice:

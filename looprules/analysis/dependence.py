@@ -12,25 +12,13 @@ from itertools import product
 from typing import TypeAlias
 
 from looprules.analysis.accesses import Access, accesses, accesses_to, by_buffer
-from looprules.analysis.affine import NoPoint, Point, Unknown, find_point
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.affine import NoPoint, Point, Unknown, comes_first, find_point
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.analysis.owners import owned_loops, owners, provides
 from looprules.tir.build import all_of, as_int, binary, eq
-from looprules.tir.nodes import FALSE, Block, Buffer, Expr, Load, Loop, Stmt, Var
+from looprules.tir.nodes import Block, Buffer, Expr, Load, Loop, Stmt, Var
 from looprules.tir.visit import substitute
-
-__all__ = [
-    "Conflict",
-    "Independent",
-    "Unknown",
-    "Verdict",
-    "carried_dependence",
-    "dependence_between",
-    "init_comes_first",
-    "reads_before_writes",
-    "reversed_dependence",
-    "starts_afresh",
-]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +117,7 @@ def reads_before_writes(stmt: Stmt, buffer: Buffer, facts: Facts) -> bool:
 
 def init_comes_first(nest: Stmt, block: Block, facts: Facts) -> bool:
     """Whether, at each spatial point, `nest` runs the init of `block` at most once and before any update."""
-    writes = [a for a in accesses(nest) if a.is_write and a.block is not None and a.block.name == block.name]
+    writes = _writes_of(block, nest)
     inits = {access.buffer: access for access in writes if access.context.in_init}
     updates = [access for access in writes if not access.context.in_init and access.buffer in inits]
     return all(_precedes_all(inits[update.buffer], update, facts) for update in updates)
@@ -137,15 +125,15 @@ def init_comes_first(nest: Stmt, block: Block, facts: Facts) -> bool:
 
 def starts_afresh(nest: Stmt, block: Block, buffer: Buffer, facts: Facts) -> bool:
     """Whether `nest` stores the init of `block` to each element of `buffer` before it first updates it."""
-    writes = [
-        a
-        for a in accesses_to(buffer, nest)
-        if a.is_write and a.block is not None and a.block.name == block.name
-    ]
+    writes = [access for access in _writes_of(block, nest) if access.buffer is buffer]
     inits = [access for access in writes if access.context.in_init]
     updates = [access for access in writes if not access.context.in_init]
     reached = all(any(provides(init, update, facts) for init in inits) for update in updates)
     return reached and init_comes_first(nest, block, facts)
+
+
+def _writes_of(block: Block, nest: Stmt) -> list[Access]:
+    return [a for a in accesses(nest) if a.is_write and a.block is not None and a.block.name == block.name]
 
 
 def _precedes_all(init: Access, update: Access, facts: Facts) -> bool:
@@ -170,13 +158,6 @@ def _precedes_all(init: Access, update: Access, facts: Facts) -> bool:
 
 def _differ(loops: Sequence[Var]) -> Relation:
     return lambda a, b: binary("or", _precedes(a, b, loops), _precedes(b, a, loops))
-
-
-def _precedes(a: Mapping[Var, Expr], b: Mapping[Var, Expr], order: Sequence[Var]) -> Expr:
-    condition: Expr = FALSE
-    for var in reversed(order):
-        condition = binary("or", a[var] < b[var], all_of((eq(a[var], b[var]), condition)))
-    return condition
 
 
 def _search(
@@ -235,3 +216,7 @@ def _witness(point: Point, a: Access, b: Access, loops: Sequence[Var], theirs: M
     second = {var: as_int(point.value_of(theirs[var])) or 0 for var in loops}
     sizes = {var: n for var, n in point.values.items() if var not in a.ranges and var not in theirs.values()}
     return Conflict(element, first, second, a.is_write, b.is_write, sizes)
+
+
+def _precedes(a: Mapping[Var, Expr], b: Mapping[Var, Expr], order: Sequence[Var]) -> Expr:
+    return comes_first([(a[var], b[var]) for var in order])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from looprules.analysis.polynomial import ONE, ZERO, Atom, Compound, Poly, compound, shared_factors
-from looprules.analysis.prover import at_least, in_range
+from looprules.analysis.prover import at_least, lies_below
 from looprules.analysis.ranges import UNBOUNDED, Ranges
 
 
@@ -42,7 +42,7 @@ def _divmod(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly]:
         return whole, ZERO
     if (known := _known_quotient(ranges, rest, b)) is not None:
         return whole + known, rest - b * known
-    if whole != ZERO and in_range(ranges, a, b):
+    if whole != ZERO and lies_below(ranges, a, b):
         return ZERO, a
     quotient, remainder = (
         _cancel_common_factor(ranges, rest, b)
@@ -61,7 +61,7 @@ def _known_quotient(ranges: Ranges, a: Poly, b: Poly) -> int | None:
             return int(low // b.constant)
         if not ranges.inequalities:
             return None
-    return next((q for q in (0, -1) if in_range(ranges, a - b * q, b)), None)
+    return next((q for q in (0, -1) if lies_below(ranges, a - b * q, b)), None)
 
 
 def _cancel_common_factor(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly] | None:

@@ -162,7 +162,7 @@ class Comparison:
     def stmt(self, a: Stmt, b: Stmt, facts: Facts) -> None:
         match a, b:
             case Store(), Store():
-                self.expr("a store's target", Load(a.buffer, a.indices), Load(b.buffer, b.indices), facts)
+                self.expr("a store's target", a.target, b.target, facts)
                 self.expr(f"the value stored to `{a.buffer.name}`", a.value, b.value, facts)
             case Let(), Let():
                 self.expr(f"the value of `{a.var.name}`", a.value, b.value, facts)

@@ -6,7 +6,8 @@ polynomials (`polynomial.py`) by the prover (`prover.py`) and the division rules
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from math import gcd
 
@@ -35,6 +36,7 @@ from looprules.tir.nodes import (
     Call,
     Const,
     Expr,
+    If,
     Let,
     Load,
     Loop,
@@ -44,8 +46,6 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import loads, map_operands, statements, variables
-
-__all__ = ["Facts", "is_index"]
 
 # Scheduling one function again and again makes new loop variables each time. Do not remember them all.
 MAX_EXTENSIONS = 512
@@ -85,6 +85,13 @@ class Facts:
         extent = index(extent)
         return self._extension((var, extent), lambda: self.knowing(extent, var)._enter(var, extent))
 
+    def with_loops(self, ranges: Mapping[Var, Expr]) -> Facts:
+        """`with_loop` for each variable and its extent, outermost first."""
+        facts = self
+        for var, extent in ranges.items():
+            facts = facts.with_loop(var, extent)
+        return facts
+
     def assuming(self, condition: Expr) -> Facts:
         """Adds `condition`, but for its parts that read memory, which a store could make false."""
         if isinstance(condition, Const):
@@ -97,10 +104,7 @@ class Facts:
             case Loop():
                 return self.with_loop(stmt.var, stmt.extent)
             case Block():
-                facts = self.assuming(stmt.predicate)
-                for it in stmt.iters:
-                    facts = facts.with_loop(it.var, it.extent)
-                return facts
+                return self.assuming(stmt.predicate).with_loops({it.var: it.extent for it in stmt.iters})
             case Let(var=var) if var.dtype.is_index and not self.is_index(stmt.value):
                 return self if var in self._data else self._extension((var, "data"), lambda: self._copy(var))
         return self
@@ -337,3 +341,15 @@ def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, 
     for assumption in assumptions:
         facts = facts.assuming(assumption)
     return facts
+
+
+def function_facts(func: PrimFunc) -> Facts:
+    """What the parameters and assumptions say. Unlike `Facts.of`, it does not walk the body for its locals."""
+    return Facts.of(replace(func, body=()))
+
+
+def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:
+    """What is known in `bodies(stmt)[which]`, given `facts` outside `stmt`."""
+    if isinstance(stmt, If):
+        return facts.assuming(negate(stmt.condition) if which else stmt.condition)
+    return facts.inside(stmt) if isinstance(stmt, Loop | Block) else facts

@@ -17,8 +17,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from looprules.analysis.facts import Facts, is_index
-from looprules.analysis.products import Dimension, dimensions, peel_zeros
+from looprules.analysis.dimensions import Dimension, dimensions
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
+from looprules.analysis.products import peel_zeros
 from looprules.target import WARP
 from looprules.tir.build import all_of, as_int, conjuncts, flat_index, index, negate
 from looprules.tir.dtypes import DType
@@ -47,7 +49,6 @@ from looprules.tir.visit import (
     variables,
 )
 
-TENSORIZE = "tensorize"
 MMA, WGMMA, ASYNC_COPY, BULK_COPY = "mma.sync", "wgmma", "cp.async", "cp.async.bulk.tensor"
 # The first and the last architecture that has each.
 ARCHITECTURES = {MMA: (80, 999), WGMMA: (90, 90), ASYNC_COPY: (80, 999), BULK_COPY: (90, 999)}

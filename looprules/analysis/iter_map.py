@@ -111,9 +111,7 @@ def _used_loops(indices: Sequence[Expr], ranges: Mapping[Var, Expr]) -> Loops:
 
 
 def _inside(loops: Iterable[tuple[Var, Expr]], facts: Facts, predicate: Expr = TRUE) -> Facts:
-    for var, extent in loops:
-        facts = facts.with_loop(var, extent)
-    return facts.assuming(predicate)
+    return facts.with_loops(dict(loops)).assuming(predicate)
 
 
 def _is_empty(extents: Iterable[Expr], facts: Facts) -> bool:

@@ -10,64 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
 
 from looprules.analysis.accesses import Access
-from looprules.analysis.facts import Facts, is_index
-from looprules.analysis.iter_map import invert
-from looprules.tir.build import all_of, as_int, eq, index
+from looprules.analysis.facts import Facts
+from looprules.analysis.inverses import Inverse, inverse_of
+from looprules.analysis.normal_form import is_index
+from looprules.tir.build import all_of, as_int, eq, in_range, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import TRUE, Binary, Cast, Expr, Var
-from looprules.tir.visit import loads, substitute, variables
-
-
-@cache
-def _placeholder(position: int, dtype: DType) -> Var:
-    return Var(f"index{position}", dtype if dtype.is_index else DType.INT64)
-
-
-@dataclass(frozen=True, slots=True)
-class Inverse:
-    """The variables that some indices determine, as functions of those indices' values."""
-
-    results: tuple[Var, ...]
-    values: Mapping[Var, Expr]
-
-    def at(self, element: Sequence[Expr]) -> dict[Var, Expr]:
-        given = dict(zip(self.results, element, strict=True))
-        return {var: substitute(value, given) for var, value in self.values.items()}
-
-
-def inverse_of(
-    indices: Sequence[Expr],
-    ranges: Mapping[Var, Expr],
-    facts: Facts,
-    predicate: Expr = TRUE,
-    varying: Collection[Var] = (),
-) -> Inverse:
-    """Inverts `indices` over `ranges`. The variables of `varying` are neither constant nor to be solved for."""
-    return _inverse_of(tuple(indices), tuple(ranges.items()), facts, predicate, frozenset(varying))
-
-
-@lru_cache(maxsize=4096)
-def _inverse_of(
-    indices: tuple[Expr, ...],
-    ranges: tuple[tuple[Var, Expr], ...],
-    facts: Facts,
-    predicate: Expr,
-    varying: frozenset[Var],
-) -> Inverse:
-    results = tuple(_placeholder(n, value.dtype) for n, value in enumerate(indices))
-    extents = dict(ranges)
-    if all(value in extents for value in indices) and len(set(indices)) == len(extents):
-        return Inverse(results, {var: results[indices.index(var)] for var in extents})
-    usable = [
-        n for n, value in enumerate(indices) if is_index(value) and varying.isdisjoint(variables(value))
-    ]
-    values = invert([indices[n] for n in usable], extents, [results[n] for n in usable], facts, predicate)
-    unsolved = varying | {var for var, _ in ranges}
-    closed = {v: e for v, e in values.items() if unsolved.isdisjoint(variables(e)) and not loads(e)}
-    return Inverse(results, closed)
+from looprules.tir.nodes import Binary, Cast, Expr, Var
+from looprules.tir.visit import substitute, variables
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,7 +145,7 @@ def provides(write: Access, read: Access, facts: Facts) -> bool:
         found = owner.of(read, facts)
         iteration = {var: known.simplify_index(found.get(var, 0)) for var in write.ranges}
         conditions = [*(eq(a, b) for a, b in zip(write.indices, read.indices, strict=True)), write.guard]
-        conditions += [all_of((var >= 0, var < extent)) for var, extent in write.ranges.items()]
+        conditions += [in_range(var, extent) for var, extent in write.ranges.items()]
         if all(known.prove(substitute(condition, iteration)) for condition in conditions):
             return True
     return False
@@ -207,6 +158,6 @@ def _in_bounds(read: Access, facts: Facts) -> tuple[Access, Facts]:
     for n, extent in enumerate(read.buffer.shape):
         if not (read.context.is_static(indices[n]) and is_index(indices[n])):
             indices[n] = written[n] = Var("loaded", DType.INT64)
-        inside = all_of((indices[n] >= 0, indices[n] < extent))
+        inside = in_range(indices[n], extent)
         known = known if known.prove(inside) else known.assuming(inside)
     return replace(read, indices=tuple(indices), written=tuple(written)), known

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from looprules.analysis.accesses import accesses, footprint
+from looprules.analysis.accesses import accesses
+from looprules.analysis.footprint import footprint
+from looprules.tir.annotations import STAGES
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Block, Body, Buffer, Loop
 from looprules.tir.visit import statements
-
-# Loop annotations: how many iterations' tiles exist at once; that the tiles filled in the loop are
-# swizzled; how many thread blocks share out the iterations; how many teams of a block take turns at them.
-STAGES, SWIZZLE, PERSISTENT, TEAMS = "pipeline_stages", "swizzle", "persistent_blocks", "teams"
 
 
 def why_not_pipelined(loop: Loop, launch: Body) -> str | None:

@@ -1,15 +1,14 @@
-"""Recognises a block as a sum of products, and reads the operands that zeros surround."""
+"""Recognises a block as a sum of products."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
 from looprules.tir.build import all_of, conjuncts, const, negate, select
 from looprules.tir.nodes import Binary, Block, Call, Cast, Expr, Load, Select
-from looprules.tir.visit import buffers_read, loads, map_operands, subexprs, variables
+from looprules.tir.visit import buffers_read, loads, swap
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +49,6 @@ def match_product(block: Block, facts: Facts) -> tuple[Term, ...] | str:
     return tuple(terms)
 
 
-def swap(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """`expr` with its outermost parts that are keys of `replacements` replaced."""
-    if expr in replacements:
-        return replacements[expr]
-    return map_operands(expr, lambda operand: swap(operand, replacements))
-
-
 def operands_of(terms: tuple[Term, ...]) -> list[Expr]:
     """Each operand once, in the order of the text."""
     return list(dict.fromkeys(operand for term in terms for operand in (term.a, term.b)))
@@ -87,44 +79,3 @@ def _refutation(condition: Expr) -> list[Expr]:
     if isinstance(condition, Call) and condition.op == "not":
         return conjuncts(condition.args[0])
     return [negate(condition)]
-
-
-@dataclass(frozen=True, slots=True)
-class Dimension:
-    """One or more neighbouring dimensions of a buffer, taken as one."""
-
-    index: Expr
-    extent: Expr
-
-    def around(self, inner: Dimension, facts: Facts) -> Dimension:
-        position = facts.simplify_index(self.index * inner.extent + inner.index)
-        return Dimension(position, facts.simplify_index(self.extent * inner.extent))
-
-    @property
-    def bounds(self) -> list[Expr]:
-        return [self.index >= 0, self.index < self.extent]
-
-
-def dimensions(load: Load, facts: Facts, constant: bool = True) -> list[Dimension]:
-    """The dimensions of `load`, outermost first, with `[f // n, f % n]` joined into `[f]` again.
-
-    Unless `constant` is set, that is only done for a symbolic `n`, where proofs need it.
-    """
-    result: list[Dimension] = []
-    for position, extent in reversed(list(zip(load.indices, load.buffer.shape, strict=True))):
-        outer = Dimension(facts.simplify_index(position), extent)
-        if result and (constant or variables(result[0].extent)) and _is_remainder(result[0], facts):
-            joined = outer.around(result[0], facts)
-            if _divisions(joined.index) < _divisions(outer.index) + _divisions(result[0].index):
-                result[0] = joined
-                continue
-        result.insert(0, outer)
-    return result
-
-
-def _is_remainder(dimension: Dimension, facts: Facts) -> bool:
-    return _divisions(dimension.index) > 0 and all(map(facts.prove, dimension.bounds))
-
-
-def _divisions(expr: Expr) -> int:
-    return sum(isinstance(part, Binary) and part.op in ("//", "%") for part in subexprs(expr))

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from looprules.analysis.arg_updates import holds_exactly, match_choice
-from looprules.analysis.combiner import OPERATORS, Kind, Slot
-from looprules.analysis.combiner import Reducer as Reducer
+from looprules.analysis.arg_updates import match_choice
+from looprules.analysis.combiner import OPERATORS, Kind, Reducer, Slot
 from looprules.analysis.facts import Facts
-from looprules.analysis.iter_map import invert
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.updates import net_updates
 from looprules.tir.build import as_int, binary, cast, const, index, select
-from looprules.tir.dtypes import DType
+from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import FALSE, TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import buffers_read, loads, substitute, variables
 
@@ -72,9 +71,7 @@ def _is_accumulator(target: Load, block: Block, facts: Facts) -> bool:
     wanted = [var for var, extent in spatial.items() if as_int(extent) != 1]
     if all(var in target.indices for var in wanted):
         return True
-    results = [Var("at", subscript.dtype) for subscript in target.indices]
-    found = invert(target.indices, spatial, results, facts)
-    return all(var in found for var in wanted)
+    return set(wanted) <= set(inverse_of(target.indices, spatial, facts).values)
 
 
 def _match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[Expr, ...] | None:

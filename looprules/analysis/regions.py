@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from looprules.analysis.accesses import Access
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.tir.build import binary, index
 from looprules.tir.nodes import Binary, Cast, Expr, Var
 from looprules.tir.visit import variables

@@ -13,11 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from looprules.analysis.ceilings import peak
 from looprules.analysis.division import exact_quotient, floor_divmod, lanes
 from looprules.analysis.facts import Facts
 from looprules.analysis.normal_form import ordered_terms
 from looprules.analysis.polynomial import ONE, ZERO, Atom, Compound, Leaf, Poly, leaf
-from looprules.analysis.prover import at_least, in_range, lower_bound, peak
+from looprules.analysis.prover import at_least, lies_below, lower_bound
 from looprules.analysis.ranges import UNBOUNDED
 from looprules.tir.build import fold, index
 from looprules.tir.nodes import Expr, Var
@@ -148,7 +149,7 @@ class Solver:
                 yield Poly.of(int(least))
 
         for floor in candidates():
-            if in_range(self.ranges, poly - floor, width) and self.value(floor) is not None:
+            if lies_below(self.ranges, poly - floor, width) and self.value(floor) is not None:
                 return floor
         return None
 

@@ -7,12 +7,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from looprules.analysis.accesses import accesses, by_identity, footprint
+from looprules.analysis.accesses import accesses
 from looprules.analysis.dependence import Independent, dependence_between
 from looprules.analysis.facts import Facts
-from looprules.analysis.iter_map import invert
+from looprules.analysis.footprint import footprint
+from looprules.analysis.inverses import inverse_of
+from looprules.analysis.memo import by_identity
 from looprules.analysis.reducers import Reduction, match_reduction
 from looprules.tir.build import as_int, flat_index, index
+from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import loads, rewrite, statements, stores, substitute, substitute_body, variables
 
@@ -50,9 +53,13 @@ class Stage:
     def facts(self) -> Facts:
         return self.outside.inside(self.block)
 
+    def moving(self, iterators: Iterable[Var]) -> list[Var]:
+        """Those of `iterators` that may take more than one value."""
+        return [var for var in iterators if not self.outside.prove(self.ranges[var] <= 1)]
+
     @cached_property
     def writes(self) -> list[Load]:
-        return list(dict.fromkeys(Load(store.buffer, store.indices) for store in stores(self._body)))
+        return list(dict.fromkeys(store.target for store in stores(self._body)))
 
     @cached_property
     def reads(self) -> list[Load]:
@@ -63,7 +70,7 @@ class Stage:
     @cached_property
     def streams(self) -> list[Load]:
         """The loads that change with every iterator, widest first. They, not reused data, set the speed."""
-        moving = {var for var, extent in self.ranges.items() if not self.outside.prove(extent <= 1)}
+        moving = set(self.moving(self.ranges))
         found = [load for load in self.reads if moving <= set(variables(load))]
         return sorted(found, key=lambda load: -load.dtype.bytes)
 
@@ -77,8 +84,8 @@ class Stage:
         """Whether `element` is closer in memory to that of the next output than to its own next term."""
 
         def nearest(iterators: dict[Var, Expr]) -> float:
-            moving = (var for var, extent in iterators.items() if not self.outside.prove(extent <= 1))
-            return min((self.stride(element, var) or math.inf for var in moving), default=math.inf)
+            strides = (self.stride(element, var) or math.inf for var in self.moving(iterators))
+            return min(strides, default=math.inf)
 
         return nearest(self.spatial) < nearest(self.reduce) < math.inf
 
@@ -103,19 +110,9 @@ class Stage:
         order = list(iterators)
         if element is None or len(order) < 2:
             return order
-        units = [var for var in order if self.outside.prove(self.ranges[var] <= 1)]
-        strides = {var: self.stride(element, var) for var in order if var not in units}
+        strides = {var: self.stride(element, var) for var in self.moving(order)}
+        units = [var for var in order if var not in strides]
         return units + sorted(strides, key=lambda var: -strides[var]) if all(strides.values()) else order
-
-
-def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
-    """The perfectly nested loops at the top of `nest`, and the body of the innermost."""
-    loops: list[Loop] = []
-    body: Body = (nest,)
-    while len(body) == 1 and isinstance(body[0], Loop):
-        loops.append(body[0])
-        body = body[0].body
-    return loops, body
 
 
 @by_identity
@@ -165,7 +162,7 @@ def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
 
 
 def _binds_plainly(block: Block, loops: list[Loop], facts: Facts) -> bool:
-    extents = {loop.var: loop.extent for loop in loops}
+    extents = ranges_of(loops)
     if set(extents) & {var for e in (*extents.values(), block.init, block.body) for var in variables(e)}:
         return False
     if any(loads(extent) for extent in extents.values()):
@@ -187,8 +184,7 @@ def _is_injective(write: Load, stage: Stage) -> bool:
     wanted = {var for var, extent in stage.spatial.items() if as_int(extent) != 1}
     if wanted <= set(write.indices):
         return True
-    results = [Var("at", subscript.dtype) for subscript in write.indices]
-    return wanted <= set(invert(write.indices, stage.ranges, results, stage.outside))
+    return wanted <= set(inverse_of(write.indices, stage.ranges, stage.outside).values)
 
 
 def _points_are_independent(nest: Stmt, stage: Stage, facts: Facts) -> bool:

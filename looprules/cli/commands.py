@@ -15,8 +15,8 @@ from looprules.cli.output import show_code, show_json, show_report
 from looprules.comparing import compare_outputs, tolerance_for
 from looprules.cuda_emit.program import Size
 from looprules.explaining import Explanation, KernelExplanation
-from looprules.tir.arguments import Values, host_int
 from looprules.tir.build import eq
+from looprules.tir.host import Values, host_int
 from looprules.tir.visit import variables
 
 

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from looprules.analysis.facts import Facts
-from looprules.cli.job import check_decided_assumptions, symbols
+from looprules.cli.job import check_decided_assumptions
 from looprules.errors import ArgumentError, Error, EvaluationError
-from looprules.tir.arguments import Number, Parameters, Values, host_int, shape_of
+from looprules.tir.arguments import Parameters
 from looprules.tir.evaluator import evaluate
-from looprules.tir.nodes import Binary, Block, Buffer, Expr, Let, Load, Loop, PrimFunc, Store, Var
-from looprules.tir.signature import sizes
+from looprules.tir.host import Values, host_int, shape_of
+from looprules.tir.literals import Number
+from looprules.tir.nodes import Binary, Block, Buffer, Expr, Let, Loop, PrimFunc, Store, Var
+from looprules.tir.signature import sizes, symbols
 from looprules.tir.visit import loads, statements, stores, subexprs, variables
 
 # The sizes that nobody gave multiply to about this, and none is much above the other number.
@@ -128,7 +130,7 @@ class _Uses:
                 case Store():
                     self._sources.setdefault(stmt.buffer, set()).update(self._sources_of(stmt.value))
         self.limits: dict[Buffer, int] = {}
-        for element in (*loads(func.body), *(Load(s.buffer, s.indices) for s in stores(func.body))):
+        for element in (*loads(func.body), *(s.target for s in stores(func.body))):
             for subscript, extent in zip(element.indices, element.buffer.shape, strict=True):
                 for source in self._sources_of(subscript):
                     limit = host_int(extent, values) if set(variables(extent)) <= set(values) else _SMALL

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from looprules.errors import Error, ParseError
 from looprules.size_classes import CallClass, Classifier, SizeClass
-from looprules.tir.arguments import Number, Values, check_assumptions
+from looprules.tir.arguments import check_assumptions
 from looprules.tir.build import conjuncts
+from looprules.tir.host import Values
+from looprules.tir.literals import Number
 from looprules.tir.nodes import IRModule, PrimFunc, Var
 from looprules.tir.parser import parse
-from looprules.tir.parser.source import decode
-from looprules.tir.signature import sizes
+from looprules.tir.parser.text import decode
+from looprules.tir.signature import sizes, symbols
 from looprules.tir.visit import variables
 
 
@@ -51,11 +53,6 @@ class Job:
         pairs = zip(classifier.sizes, classes, strict=True)
         known = (kind if size in given else SizeClass(0, int(size.dtype.highest)) for size, kind in pairs)
         return classifier.specialize(CallClass(tuple(known)))
-
-
-def symbols(func: PrimFunc) -> list[Var]:
-    """The sizes and the scalar parameters."""
-    return list(dict.fromkeys([*sizes(func), *(param for param in func.params if isinstance(param, Var))]))
 
 
 def check_decided_assumptions(func: PrimFunc, values: Values) -> None:

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from looprules.cuda_emit.barriers import CLUSTER_SYNC, PEERS_READY
-from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, effect, write_to
+from looprules.cuda_emit.barriers import CLUSTER_SYNC
+from looprules.cuda_emit.kernel import Kernel, effect, write_to
 from looprules.cuda_emit.partial import Partial, store
+from looprules.cuda_emit.peers import PEERS_READY
 from looprules.target import WARP
 from looprules.tir.build import all_of, binary, cast, const, eq, flat_index, index, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, If, Load, Loop, ThreadAxis, Var
+from looprules.tir.nodes import BLOCK_AXES, Alloc, Body, Buffer, Call, Expr, If, Load, Loop, ThreadAxis, Var
 
 # Up to this many results, each thread reads them all; past it a butterfly is shorter.
 MAX_SERIAL_GATHER = 4

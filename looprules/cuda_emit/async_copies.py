@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.cuda_emit.kernel import Kernel, effect
+from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.nodes import Body, Loop, Stmt
 from looprules.tir.visit import map_bodies, rewrite_stmts
-
-ASYNC_COPY = "async_copy"
 
 
 def await_copies(kernel: Kernel) -> Kernel:
@@ -17,9 +16,9 @@ def await_copies(kernel: Kernel) -> Kernel:
     def mark(stmt: Stmt) -> Body:
         if not isinstance(stmt, Loop):
             return (stmt,)
-        annotations = stmt.annotations.without(ASYNC_COPY)
+        annotations = stmt.annotations.without(ASYNC_VECTORS)
         if stmt.kind == "vectorized" and kernel.target.has_async_copy:
-            annotations = annotations.set(ASYNC_COPY, 1)
+            annotations = annotations.set(ASYNC_VECTORS, 1)
         return (replace(stmt, annotations=annotations),)
 
     def wait(body: Body) -> Body:
@@ -37,4 +36,4 @@ def await_copies(kernel: Kernel) -> Kernel:
 
 
 def _is_async(stmt: Stmt | None) -> bool:
-    return isinstance(stmt, Loop) and bool(stmt.annotations.get(ASYNC_COPY))
+    return isinstance(stmt, Loop) and bool(stmt.annotations.get(ASYNC_VECTORS))

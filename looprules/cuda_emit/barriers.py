@@ -5,20 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from looprules.analysis.facts import Facts
-from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, Touch, effect, facts_in, own_touches
-from looprules.cuda_emit.lifetime import Toucher
-from looprules.errors import EmitError
+from looprules.analysis.inverses import Inverse
+from looprules.cuda_emit.kernel import Kernel, effect, facts_in
+from looprules.cuda_emit.touches import Touch, own_touches
 from looprules.target import WARP
 from looprules.tir.build import eq
-from looprules.tir.nodes import Body, Effect, Expr, If, Let, Loop, Stmt, ThreadAxis, Var, While
-from looprules.tir.visit import bodies, loads, map_bodies, rewrite_stmts, statements, subexprs, variables
+from looprules.tir.nodes import BLOCK_AXES, Body, Effect, Loop, Stmt, ThreadAxis, Var, While
+from looprules.tir.visit import bodies, map_bodies
 
 BLOCK_SYNC = effect("__syncthreads")
 WARP_SYNC = effect("__syncwarp")
 CLUSTER_SYNC = effect("lr_cluster_sync")
 BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
-# Marks where a block is about to write its peers' shared memory.
-PEERS_READY = effect("peers_ready")
 
 
 def insert_barriers(kernel: Kernel) -> Kernel:
@@ -30,7 +28,7 @@ def insert_barriers(kernel: Kernel) -> Kernel:
     body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES[by_warp:]).place(body, (), kernel.facts).body
     if by_warp:
         body = _Placer(kernel, WARP_SYNC, BLOCK_AXES[:1]).place(body, (), kernel.facts).body
-    _check_uniform(body, kernel, {axis.var for name, axis in kernel.axes.items() if name in BLOCK_AXES}, None)
+
     return replace(kernel, body=body)
 
 
@@ -52,7 +50,7 @@ class _Placer:
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
         self.as_strong = BARRIERS[BARRIERS.index(barrier) :]
-        self.touchers: dict[Touch, Toucher] = {}
+        self.inverses: dict[Touch, Inverse] = {}
 
     def place(self, body: Body, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
         result = _Stretch()
@@ -98,68 +96,22 @@ class _Placer:
                 threads = [var for var in self.threads if var not in bound or var in rebound]
                 if all(self._same(var, write, other) for var in threads):
                     continue
-                if not (isinstance(loop, Loop) and self._toucher(write).agrees(loop.var, other)):
+                if not (isinstance(loop, Loop) and other.stays_in_own(loop.var, self._inverse(write))):
                     return True
         return False
 
     def _same(self, thread: Var, write: Touch, other: Touch) -> bool:
         if write.facts.prove(eq(thread, 0)) and other.facts.prove(eq(thread, 0)):
             return True
-        return self._toucher(write).agrees(thread, other)
+        return other.stays_in_own(thread, self._inverse(write))
 
-    def _toucher(self, touch: Touch) -> Toucher:
-        if touch not in self.touchers:
+    def _inverse(self, touch: Touch) -> Inverse:
+        if touch not in self.inverses:
             loops = [Loop(axis.var, axis.extent, ()) for axis in self.kernel.axes.values()]
             loops += [loop for loop in touch.loops if not loop.thread]
-            self.touchers[touch] = Toucher(touch, loops, self.kernel.facts)
-        return self.touchers[touch]
+            self.inverses[touch] = touch.inverse(loops, self.kernel.facts)
+        return self.inverses[touch]
 
 
 def _is_inside(loop: Loop, path: tuple[Stmt, ...]) -> bool:
     return not any(loop is outer for outer in path)
-
-
-def _check_uniform(
-    body: Body, kernel: Kernel, varying: set[Var], branch: Let | Loop | If | While | None
-) -> None:
-    """Refuses a barrier or a shuffle that only some of a block's threads would reach."""
-    for stmt in body:
-        meets = isinstance(stmt, Effect) and stmt in BARRIERS
-        shuffles = not bodies(stmt) and any(getattr(e, "op", "") == "__shfl_xor_sync" for e in subexprs(stmt))
-        if branch is not None and (meets or shuffles):
-            cause = f"loop `{branch.var.name}`" if isinstance(branch, Loop) else f"`{_control(branch)}`"
-            raise EmitError(
-                f"the threads of `{kernel.name}` must meet under {cause}, which they may not all enter: "
-                "move the condition into the blocks with T.where, and bind loops of equal extents"
-            )
-        if isinstance(stmt, Let | Loop | If | While):
-            control = _control(stmt)
-            differs = bool(varying & set(variables(control)))
-            differs |= any(load.buffer.scope == "local" for load in loads(control))
-            if isinstance(stmt, Loop) and stmt.thread:
-                differs = stmt.extent != kernel.extent(stmt.thread)
-            if isinstance(stmt, Let) and differs:
-                varying = varying | {stmt.var}
-            for inner in bodies(stmt):
-                _check_uniform(inner, kernel, varying, stmt if differs else branch)
-
-
-def _control(stmt: Let | Loop | If | While) -> Expr:
-    return stmt.value if isinstance(stmt, Let) else stmt.extent if isinstance(stmt, Loop) else stmt.condition
-
-
-def await_peers(kernel: Kernel) -> Kernel:
-    """A block may write a peer's shared memory once the peer has started and has read what was there."""
-    body: list[Stmt] = []
-    met = maybe_met = False
-    for stmt in kernel.body:
-        if stmt != PEERS_READY:
-            body += rewrite_stmts((stmt,), lambda inner: (CLUSTER_SYNC if inner == PEERS_READY else inner,))
-            met |= stmt == CLUSTER_SYNC
-            maybe_met |= CLUSTER_SYNC in statements(body[-1])
-        elif not maybe_met:
-            # Arriving at the very start lets this barrier's latency hide behind the loads.
-            body = [effect("lr_cluster_arrive"), *body, effect("lr_cluster_wait")]
-        elif not met:
-            body.append(CLUSTER_SYNC)
-    return replace(kernel, body=tuple(body))

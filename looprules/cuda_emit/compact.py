@@ -11,11 +11,14 @@ from functools import reduce
 from itertools import dropwhile
 
 from looprules.analysis.facts import Facts
-from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, Touch, facts_in, touches
+from looprules.cuda_emit.kernel import Kernel, facts_in
 from looprules.cuda_emit.lifetime import fresh_loops, is_written_once
+from looprules.cuda_emit.touches import Touch, touches
 from looprules.errors import EmitError
+from looprules.tir.annotations import SHARED_PADDING
 from looprules.tir.build import as_int, fold, index, negate
-from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Select, Stmt, Store, Var
+from looprules.tir.nests import ranges_of
+from looprules.tir.nodes import BLOCK_AXES, Alloc, Body, Buffer, Expr, Let, Load, Select, Stmt, Store, Var
 from looprules.tir.visit import (
     loads,
     map_operands,
@@ -25,8 +28,6 @@ from looprules.tir.visit import (
     subexprs,
     variables,
 )
-
-SHARED_PADDING = "shared_padding"
 
 
 def compact(kernel: Kernel) -> Kernel:
@@ -57,7 +58,7 @@ def compact(kernel: Kernel) -> Kernel:
         return map_operands(moved.get(expr, expr) if isinstance(expr, Load) else expr, move)
 
     def move_in(stmt: Stmt) -> Body:
-        if isinstance(stmt, Store) and (target := moved.get(Load(stmt.buffer, stmt.indices))) is not None:
+        if isinstance(stmt, Store) and (target := moved.get(stmt.target)) is not None:
             stmt = Store(target.buffer, target.indices, stmt.value)
         return (map_own_exprs(stmt, move),)
 
@@ -196,7 +197,7 @@ def _last_extent(digits: list[Expr], indices: list[_Index], bound: int, facts: F
     if len(writes) != 1 or writes[0][1].element.buffer.scope != "shared":
         return index(bound)
     digit, write = writes[0]
-    loops = {loop.var: loop.extent for loop in write.loops}
+    loops = ranges_of(write.loops)
     terms, constant = _in_loops(write, facts).terms(digit)
     extent = index(constant + 1)
     for term, coefficient in terms.items():

@@ -9,17 +9,18 @@ from looprules.cuda_emit.helpers import with_helpers
 from looprules.cuda_emit.kernel import Axis, Kernel
 from looprules.cuda_emit.lower import lower
 from looprules.cuda_emit.names import identifier
+from looprules.cuda_emit.positions import name_positions
 from looprules.cuda_emit.printer import print_kernel
-from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size
-from looprules.cuda_emit.share import name_positions
+from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size, as_size
 from looprules.cuda_emit.shared_memory import lay_out_shared
 from looprules.cuda_emit.widths import choose_widths
 from looprules.errors import EmitError
-from looprules.target import VECTOR_BYTES, Target
-from looprules.tir.build import all_of, as_int
+from looprules.target import MAX_GRID, VECTOR_BYTES, Target
+from looprules.tir.annotations import MIN_BLOCKS
+from looprules.tir.build import all_of
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
-from looprules.tir.signature import sizes
+from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
@@ -30,32 +31,28 @@ from looprules.tir.visit import (
     variables,
 )
 
-# How many blocks the compiler must leave room for on a multiprocessor, as a loop annotation.
-MIN_BLOCKS = "min_blocks_per_multiprocessor"
-MAX_GRID = 2**31 - 1
-
 
 def emit_program(func: PrimFunc, target: Target) -> Program:
     nests = _nests(func)
     _check_scopes(func, nests)
-    scalars = list(dict.fromkeys([*sizes(func), *(p for p in func.params if isinstance(p, Var))]))
+    scalars = symbols(func)
     narrow = [var for var in scalars if var.dtype is DType.INT32]
     facts = Facts.of(func).assuming(
-        all_of(c for v in narrow for c in (v >= int(v.dtype.lowest), v <= MAX_GRID))
+        all_of(c for v in narrow for c in (v >= int(v.dtype.lowest), v <= int(v.dtype.highest)))
     )
-    buffers = [buffer for buffer in (*func.params, *func.temps) if isinstance(buffer, Buffer)]
+    arrays = buffers(func)
 
     sources, launches = [], []
     alignment: dict[Buffer, int] = {}
     for i, nest in enumerate(nests):
         name = f"{identifier(func.name).rstrip('_')}_kernel" + (f"_{i}" if len(nests) > 1 else "")
         kernel = lower(Kernel(name, nest, facts, target, min_blocks=_min_blocks(nest)))
-        source, launch = _finish(kernel, buffers, scalars)
+        source, launch = _finish(kernel, arrays, scalars)
         sources.append(source)
         launches.append(launch)
         for call in subexprs(kernel.body):
             if isinstance(call, Call) and call.op in ("read_from", "write_to"):
-                alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in buffers}
+                alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in arrays}
         alignment |= dict.fromkeys((arg.buffer for arg in kernel.tensor_maps.values()), VECTOR_BYTES)
     workspace = tuple(
         temp for temp in func.temps if temp in alignment or any(temp in k.args for k in launches)
@@ -99,7 +96,7 @@ def _min_blocks(nest: Body) -> int | None:
     return next((int(hint) for hint in hints if isinstance(hint, int)), None)
 
 
-def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
+def _finish(kernel: Kernel, arrays: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
     offsets, shared_bytes = lay_out_shared(kernel)
     grid = (
         kernel.extent("blockIdx.x") * kernel.threads("clusterRank"),
@@ -107,7 +104,7 @@ def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[
         kernel.extent("blockIdx.z"),
     )
     axis_vars = [axis.var for axis in kernel.axes.values()]
-    launched = kernel.facts.assuming(all_of(var < MAX_GRID for var in axis_vars))
+    launched = kernel.facts.assuming(all_of(var < MAX_GRID[0] for var in axis_vars))
     kernel, narrowed = choose_widths(replace(kernel, facts=launched), [*scalars, *axis_vars])
     kernel = name_positions(kernel, set(narrowed.values()))
     offsets = {buffer: substitute(offset, narrowed) for buffer, offset in offsets.items()}
@@ -115,7 +112,7 @@ def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[
 
     used = {*buffers_read(kernel.body), *buffers_written(kernel.body), *variables(kernel.body)}
     used.update(var for offset in offsets.values() for var in variables(offset))
-    pointers = [buffer for buffer in buffers if buffer in used and buffer.scope == "global"]
+    pointers = [buffer for buffer in arrays if buffer in used and buffer.scope == "global"]
     numbers = [var for var in scalars if narrowed[var] in used]
     args: list[Argument] = [*pointers, *(ScalarArg(var, narrowed[var].dtype) for var in numbers)]
     args += kernel.tensor_maps.values()
@@ -128,7 +125,7 @@ def _finish(kernel: Kernel, buffers: list[Buffer], scalars: list[Var]) -> tuple[
     def size(extent: Expr) -> Size:
         if loads(extent):
             raise EmitError(f"the launch of `{kernel.name}` depends on data: {extent}")
-        return extent if (value := as_int(extent)) is None else value
+        return as_size(extent)
 
     block = (kernel.threads("threadIdx.x"), kernel.threads("threadIdx.y"), kernel.threads("threadIdx.z"))
     blocks = (size(grid[0]), size(grid[1]), size(grid[2]))

@@ -51,6 +51,6 @@ def with_helpers(kernels: str) -> str:
     code = "\n\n".join(filter(None, parts))
     plain = re.sub("//.*", "", code)
     includes = "".join(
-        f"#include <{file}>\n" for kind, file in _HEADERS.items() if re.search(rf"\b{kind}2?\b", plain)
+        f"#include <{file}>\n" for kind, file in _HEADERS.items() if re.search(rf"\b{kind}\b", plain)
     )
     return f"{includes}\n{code}\n".lstrip()

@@ -10,11 +10,11 @@ from looprules.analysis.facts import Facts
 from looprules.cuda_emit.kernel import map_bodies_with_facts
 from looprules.cuda_emit.lanes import Lanes
 from looprules.cuda_emit.simplify import simplify_body
+from looprules.tir.annotations import SPLIT_INTERIOR
 from looprules.tir.build import all_of, as_int, conjuncts, index
 from looprules.tir.nodes import FALSE, TRUE, Body, Expr, If, Let, Loop, Stmt, Store
 from looprules.tir.visit import substitute, substitute_body
 
-SPLIT_INTERIOR = "split_interior"
 MAX_GUARDED_STEPS, GROUP = 8, 4
 
 

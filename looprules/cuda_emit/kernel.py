@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from looprules.analysis.facts import Facts
+from looprules.analysis.facts import Facts, facts_in_body
 from looprules.cuda_emit.program import TensorMapArg
 from looprules.target import Target
-from looprules.tir.build import as_int, index, negate
+from looprules.tir.build import as_int, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Body, Buffer, Call, Effect, Expr, If, Load, Loop, Stmt, Store, ThreadAxis, Var
-from looprules.tir.visit import bodies, map_bodies, own_exprs, subexprs
-
-GRID_AXES: tuple[ThreadAxis, ...] = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
-BLOCK_AXES: tuple[ThreadAxis, ...] = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+from looprules.tir.nodes import Body, Buffer, Call, Effect, Expr, Load, Loop, Stmt, ThreadAxis, Var
+from looprules.tir.visit import bodies, map_bodies
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,49 +62,14 @@ def write_to(element: Load) -> Call:
 
 
 def facts_in(stmt: Stmt, facts: Facts) -> list[Facts]:
-    """What holds in each of the bodies of `stmt`."""
-    if isinstance(stmt, If):
-        otherwise = facts.assuming(negate(stmt.condition)) if stmt.otherwise else facts
-        return [facts.assuming(stmt.condition), otherwise]
-    if isinstance(stmt, Loop) and stmt.thread is None:
-        return [facts.with_loop(stmt.var, stmt.extent)]
-    return [facts] * len(bodies(stmt))
+    """What holds in each of the bodies of `stmt`. The kernel's facts have the thread axes already."""
+    is_axis = isinstance(stmt, Loop) and stmt.thread is not None
+    return [
+        facts_in_body(facts, stmt, n) if body and not is_axis else facts
+        for n, body in enumerate(bodies(stmt))
+    ]
 
 
 def map_bodies_with_facts(stmt: Stmt, facts: Facts, change: Callable[[Body, Facts], Body]) -> Stmt:
     inner = iter(facts_in(stmt, facts))
     return map_bodies(stmt, lambda body: change(body, next(inner)))
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Touch:
-    """An access in lowered code, with the statement that makes it and those around that, outermost first."""
-
-    element: Load
-    writes: bool
-    stmt: Stmt
-    path: tuple[Stmt, ...]
-    facts: Facts
-
-    @property
-    def loops(self) -> list[Loop]:
-        return [stmt for stmt in self.path if isinstance(stmt, Loop)]
-
-
-def own_touches(stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> Iterator[Touch]:
-    """The accesses of `stmt` itself, reads first."""
-    exprs = [expr for own in own_exprs(stmt) for expr in subexprs(own)]
-    written = [expr.args[0] for expr in exprs if isinstance(expr, Call) and expr.op == "write_to"]
-    for expr in exprs:
-        if isinstance(expr, Load):
-            yield Touch(expr, any(expr is target for target in written), stmt, path, facts)
-    if isinstance(stmt, Store):
-        yield Touch(Load(stmt.buffer, stmt.indices), True, stmt, path, facts)
-
-
-def touches(body: Body, facts: Facts, path: tuple[Stmt, ...] = ()) -> Iterator[Touch]:
-    """Every access in `body`, in program order."""
-    for stmt in body:
-        yield from own_touches(stmt, path, facts)
-        for inner, inner_facts in zip(bodies(stmt), facts_in(stmt, facts), strict=True):
-            yield from touches(inner, inner_facts, (*path, stmt))

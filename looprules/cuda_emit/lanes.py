@@ -5,7 +5,8 @@ from __future__ import annotations
 from copy import copy
 from dataclasses import dataclass
 
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.cuda_emit.kernel import effect, read_from, write_to
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import all_of, as_int, index, product

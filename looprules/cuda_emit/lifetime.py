@@ -2,42 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.analysis.facts import Facts
-from looprules.analysis.iter_map import invert
-from looprules.cuda_emit.kernel import BLOCK_AXES, Touch
-from looprules.tir.build import all_of, conjuncts, eq, negate
-from looprules.tir.nodes import Expr, If, Loop, Var, While
+from looprules.cuda_emit.touches import Touch
+from looprules.tir.build import conjuncts, eq, within_shape
+from looprules.tir.nodes import BLOCK_AXES, Loop, Var, While
 from looprules.tir.visit import statements, substitute
-
-
-def guard_of(touch: Touch) -> Expr:
-    """The conditions under which `touch` happens."""
-    return all_of(
-        stmt.condition if any(inner is child for inner in stmt.then) else negate(stmt.condition)
-        for stmt, child in zip(touch.path, (*touch.path[1:], touch.stmt), strict=False)
-        if isinstance(stmt, If)
-    )
-
-
-class Toucher:
-    """Tells from an element which iteration of `loops` touches it, for the loops where only one does."""
-
-    def __init__(self, touch: Touch, loops: Sequence[Loop], facts: Facts) -> None:
-        indices = touch.element.indices
-        self._element = [Var("element", index.dtype) for index in indices]
-        ranges = {loop.var: loop.extent for loop in loops}
-        self.known = invert(indices, ranges, self._element, facts, guard_of(touch))
-
-    def of(self, other: Touch) -> dict[Var, Expr]:
-        element = dict(zip(self._element, other.element.indices, strict=True))
-        return {var: substitute(value, element) for var, value in self.known.items()}
-
-    def agrees(self, var: Var, other: Touch) -> bool:
-        """Whether `other` touches only elements that belong to its own iteration of `var`."""
-        return var in self.known and other.facts.equal(self.of(other)[var], var)
 
 
 def is_written_once(accesses: list[Touch], facts: Facts) -> bool:
@@ -46,7 +17,7 @@ def is_written_once(accesses: list[Touch], facts: Facts) -> bool:
     if len(writes) != 1 or any(isinstance(stmt, While) for stmt in writes[0].path):
         return False
     unguarded = replace(writes[0], path=tuple(writes[0].loops))
-    known = Toucher(unguarded, unguarded.loops, facts).known
+    known = unguarded.inverse(unguarded.loops, facts).values
     private = unguarded.element.buffer.scope == "local"
     needed = (
         loop for loop in unguarded.loops if not loop.thread or (loop.thread in BLOCK_AXES and not private)
@@ -69,10 +40,10 @@ def fresh_loops(accesses: list[Touch], sharers: set[Var], facts: Facts) -> set[V
     if not serial or any(isinstance(stmt, While) for stmt in first.path):
         return set()
 
-    toucher = Toucher(first, first.loops, facts)
+    inverse = first.inverse(first.loops, facts)
     count = 0
     while count < len(serial):
-        if all(toucher.agrees(serial[count].var, access) for access in accesses):
+        if all(access.stays_in_own(serial[count].var, inverse) for access in accesses):
             count += 1
             continue
         deeper = (i for i in range(count, len(serial)) if _refilled(accesses, serial[i], sharers, facts))
@@ -95,16 +66,15 @@ def _refilled(accesses: list[Touch], loop: Loop, sharers: set[Var], facts: Facts
     inner = [stmt for stmt in inner if not stmt.thread or stmt.var in sharers]
     for outer in fill.path[: depth + 1]:
         facts = facts.inside(outer) if isinstance(outer, Loop) else facts
-    toucher = Toucher(fill, inner, facts)
-    if any(stmt.var not in toucher.known for stmt in inner):
+    inverse = fill.inverse(inner, facts)
+    if any(stmt.var not in inverse.values for stmt in inner):
         return False
     for read in reads:
-        when, indices = toucher.of(read), read.element.indices
-        needs = [substitute(part, when) for part in conjuncts(guard_of(fill))]
+        when, indices = inverse.at(read.element.indices), read.element.indices
+        needs = [substitute(part, when) for part in conjuncts(fill.guard)]
         needs += [bound for stmt in inner for bound in (when[stmt.var] >= 0, when[stmt.var] < stmt.extent)]
         needs += [eq(substitute(a, when), b) for a, b in zip(fill.element.indices, indices, strict=True)]
-        inside = zip(indices, read.element.buffer.shape, strict=True)
-        known = read.facts.assuming(all_of(bound for i, n in inside for bound in (i >= 0, i < n)))
+        known = read.facts.assuming(within_shape(read.element))
         if not all(map(known.prove, needs)):
             return False
     return True

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from looprules.cuda_emit.async_copies import await_copies
-from looprules.cuda_emit.barriers import await_peers, insert_barriers
+from looprules.cuda_emit.barriers import insert_barriers
 from looprules.cuda_emit.bit_fields import convert_bit_fields
 from looprules.cuda_emit.compact import compact
+from looprules.cuda_emit.convergence import check_convergence
 from looprules.cuda_emit.flatten import flatten
 from looprules.cuda_emit.kernel import Kernel
+from looprules.cuda_emit.peers import await_peers
 from looprules.cuda_emit.reductions import lower_blocks
 from looprules.cuda_emit.share import share_values
 from looprules.cuda_emit.simplify import simplify
@@ -25,6 +27,7 @@ PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
     lower_blocks,
     compact,
     insert_barriers,
+    check_convergence,
     share_out_tiles,
     remove_thread_loops,
     lower_tiles,

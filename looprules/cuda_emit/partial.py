@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from looprules.analysis.reducers import Reducer
+from looprules.analysis.combiner import Reducer
 from looprules.tir.build import binary, cast, const
+from looprules.tir.nests import wrap
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Expr, Let, Load, Loop, Store, Var
 
 
@@ -46,9 +47,7 @@ class Partial:
         return tuple(cast(buffer.dtype, value) for buffer, value in zip(self.buffers, values, strict=True))
 
     def for_each(self, body: Body) -> Body:
-        for lane in reversed(self.lanes if self.loops is None else self.loops):
-            body = (replace(lane, body=body),)
-        return body
+        return wrap(self.lanes if self.loops is None else self.loops, body)
 
     def assign(self, values: tuple[Expr, ...]) -> Body:
         """Sets all outputs at once: each new value sees the old ones."""

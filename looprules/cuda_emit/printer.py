@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from looprules.cuda_emit.barriers import BARRIERS
 from looprules.cuda_emit.expressions import C_TYPES, Expressions
-from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel
+from looprules.cuda_emit.kernel import Kernel
 from looprules.cuda_emit.names import Names
 from looprules.errors import EmitError
+from looprules.tir.annotations import MAX_UNROLL_STEP, UNROLL_FACTOR
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import (
+    BLOCK_AXES,
     Alloc,
     Assert,
     Body,
@@ -143,8 +145,8 @@ class _Printer:
             self._line(f"{'alignas(16) ' if buffer in self._in_vectors else ''}{kind} {name}[{length}];")
 
     def _loop(self, loop: Loop) -> None:
-        limit, extent = loop.annotations.get("pragma_auto_unroll_max_step"), as_int(loop.extent)
-        if isinstance(factor := loop.annotations.get("unroll_factor"), int):
+        limit, extent = loop.annotations.get(MAX_UNROLL_STEP), as_int(loop.extent)
+        if isinstance(factor := loop.annotations.get(UNROLL_FACTOR), int):
             self._line(f"#pragma unroll {max(1, factor):d}")
         elif extent and (loop.kind == "unroll" or (isinstance(limit, int) and extent <= limit)):
             self._line("#pragma unroll")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from looprules.target import Target
+from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Buffer, Expr, PrimFunc
 
@@ -72,3 +73,7 @@ class Program:
     launches: tuple[Launch, ...]
     workspace: tuple[Buffer, ...]
     alignment: Mapping[Buffer, int]
+
+
+def as_size(extent: Expr) -> Size:
+    return extent if (value := as_int(extent)) is None else value

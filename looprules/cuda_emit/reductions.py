@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from looprules.analysis.facts import Facts
 from looprules.analysis.iter_map import covers
 from looprules.analysis.reducers import Reduction, match_reduction
+from looprules.analysis.reduction_loops import ReductionLoops, reduce_loops
 from looprules.cuda_emit.all_reduce import all_reduce
-from looprules.cuda_emit.kernel import GRID_AXES, Kernel, map_bodies_with_facts
+from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts
 from looprules.cuda_emit.partial import Partial
 from looprules.cuda_emit.threads import first_thread
 from looprules.errors import EmitError
-from looprules.tir.build import all_of, as_int, cast, conjuncts, eq, index, negate
-from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, If, Loop, Stmt, Store, Var
+from looprules.tir.build import all_of, as_int, cast, eq, index, negate
+from looprules.tir.nests import ranges_of, wrap
+from looprules.tir.nodes import GRID_AXES, Alloc, Block, Body, Buffer, Expr, If, Loop, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
@@ -24,7 +25,6 @@ from looprules.tir.visit import (
     rewrite_stmts,
     substitute,
     substitute_body,
-    variables,
 )
 
 # More partial results than this would not stay in registers, so they accumulate where they are.
@@ -51,46 +51,15 @@ def lower_blocks(kernel: Kernel) -> Kernel:
 
 
 @dataclass(frozen=True)
-class _Site:
+class _Site(ReductionLoops):
     """A block and the loops around it, from its outermost reduce loop inwards."""
 
-    block: Block
-    loops: tuple[Loop, ...]
-
     @property
-    def bindings(self) -> dict[Var, Expr]:
-        return {it.var: it.value for it in self.block.iters}
-
-    def vars_of(self, *, reduce: bool) -> set[Var]:
-        iters = (it for it in self.block.iters if (it.kind == "reduce") == reduce)
-        return {var for it in iters for var in variables(it.value)} & {loop.var for loop in self.loops}
-
-    @property
-    def reduce_vars(self) -> set[Var]:
-        """The loops that move the reduction alone. A row's loop may shift its columns too."""
-        return self.vars_of(reduce=True) - self.vars_of(reduce=False)
-
-    @property
-    def spatial_loops(self) -> list[Loop]:
-        spatial = self.vars_of(reduce=False)
-        return [loop for loop in self.loops if loop.var in spatial]
-
-    @property
-    def reduce_loops(self) -> list[Loop]:
-        spatial = self.vars_of(reduce=False)
-        return [loop for loop in self.loops if loop.var not in spatial]
-
-    def guard(self, *, reduce: bool) -> Expr:
-        """The part of the predicate that does, or does not, depend on how far the reduction is."""
-        moving = {loop.var for loop in self.reduce_loops}
-        parts = conjuncts(self.block.predicate)
-        return all_of(part for part in parts if bool(moving & set(variables(part))) == reduce)
+    def reduce_vars(self) -> list[Var]:
+        return reduce_loops(self.block, ranges_of(self.loops))
 
     def for_each_output(self, body: Body) -> Body:
-        body = (If(self.guard(reduce=False), substitute_body(body, self.bindings)),)
-        for loop in reversed(self.spatial_loops):
-            body = (replace(loop, body=body),)
-        return body
+        return wrap(self.spatial_loops, (If(self.guard(reduce=False), substitute_body(body, self.bindings)),))
 
     def replacing(self, old: Stmt, new: Body) -> Loop:
         """The outermost loop, with `old` (the block or an inner loop) replaced."""
@@ -161,8 +130,8 @@ def _obstacle(site: _Site, reduction: Reduction | None, facts: Facts) -> str | N
 
 
 def _starts_at_zero(site: _Site, facts: Facts) -> bool:
-    iters = [it for it in site.block.iters if it.kind == "reduce"]
-    ranges = {loop.var: loop.extent for loop in site.reduce_loops}
+    iters = site.iters(reduce=True)
+    ranges = ranges_of(site.reduce_loops)
     start = dict.fromkeys(ranges, index(0))
     facts = facts.assuming(site.guard(reduce=False))
     values, extents = [it.value for it in iters], [it.extent for it in iters]
@@ -174,10 +143,7 @@ def _starts_at_zero(site: _Site, facts: Facts) -> bool:
 def _privatize(site: _Site, reduction: Reduction, kernel: Kernel, facts: Facts) -> tuple[Body, Loop, Body]:
     reducer, targets = reduction.reducer, reduction.targets
     lanes = tuple(replace(loop, kind="unroll") for loop in site.spatial_loops if not loop.thread)
-    dtypes = [
-        DType.FLOAT32 if kind == "sum" and target.dtype.is_half else target.dtype
-        for kind, target in zip(reducer.kinds, targets, strict=True)
-    ]
+    dtypes = [slot.dtype for slot in reducer.widened().slots]
     shape = tuple(loop.extent for loop in lanes)
     buffers = tuple(
         Buffer(f"{target.buffer.name.removesuffix('_local')}_part", shape, dtype, "local")

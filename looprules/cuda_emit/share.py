@@ -3,57 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts, is_index
-from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts, own_touches
-from looprules.tir.build import all_of, as_int, product
-from looprules.tir.dtypes import DType
+from looprules.analysis.facts import Facts
+from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.touches import own_touches
+from looprules.tir.build import as_int, in_range, product
 from looprules.tir.functions import FUNCTIONS
 from looprules.tir.nodes import (
+    DIVISIONS,
     Alloc,
     Binary,
     Body,
     Buffer,
     Call,
-    Cast,
     Expr,
     Let,
     Load,
     Loop,
-    Select,
     Store,
     Var,
 )
-from looprules.tir.visit import map_exprs, map_operands, operands, statements, subexprs, variables
+from looprules.tir.visit import always_computed, map_exprs, map_operands, operands, statements, subexprs, swap
 
-_DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 # Shorter expressions read better in place.
-MIN_NAMED_NODES = MIN_NAMED_USES = 3
-
-
-def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
-    """Names the quotients and remainders that are made of `fixed` variables alone, and appear again and again."""
-
-    def is_position(expr: Expr) -> bool:
-        inner = expr.value if isinstance(expr, Cast) and expr.dtype is DType.INT32 else expr
-        if not (isinstance(inner, Binary) and inner.op in _DIVISIONS and is_index(inner)):
-            return False
-        divisors = (e.b for e in subexprs(inner) if isinstance(e, Binary) and e.op in _DIVISIONS)
-        return all(map(as_int, divisors)) and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
-
-    counts = Counter[Expr](e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
-    names: dict[Expr, Var] = {}
-
-    def name(expr: Expr) -> Expr:
-        if counts[expr] < MIN_NAMED_USES or not is_position(expr):
-            return map_operands(expr, name)
-        is_rest = next(e.op for e in subexprs(expr) if isinstance(e, Binary)) in ("%", "truncmod")
-        return names.setdefault(expr, Var("remainder" if is_rest else "quotient", expr.dtype))
-
-    body = map_exprs(kernel.body, name)
-    return replace(kernel, body=(*(Let(var, value) for value, var in names.items()), *body))
+MIN_NAMED_NODES = 3
 
 
 def share_values(kernel: Kernel) -> Kernel:
@@ -94,10 +68,8 @@ def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], L
                     return False
                 if buffer.scope == "local":
                     return as_int(position) is not None
-                return buffer not in written and facts.prove(
-                    all_of([position >= 0, position < product(buffer.shape)])
-                )
-            case Binary(op, _, divisor) if op in _DIVISIONS and not facts.prove(divisor > 0):
+                return buffer not in written and facts.prove(in_range(position, product(buffer.shape)))
+            case Binary(op, _, divisor) if op in DIVISIONS and not facts.prove(divisor > 0):
                 return False
             case Call(op) if op not in FUNCTIONS:
                 return False
@@ -127,24 +99,13 @@ def _name_repeats(stmt: Store | Let) -> Body:
         if counts[value] > 1 and _float_nodes(value) >= MIN_NAMED_NODES:
             var = Var(_name(value), value.dtype)
             return _name_repeats(Let(var, value)) + _name_repeats(
-                replace(stmt, value=_swap(stmt.value, value, var))
+                replace(stmt, value=swap(stmt.value, {value: var}))
             )
     return (stmt,)
 
 
-def always_computed(expr: Expr) -> Iterator[Expr]:
-    yield expr
-    lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
-    for operand in operands(expr)[: 1 if lazy else None]:
-        yield from always_computed(operand)
-
-
 def _float_nodes(expr: Expr) -> int:
     return sum(part.dtype.is_float for part in subexprs(expr))
-
-
-def _swap(expr: Expr, old: Expr, new: Var) -> Expr:
-    return new if expr == old else map_operands(expr, lambda operand: _swap(operand, old, new))
 
 
 def _name(value: Expr) -> str:

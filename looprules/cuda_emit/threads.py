@@ -6,11 +6,25 @@ import math
 from dataclasses import replace
 
 from looprules.analysis.facts import Facts
-from looprules.cuda_emit.kernel import BLOCK_AXES, GRID_AXES, Axis, Kernel
+from looprules.cuda_emit.kernel import Axis, Kernel
 from looprules.errors import EmitError
 from looprules.target import MAX_THREADS
 from looprules.tir.build import all_of, as_int, eq, index
-from looprules.tir.nodes import TRUE, Alloc, Block, Body, Expr, If, Loop, Stmt, Store, ThreadAxis, Var
+from looprules.tir.nodes import (
+    BLOCK_AXES,
+    GRID_AXES,
+    TRUE,
+    Alloc,
+    Block,
+    Body,
+    Expr,
+    If,
+    Loop,
+    Stmt,
+    Store,
+    ThreadAxis,
+    Var,
+)
 from looprules.tir.visit import (
     buffers_written,
     map_bodies,

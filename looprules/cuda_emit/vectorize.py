@@ -8,13 +8,13 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from looprules.analysis.facts import Facts, is_index
-from looprules.cuda_emit.async_copies import ASYNC_COPY
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.cuda_emit.interior import split_off_interior
 from looprules.cuda_emit.kernel import Kernel, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.lanes import Lanes, Run
-from looprules.cuda_emit.share import always_computed
 from looprules.cuda_emit.simplify import simplify_body
+from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, conjuncts, negate, product
 from looprules.tir.nodes import (
@@ -34,6 +34,7 @@ from looprules.tir.nodes import (
     Store,
 )
 from looprules.tir.visit import (
+    always_computed,
     buffers_written,
     loads,
     map_accesses,
@@ -75,7 +76,7 @@ def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
         return _guarded(all_of(uniform), _unrolled(loop, _guarded(all_of(guards), body)))
 
     copy = _as_copy(body, lanes)
-    asynchronous = bool(loop.annotations.get(ASYNC_COPY))
+    asynchronous = bool(loop.annotations.get(ASYNC_VECTORS))
     if guards and copy and copy[0].buffer in kernel.written_once and lanes.can_overread(*copy):
         # The lanes past the edge land in slots that nobody reads, so the edge needs no slow path.
         overread = lanes.overread(*copy, asynchronous=asynchronous)
@@ -134,7 +135,7 @@ def _as_copy(body: Body, lanes: Lanes) -> tuple[Run, Run] | None:
     """Where to and where from, if `body` only moves consecutive elements between two buffers."""
     match body:
         case (Store(value=Load() as source) as store,) if source.buffer is not store.buffer:
-            to, origin = lanes.run(Load(store.buffer, store.indices)), lanes.run(source)
+            to, origin = lanes.run(store.target), lanes.run(source)
             if (
                 to
                 and origin
@@ -157,7 +158,9 @@ def _padded_copy(loop: Loop, body: Body, lanes: Lanes) -> Body | None:
             if copy is None or not all(map(lanes.is_monotone, guards)):
                 return None
             whole, (to, origin) = lanes.in_all(guards), copy
-            fast = lanes.assuming(whole).copy(to, origin, asynchronous=bool(loop.annotations.get(ASYNC_COPY)))
+            fast = lanes.assuming(whole).copy(
+                to, origin, asynchronous=bool(loop.annotations.get(ASYNC_VECTORS))
+            )
             vector = to.vector(f"{buffer.name}_edge")
             if fast is not None and (finish := lanes.copy(to, vector)) is not None:
                 gather = _unrolled(loop, (Store(vector.buffer, vector.element.indices, value),))
@@ -201,7 +204,7 @@ def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] |
         return map_operands(expr, lambda operand: fetch(operand, guards, stale))
 
     # A buffer is safe to move out of the loop if each lane keeps to its own element of it.
-    elements = {*loads(body), *(Load(store.buffer, store.indices) for store in stores(body))}
+    elements = {*loads(body), *(store.target for store in stores(body))}
     tangled = {b for b in buffers_written(body) if sum(element.buffer is b for element in elements) > 1}
     inner: list[Stmt] = []
     for i, stmt in enumerate(body):
@@ -210,7 +213,7 @@ def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] |
             stmt = map_own_exprs(stmt, partial(fetch, guards=[], stale=stale))
         later = {*(load.buffer for load in loads(body[i + 1 :])), *buffers_written(body[i + 1 :])}
         if isinstance(stmt, Store) and stmt.buffer.scope != "local" and stmt.buffer not in tangled | later:
-            run = lanes.run(Load(stmt.buffer, stmt.indices))
+            run = lanes.run(stmt.target)
             vector = run.vector(f"{stmt.buffer.name}_result") if run and run.is_dense else None
             if run and vector and (copy := lanes.copy(run, vector)) is not None:
                 before.append(Alloc(vector.buffer))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.cuda_emit.kernel import Kernel, map_bodies_with_facts
 from looprules.tir.build import as_int, binary, cast, index
 from looprules.tir.dtypes import DType

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from looprules.analysis.reducers import Reduction, match_reduction
 from looprules.analysis.updates import assign_together, net_updates
+from looprules.primitives.flow import with_temp
+from looprules.primitives.names import new_block_name, new_buffer_name
 from looprules.primitives.reduction_nest import ReductionNest
-from looprules.primitives.tree import Site, find_block, new_block_name, new_buffer_name, refusal, with_temp
-from looprules.tir.build import binary, cast
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
+from looprules.tir.build import binary, widened
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Block, Buffer, Expr, Load, PrimFunc
+from looprules.tir.nodes import Block, Buffer, Load, PrimFunc
 
 
 def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]:
@@ -33,9 +36,9 @@ def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]
             old = target.buffer
             buffer = Buffer(new_buffer_name(func, f"{old.name}_acc"), old.shape, DType.FLOAT32, old.scope)
             func, wide[target] = with_temp(func, buffer), Load(buffer, target.indices)
-            updates[target] = binary("+", wide[target], _widen(value))
+            updates[target] = binary("+", wide[target], widened(value, DType.FLOAT32))
     targets = [wide.get(target, target) for target in reduction.targets]
-    widened = replace(
+    changed = replace(
         site.stmt,
         init=assign_together(targets, reduction.init or reduction.targets),
         body=assign_together(targets, list(updates.values())),
@@ -43,17 +46,10 @@ def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]
 
     name = new_block_name(func, f"{block}_round")
     rounding = nest.for_each_point(name, assign_together(list(wide), list(wide.values())))
-    top = find_block(find_block(func, block).replace(widened), block).ancestor(len(nest.top.parents))
+    top = find_block(find_block(func, block).replace(changed), block).ancestor(len(nest.top.parents))
     return top.replace(top.stmt, rounding), name
 
 
 def _with_half_sum(site: Site[Block]) -> Reduction | None:
     reduction = match_reduction(site.stmt, site.facts)
     return reduction if reduction and any(slot.is_half_sum for slot in reduction.reducer.slots) else None
-
-
-def _widen(term: Expr) -> Expr:
-    """A product is contracted with the addition, as tensor cores do it: in float32 it is exact."""
-    if isinstance(term, Binary) and term.op == "*":
-        return binary("*", cast(DType.FLOAT32, term.a), cast(DType.FLOAT32, term.b))
-    return cast(DType.FLOAT32, term)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from looprules.analysis.accesses import Access, accesses_to, footprint
+from looprules.analysis.accesses import Access, accesses_to
+from looprules.analysis.footprint import footprint
 from looprules.analysis.regions import span_of
 from looprules.primitives.flow import (
     BufferArg,
@@ -14,10 +15,15 @@ from looprules.primitives.flow import (
     new_cache,
     readers,
     shared_depth,
+    with_temp,
     writers,
 )
+from looprules.primitives.names import new_block_name
 from looprules.primitives.nests import nest_over, new_iterator, outer_variables
-from looprules.primitives.reindex_write import (
+from looprules.primitives.refusals import refusing
+from looprules.primitives.tidy import replace_loads
+from looprules.primitives.tree import Site, find_block
+from looprules.primitives.write_back import (
     redirect_writes,
     require_alone,
     require_complete,
@@ -25,8 +31,6 @@ from looprules.primitives.reindex_write import (
     sole_element,
     whole_nest,
 )
-from looprules.primitives.simplify import replace_loads
-from looprules.primitives.tree import Site, find_block, new_block_name, refusing, with_temp
 from looprules.tir.build import index
 from looprules.tir.nodes import Block, Buffer, Load, PrimFunc, Scope, Stmt, Store
 from looprules.tir.visit import replace_buffers

@@ -5,11 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from looprules.analysis.accesses import footprint, function_facts
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
-from looprules.analysis.products import Term, match_product, swap
-from looprules.primitives.tree import Site, find_block, new_block_name, new_buffer_name, refusal, with_temp
+from looprules.analysis.products import Term, match_product
+from looprules.primitives.flow import with_temp
+from looprules.primitives.names import new_block_name, new_buffer_name
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import as_int, binary, ceildiv, const, flat_index, index, product, select
+from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -24,7 +29,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import substitute, substitute_body, variables
+from looprules.tir.visit import substitute, substitute_body, swap, variables
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch] | str:
     if len(sites) < 2 or places != sorted(set(places)):
         return "It takes two or more blocks, in the order of the text."
     for site, place in zip(sites, places, strict=True):
-        block, ranges = site.stmt, {loop.var: loop.extent for loop in site.loops}
+        block, ranges = site.stmt, ranges_of(site.loops)
         found = match_product(block, facts)
         if isinstance(found, str) or len(found) > 1:
             return f"`{block.name}` must be one sum of products."

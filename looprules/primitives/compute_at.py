@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from looprules.analysis.accesses import (
-    Access,
-    accesses,
-    accesses_to,
-    footprint,
-    function_facts,
-    joint_footprint,
-)
-from looprules.analysis.facts import Facts
-from looprules.analysis.owners import inverse_of
+from looprules.analysis.accesses import Access, accesses, accesses_to
+from looprules.analysis.facts import Facts, function_facts
+from looprules.analysis.footprint import footprint, joint_footprint
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.reducers import match_reduction
+from looprules.analysis.reduction_loops import may_be_empty, reduce_loops
 from looprules.analysis.regions import Span, span_of
 from looprules.analysis.updates import net_updates
 from looprules.primitives.cooperation import sharing_loops
@@ -28,20 +23,17 @@ from looprules.primitives.flow import (
     require_sole_writer,
     shared_depth,
 )
-from looprules.primitives.nests import (
+from looprules.primitives.instances import (
     accesses_over_iterators,
-    loops_below,
-    nest_over,
-    outer_variables,
     require_any_order,
     require_self_contained,
     visits_domain,
-    within_shape,
-    wrap,
 )
-from looprules.primitives.simplify import may_be_empty, reduce_loops
-from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
-from looprules.tir.build import all_of, conjuncts, flat_index
+from looprules.primitives.nests import loops_below, nest_over, outer_variables
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tree import Site, find_block, find_loop
+from looprules.tir.build import all_of, conjuncts, flat_index, within_shape
+from looprules.tir.nests import wrap
 from looprules.tir.nodes import Block, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import buffers_read, statements, variables
 
@@ -57,12 +49,6 @@ def compute_at(func: PrimFunc, block: str, loop: Var, preserve_unit_loops: bool 
     site = find_block(func, block)
     with refusing(f"move under loop `{find_loop(func, loop).stmt.var.name}` the producer", site):
         return _computed_at(site, find_loop(func, loop), preserve_unit_loops)
-
-
-def why_not_compute_at(
-    func: PrimFunc, block: str, loop: Var, preserve_unit_loops: bool = False
-) -> str | None:
-    return why_not(lambda: _computed_at(find_block(func, block), find_loop(func, loop), preserve_unit_loops))
 
 
 def _computed_at(site: Site[Block], target: Site[Loop], preserve_unit_loops: bool) -> PrimFunc:

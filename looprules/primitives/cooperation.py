@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from looprules.analysis.accesses import footprint
+from looprules.analysis.footprint import footprint
 from looprules.primitives.exemptions import scratch
-from looprules.primitives.tree import Obstacle, Site, find_loop
-from looprules.tir.nodes import Alloc, Block, Buffer, Expr, If, Let, Loop, Stmt, Store, Var, While
+from looprules.primitives.refusals import Obstacle
+from looprules.primitives.tree import Site, find_loop
+from looprules.tir.nodes import BLOCK_AXES, Alloc, Block, Buffer, Expr, If, Let, Loop, Stmt, Store, Var, While
 from looprules.tir.visit import bodies, buffers_read, own_exprs, statements, variables
 
 
@@ -25,7 +26,7 @@ def sharing_loops(producer: Block, target: Site[Loop]) -> list[Loop]:
         loop
         for depth, loop in enumerate(path)
         if isinstance(loop, Loop)
-        and _is_on_threads(loop)
+        and loop.thread in BLOCK_AXES
         and footprint(loop).writes.isdisjoint(touched.reads - touched.writes)
         and _Varying(loop, footprint(loop).writes).first_branch(path[depth + 1 :]) is None
     ]
@@ -35,7 +36,7 @@ def require_cooperative(site: Site[Loop], outer: Loop) -> None:
     """Raises an obstacle unless the threads of `outer` may share the iterations of a loop inside it."""
     loop, name = site.stmt, outer.var.name
     taken = f"Loop `{name}`, around it, is already bound to {outer.thread}"
-    if not _is_on_threads(outer):
+    if outer.thread not in BLOCK_AXES:
         raise Obstacle(f"{taken}.")
     taken += ", so its threads would have to share this loop."
     own = {stmt.buffer for stmt in statements(loop) if isinstance(stmt, Alloc)}
@@ -70,10 +71,6 @@ def require_cooperative(site: Site[Loop], outer: Loop) -> None:
             )
         if buffer in varying.found:
             raise Obstacle(f"{taken} Each of them also makes stores of its own to `{buffer.name}`.")
-
-
-def _is_on_threads(loop: Loop) -> bool:
-    return loop.thread is not None and loop.thread.startswith("threadIdx")
 
 
 class _Varying:

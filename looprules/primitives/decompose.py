@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.reducers import match_reduction
+from looprules.primitives.names import new_block_name
 from looprules.primitives.reduction_nest import NOT_A_REDUCTION, ReductionNest
-from looprules.primitives.tree import find_block, find_loop, new_block_name, refusal
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import find_block, find_loop
 from looprules.tir.build import index
 from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.visit import substitute_body
@@ -27,7 +29,7 @@ def why_not_decompose_reduction(func: PrimFunc, block: str, loop: Var) -> str | 
                 f"Loop `{outer.var.name}`, outside `{loop.name}`, takes part in the reduction, so the init "
                 f"would run more than once. Decompose at `{outer.var.name}` or further out."
             )
-    return ReductionNest(site, top).why_irregular(reduction)
+    return ReductionNest.under(top, site).why_irregular(reduction)
 
 
 def decompose_reduction(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, str]:
@@ -38,7 +40,7 @@ def decompose_reduction(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc
     site = find_block(func, block)
     if why := why_not_decompose_reduction(func, block, loop):
         raise refusal("decompose", site, why)
-    nest = ReductionNest(site, find_loop(func, loop))
+    nest = ReductionNest.under(find_loop(func, loop), site)
     steps = [*(it.var for it in nest.iters(reduce=True)), *(inner.var for inner in nest.reduce_loops)]
     name = new_block_name(func, f"{block}_init")
     init = nest.for_each_point(name, substitute_body(site.stmt.init, dict.fromkeys(steps, index(0))))

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from looprules.analysis.accesses import accesses, footprint, function_facts
+from looprules.analysis.accesses import accesses
 from looprules.analysis.dependence import Independent, dependence_between
-from looprules.analysis.facts import is_index
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers, invert
+from looprules.analysis.normal_form import is_index
 from looprules.analysis.owners import provides
-from looprules.primitives.tree import Site, find_block, refusal
-from looprules.tir.build import all_of, as_int, eq, index
+from looprules.primitives.flow import drop_unused
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
+from looprules.tir.build import all_of, as_int, eq, in_range, index
+from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     loads,
     map_exprs,
-    rewrite,
     rewrite_stmts,
     statements,
     stores,
     substitute,
     substitute_body,
+    swap,
     variables,
 )
 
@@ -56,8 +61,8 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
     if isinstance(fusion, str):
         raise refusal(f"fuse into `{block}` the", guest, fusion)
 
-    names = {load: Var(load.buffer.name.lower(), load.dtype) for load in fusion.feeds}
-    handed = map_exprs(guest.stmt.body, lambda expr: _hand_over(expr, names))
+    names: dict[Expr, Var] = {load: Var(load.buffer.name.lower(), load.dtype) for load in fusion.feeds}
+    handed = map_exprs(guest.stmt.body, lambda expr: swap(expr, names))
     moved = map_exprs(substitute_body(handed, fusion.values), host.facts.inside(host.stmt).simplify)
     before: list[Stmt] = []
     for stmt in host.stmt.body:
@@ -83,10 +88,6 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         nest = rewrite_stmts((host.nest.stmt,), lambda stmt: (part if isinstance(stmt, Block) else stmt,))
         func, holder = host.nest.replace(host.nest.stmt, *_renamed(nest)), consumer
     return _drop_unread(func, block, {load.buffer for load in fusion.feeds}), holder
-
-
-def _hand_over(expr: Expr, names: dict[Load, Var]) -> Expr:
-    return rewrite(expr, lambda part: names.get(part, part) if isinstance(part, Load) else part)
 
 
 def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
@@ -116,7 +117,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
         if clashes := mine.clashes(footprint(stmt)):
             return f"Code between the two also uses `{clashes[0].name}`."
     for store in stores(consumer):
-        if theirs.touches(store.buffer) and Load(store.buffer, store.indices) not in feeds:
+        if theirs.touches(store.buffer) and store.target not in feeds:
             return f"It writes `{store.buffer.name}`, which the producer's nest uses."
         if store.buffer in fed and store is not stores(consumer)[-1]:
             return f"It goes on after overwriting `{store.buffer.name}`."
@@ -133,8 +134,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     locals_ = {stmt.var for stmt in consumer.body if isinstance(stmt, Let)}
     if len(values) < len(ranges) or not all(map(is_index, at)) or locals_ & set(variables(reads[0])):
         return f"It may read an element of `{reads[0].buffer.name}` more than once."
-    for var, extent in zip(element, shape, strict=True):
-        facts = facts.with_loop(var, extent)
+    facts = facts.with_loops(dict(zip(element, shape, strict=True)))
     needs = [bound for var, extent in ranges.items() for bound in (values[var] >= 0, values[var] < extent)]
     needs += [eq(substitute(i, values), var) for i, var in zip(at, element, strict=True)]
     stored = dict(zip(element, written[0].indices, strict=True))
@@ -149,7 +149,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
 
 def _why_not_elementwise(site: Site[Block]) -> str | None:
     block, facts = site.stmt, function_facts(site.func)
-    ranges = {loop.var: loop.extent for loop in site.loops}
+    ranges = ranges_of(site.loops)
     values, extents = [it.value for it in block.iters], [it.extent for it in block.iters]
     if ranges.keys() & set(variables(block.body)) or not covers(
         values, ranges, extents, facts, block.predicate
@@ -175,7 +175,7 @@ def _why_not_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -
         always = replace(reads[0], context=replace(reads[0].context, guards=()))
         if all(read.context.guards or not read.context.exact for read in reads):
             known, pairs = always.facts(facts), zip(always.indices, write.buffer.shape, strict=True)
-            if not all(is_index(i) and known.prove(all_of([i >= 0, i < extent])) for i, extent in pairs):
+            if not all(is_index(i) and known.prove(in_range(i, extent)) for i, extent in pairs):
                 return f"It also runs beyond the ends of `{write.buffer.name}`."
         elif write.buffer in func.temps and sum(write.buffer in footprint(s).writes for s in func.body) == 1:
             continue  # What the only writer of a temporary skips is undefined, and no valid program reads it.
@@ -217,5 +217,4 @@ def _drop_unread(func: PrimFunc, block: str, buffers: set[Buffer]) -> PrimFunc:
         tuple(s for s in site.stmt.body if not (isinstance(s, Store) and s.buffer in dead))
     )
     func = site.replace(replace(site.stmt, body=body)) if body else site.replace()
-    unused = {buffer for buffer in dead if not any(footprint(stmt).touches(buffer) for stmt in func.body)}
-    return replace(func, temps=tuple(temp for temp in func.temps if temp not in unused))
+    return drop_unused(func, dead)

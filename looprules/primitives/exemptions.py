@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from looprules.analysis.accesses import accesses, accesses_to, footprint
+from looprules.analysis.accesses import accesses, accesses_to
 from looprules.analysis.dependence import starts_afresh
+from looprules.analysis.footprint import footprint
 from looprules.analysis.owners import provides
 from looprules.analysis.reducers import match_reduction
 from looprules.primitives.flow import block_around, outside, readers, shared_depth, writers
-from looprules.primitives.nests import require_unordered_reduction
-from looprules.primitives.tree import Obstacle, Site, find_block, find_loop
+from looprules.primitives.instances import require_unordered_reduction
+from looprules.primitives.refusals import Obstacle
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.nodes import Block, Buffer, Loop, Stmt, Var
 from looprules.tir.visit import blocks, buffers_read
 

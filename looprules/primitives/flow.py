@@ -6,12 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, get_args
 
-from looprules.analysis.accesses import accesses, accesses_to, footprint
+from looprules.analysis.accesses import accesses, accesses_to
 from looprules.analysis.dependence import Independent, dependence_between, reads_before_writes
 from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.owners import provides
-from looprules.primitives.tree import Obstacle, Site, new_buffer_name, sites, symbols
+from looprules.primitives.names import new_buffer_name
+from looprules.primitives.refusals import Obstacle
+from looprules.primitives.tree import Site, sites
 from looprules.tir.nodes import Block, Body, Buffer, Expr, Loop, PrimFunc, Scope, Stmt, Store, While
+from looprules.tir.signature import symbols
 from looprules.tir.visit import buffers_read, own_exprs, variables
 
 # A buffer of a block: itself, its name, or its position among those that the block reads or writes.
@@ -153,3 +157,7 @@ def new_cache(func: PrimFunc, source: Buffer, shape: tuple[Expr, ...], scope: Sc
 def require_scope(scope: Scope) -> None:
     if scope not in get_args(Scope):
         raise Obstacle(f"{scope!r} is not a scope: use one of {', '.join(get_args(Scope))}.")
+
+
+def with_temp(func: PrimFunc, buffer: Buffer) -> PrimFunc:
+    return replace(func, temps=(*func.temps, buffer))

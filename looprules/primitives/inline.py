@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from looprules.analysis.accesses import accesses, footprint
-from looprules.analysis.owners import inverse_of
+from looprules.analysis.accesses import accesses
+from looprules.analysis.footprint import footprint
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.updates import net_updates
 from looprules.primitives.flow import (
     Window,
@@ -16,24 +17,12 @@ from looprules.primitives.flow import (
     require_same_iteration,
     require_sole_writer,
 )
-from looprules.primitives.simplify import replace_loads
-from looprules.primitives.tree import Obstacle, Site, find_block, refusing, why_not
+from looprules.primitives.refusals import Obstacle, refusing, why_not
+from looprules.primitives.tidy import replace_loads
+from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import as_int, index
-from looprules.tir.nodes import (
-    Assert,
-    Block,
-    Expr,
-    Let,
-    Load,
-    Loop,
-    PrimFunc,
-)
-from looprules.tir.visit import (
-    buffers_read,
-    statements,
-    substitute,
-    variables,
-)
+from looprules.tir.nodes import Assert, Block, Expr, Let, Load, Loop, PrimFunc
+from looprules.tir.visit import buffers_read, statements, substitute, variables
 
 
 def compute_inline(func: PrimFunc, block: str) -> PrimFunc:
@@ -113,10 +102,6 @@ def remove_dead(func: PrimFunc, block: str) -> PrimFunc:
     with refusing("remove", site):
         _require_dead(site)
     return drop_unused(site.replace(), footprint(site.stmt).writes)
-
-
-def why_not_remove_dead(func: PrimFunc, block: str) -> str | None:
-    return why_not(lambda: _require_dead(find_block(func, block)))
 
 
 def _require_dead(site: Site[Block]) -> None:

@@ -7,22 +7,19 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TypeAlias
 
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.iter_map import covers, extent_of
-from looprules.analysis.owners import inverse_of
-from looprules.primitives.nests import (
-    loops_below,
-    new_iterator,
-    plain_nest,
-    require_any_order,
-    require_self_contained,
-    visits_domain,
-)
-from looprules.primitives.simplify import tidy_block
-from looprules.primitives.tree import Obstacle, Site, find_block, refusing, symbols
+from looprules.analysis.normal_form import is_index
+from looprules.primitives.instances import require_any_order, require_self_contained, visits_domain
+from looprules.primitives.nests import loops_below, new_iterator, plain_nest
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tidy import tidy_block
+from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import as_int, flat_index, index
 from looprules.tir.nodes import TRUE, Block, BlockIter, Expr, IterKind, PrimFunc, Var
 from looprules.tir.operators import Operators
+from looprules.tir.signature import symbols
 from looprules.tir.visit import substitute, substitute_body, variables
 
 IndexFunction: TypeAlias = Callable[..., Sequence[Expr | int] | Expr | int]

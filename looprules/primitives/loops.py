@@ -7,17 +7,23 @@ from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
 
-from looprules.analysis.accesses import footprint
 from looprules.analysis.dependence import Independent, reversed_dependence
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
+from looprules.analysis.normal_form import is_index
+from looprules.analysis.reduction_loops import may_be_empty, reduce_loops
 from looprules.errors import ScheduleError
 from looprules.primitives.exemptions import accumulators, scratch
-from looprules.primitives.nests import has_init_first, new_loop, outer_variables, wrap
-from looprules.primitives.simplify import may_be_empty, rebind, reduce_loops
-from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, symbols
+from looprules.primitives.instances import has_init_first
+from looprules.primitives.nests import new_loop, outer_variables
+from looprules.primitives.rebind import rebind
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.build import all_of, binary, ceildiv, index, product
+from looprules.tir.nests import wrap
 from looprules.tir.nodes import TRUE, Block, Expr, Loop, PrimFunc, Stmt, Var
 from looprules.tir.operators import Operators
+from looprules.tir.signature import symbols
 from looprules.tir.visit import blocks, buffers_read, variables
 
 

@@ -1,113 +1,25 @@
-"""Primitives that say how code is to run and leave its meaning alone: bindings, scopes and annotations."""
+"""Primitives that note something and move no code: annotations, scopes and assumptions."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
-from typing import Literal, TypeAlias, cast, get_args
 
-from looprules.analysis.accesses import footprint, function_facts
-from looprules.analysis.dependence import Independent, carried_dependence
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.errors import ScheduleError
-from looprules.primitives.cooperation import require_cooperative
-from looprules.primitives.exemptions import accumulators, scratch
 from looprules.primitives.flow import BufferArg, buffer_of, require_scope
-from looprules.primitives.simplify import reduce_loops
-from looprules.primitives.tree import (
-    Obstacle,
-    Site,
-    find_block,
-    find_loop,
-    new_buffer_name,
-    refusing,
-    symbols,
-)
+from looprules.primitives.names import new_buffer_name
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.attrs import Attrs, AttrValue
-from looprules.tir.build import as_int, negate
+from looprules.tir.build import negate
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Scope, Var
 from looprules.tir.operators import Operators
-from looprules.tir.visit import blocks, loads, replace_buffers, statements, variables
-
-# A virtual thread is an iteration of a serial loop, here as in the parser.
-VirtualAxis: TypeAlias = Literal["vthread", "vthread.x", "vthread.y", "vthread.z"]
-
-
-def bind(func: PrimFunc, loop: Var, axis: ThreadAxis | VirtualAxis) -> PrimFunc:
-    """Spreads a loop over a thread axis. Legal when no iteration touches what another writes.
-
-    Threads, and the blocks of a cluster, may also share a reduction whose order does not matter. Inside a
-    loop on the same axis, threads may share the filling of a shared tile: see `cooperation`.
-    """
-    site = find_loop(func, loop)
-    if axis in get_args(VirtualAxis):
-        return site.replace(replace(site.stmt, kind="serial", thread=None))
-    with refusing("bind", site):
-        if axis not in get_args(ThreadAxis):
-            raise Obstacle(f"{axis!r} is not a thread axis: use one of {', '.join(get_args(ThreadAxis))}.")
-        for other in statements(site.stmt.body):
-            if isinstance(other, Loop) and other.thread == axis:
-                raise Obstacle(f"Loop `{other.var.name}`, inside it, is already bound to {axis}.")
-        outer = [other for other in site.parents if isinstance(other, Loop) and other.thread == axis]
-        for other in outer:
-            require_cooperative(site, other)
-        is_block = not axis.startswith("threadIdx")
-        private: tuple[Scope, ...] = ("local", "shared") if is_block else ("local",)
-        _require_parallel(site, may_reduce=not (outer or axis.startswith("blockIdx")), private=private)
-    return site.replace(replace(site.stmt, kind="thread_binding", thread=cast(ThreadAxis, axis)))
-
-
-def vectorize(func: PrimFunc, loop: Var) -> PrimFunc:
-    """Marks a loop of constant extent whose iterations are independent, or the updates of a reduction."""
-    site = find_loop(func, loop)
-    with refusing("vectorize", site):
-        _require_constant(site.stmt)
-        _require_parallel(site, may_reduce=True, private=("local",))
-    return site.replace(replace(site.stmt, kind="vectorized", thread=None))
-
-
-def parallel(func: PrimFunc, loop: Var) -> PrimFunc:
-    """Marks a loop whose iterations are independent."""
-    site = find_loop(func, loop)
-    with refusing("parallelize", site):
-        _require_parallel(site, may_reduce=False, private=("local",))
-    return site.replace(replace(site.stmt, kind="parallel", thread=None))
-
-
-def unroll(func: PrimFunc, loop: Var) -> PrimFunc:
-    """Marks a loop of constant extent to be written out in full."""
-    site = find_loop(func, loop)
-    with refusing("unroll", site):
-        _require_constant(site.stmt)
-    return site.replace(replace(site.stmt, kind="unroll", thread=None))
-
-
-def _require_constant(loop: Loop) -> None:
-    if as_int(loop.extent) is None:
-        raise Obstacle(f"Its extent `{loop.extent}` is not a constant. Split it, and mark the inner loop.")
-
-
-def _require_parallel(site: Site[Loop], may_reduce: bool, private: tuple[Scope, ...]) -> None:
-    """`private` are the scopes of which each iteration gets its own memory."""
-    loop, facts = site.stmt, site.facts
-    if as_int(loop.extent) == 1:
-        return
-
-    def reduces(block: Block) -> bool:
-        return bool(reduce_loops(block, [loop.var]))
-
-    ignored, remark = accumulators(site, reduces) if may_reduce else ({}, "")
-    verdict = carried_dependence(loop, facts, ignored)
-    if not isinstance(verdict, Independent):
-        own = [buffer for buffer in scratch(site, loop.var) if buffer.scope in private]
-        verdict = carried_dependence(loop, facts, {*ignored, *own}) if own else verdict
-    if not isinstance(verdict, Independent):
-        if not may_reduce and any(map(reduces, blocks(loop))):
-            remark = (
-                f"\n`{loop.var.name}` is a reduce loop: bind it to threadIdx or clusterRank, or use rfactor."
-            )
-        raise Obstacle(verdict.describe() + remark)
+from looprules.tir.signature import symbols
+from looprules.tir.visit import loads, replace_buffers, variables
 
 
 def annotate(func: PrimFunc, target: str | Var, key: str, value: object) -> PrimFunc:

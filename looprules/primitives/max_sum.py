@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from looprules.analysis.accesses import footprint
-from looprules.analysis.arg_updates import holds_exactly
 from looprules.analysis.combiner import Reducer, Slot
 from looprules.analysis.domains import same_extent
 from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
 from looprules.analysis.reducers import EXPONENTIALS, Reduction, match_reduction
 from looprules.analysis.updates import assign_together
-from looprules.primitives.reduction_nest import ReductionNest, accumulate, ranges_of, wrap
-from looprules.primitives.tree import Site, find_block, new_block_name, new_buffer_name, refusal, with_temp
+from looprules.primitives.flow import with_temp
+from looprules.primitives.names import new_block_name, new_buffer_name
+from looprules.primitives.reduction_nest import ReductionNest, accumulate
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import all_of, binary, cast, const, index, negate, select
-from looprules.tir.dtypes import DType
+from looprules.tir.dtypes import DType, holds_exactly
+from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import (
     TRUE,
     Binary,
@@ -100,7 +103,9 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
 
     name = new_block_name(func, f"{max_block}_{sum_block}")
     body = accumulate(Reducer(tuple(slots), pair.exp), targets, values)
-    stmts = [wrap(nest.loops, replace(nest.block, name=name, body=body, init=assign_together(targets, init)))]
+    stmts = list(
+        wrap(nest.loops, (replace(nest.block, name=name, body=body, init=assign_together(targets, init)),))
+    )
     for old_name, target, value in ((max_block, pair.top, top), (sum_block, pair.total, result)):
         if value != target:
             store = Store(target.buffer, target.indices, cast(target.dtype, value))

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import combinations
 
-from looprules.analysis.accesses import Access, accesses, by_buffer, footprint
+from looprules.analysis.accesses import Access, accesses, by_buffer
 from looprules.analysis.dependence import Independent, dependence_between
 from looprules.analysis.domains import same_extent
+from looprules.analysis.footprint import footprint
 from looprules.analysis.owners import owned_loops
 from looprules.errors import ScheduleError
 from looprules.primitives.flow import shared_depth
-from looprules.primitives.simplify import rebind
-from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
+from looprules.primitives.rebind import rebind
+from looprules.primitives.refusals import Obstacle, refusing, why_not
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.nodes import TRUE, Alloc, Assert, Buffer, Let, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, loads, variables
 
@@ -137,10 +139,6 @@ def move_before(func: PrimFunc, block: str, other: str) -> PrimFunc:
     """
     with refusing("move", find_block(func, block)):
         return _moved(func, block, other)
-
-
-def why_not_move_before(func: PrimFunc, block: str, other: str) -> str | None:
-    return why_not(lambda: _moved(func, block, other))
 
 
 def _moved(func: PrimFunc, block: str, other: str) -> PrimFunc:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from looprules.errors import ScheduleError
 from looprules.primitives.flow import BufferArg, buffer_of
+from looprules.primitives.refusals import Obstacle, refusing
 from looprules.primitives.reindex_read import without_locals
-from looprules.primitives.tree import Obstacle, find_block, refusing
+from looprules.primitives.tree import find_block
 from looprules.tir.nodes import Load, PrimFunc
 from looprules.tir.visit import loads
 

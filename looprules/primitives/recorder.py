@@ -11,21 +11,10 @@ from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.layout import IndexMap
 from looprules.primitives.terms import Term
 from looprules.primitives.trace import Step
-from looprules.primitives.tree import buffers, find_block, find_loop, symbols
+from looprules.primitives.tree import find_block, find_loop
 from looprules.tir.build import index
-from looprules.tir.nodes import (
-    Binary,
-    Buffer,
-    Call,
-    Cast,
-    Const,
-    Expr,
-    Load,
-    Loop,
-    PrimFunc,
-    Select,
-    Var,
-)
+from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Loop, PrimFunc, Select, Var
+from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import blocks, operands, statements
 
 Handle = BlockRef | LoopRef

@@ -1,26 +1,23 @@
-"""What the reduction primitives share: a reduction's loops, sorted into spatial and reduce."""
+"""What the reduction primitives share: a reduction's nest, when it is regular, and new nests like it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from looprules.analysis.accesses import footprint
 from looprules.analysis.combiner import OPERATORS, Reducer
 from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers, invert
 from looprules.analysis.reducers import Reduction
+from looprules.analysis.reduction_loops import ReductionLoops, reduce_loops
 from looprules.analysis.updates import assign_together
+from looprules.primitives.nests import loops_below
 from looprules.primitives.tree import Site
-from looprules.tir.build import all_of, conjuncts, index
+from looprules.tir.build import index
+from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import Block, BlockIter, Body, Expr, Let, Load, Loop, Stmt, Var
-from looprules.tir.visit import (
-    buffers_read,
-    loads,
-    substitute,
-    substitute_body,
-    variables,
-)
+from looprules.tir.visit import buffers_read, loads, substitute, substitute_body, variables
 
 NOT_A_REDUCTION = (
     "It is not a reduction that can be recognised: it needs reduce iterators, one element of each target for "
@@ -28,63 +25,36 @@ NOT_A_REDUCTION = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class ReductionNest:
+@dataclass(frozen=True)
+class ReductionNest(ReductionLoops):
     """A block and its enclosing statements from `top` down, which include all its reduce loops."""
 
     site: Site[Block]
     top: Site[Stmt]
 
     @staticmethod
+    def under(top: Site[Stmt], site: Site[Block]) -> ReductionNest:
+        return ReductionNest(site.stmt, tuple(loops_below(site, top)), site, top)
+
+    @staticmethod
     def around(site: Site[Block]) -> ReductionNest:
         """From the block's own nest, or from its outermost reduce loop if that is further out."""
-        moving = {var for it in site.stmt.iters if it.kind == "reduce" for var in variables(it.value)}
-        moving -= {var for it in site.stmt.iters if it.kind != "reduce" for var in variables(it.value)}
-        depths = (n for n, stmt in enumerate(site.parents) if isinstance(stmt, Loop) and stmt.var in moving)
-        return ReductionNest(site, site.ancestor(min([len(site.nest.parents), *depths])))
-
-    @property
-    def block(self) -> Block:
-        return self.site.stmt
+        depths = {stmt.var: n for n, stmt in enumerate(site.parents) if isinstance(stmt, Loop)}
+        depth = min([len(site.nest.parents), *(depths[var] for var in reduce_loops(site.stmt, depths))])
+        return ReductionNest.under(site.ancestor(depth), site)
 
     @property
     def path(self) -> tuple[Stmt, ...]:
         return self.site.parents[len(self.top.parents) :]
 
     @property
-    def loops(self) -> list[Loop]:
-        return [stmt for stmt in self.path if isinstance(stmt, Loop)]
-
-    @property
     def is_alone(self) -> bool:
         return all(isinstance(stmt, Loop) and len(stmt.body) == 1 for stmt in self.path)
-
-    def iters(self, *, reduce: bool) -> list[BlockIter]:
-        return [it for it in self.block.iters if (it.kind == "reduce") == reduce]
-
-    @property
-    def spatial_loops(self) -> list[Loop]:
-        used = {var for it in self.iters(reduce=False) for var in variables(it.value)}
-        return [loop for loop in self.loops if loop.var in used]
-
-    @property
-    def reduce_loops(self) -> list[Loop]:
-        spatial = {loop.var for loop in self.spatial_loops}
-        return [loop for loop in self.loops if loop.var not in spatial]
-
-    def guard(self, *, reduce: bool) -> Expr:
-        """The part of the predicate that does, or does not, depend on the reduce loops."""
-        moving = {loop.var for loop in self.reduce_loops}
-        parts = conjuncts(self.block.predicate)
-        return all_of(part for part in parts if moving.isdisjoint(variables(part)) != reduce)
 
     @property
     def point_facts(self) -> Facts:
         """What is known at a spatial point, even if its reduction is empty."""
-        facts = self.top.facts
-        for loop in self.spatial_loops:
-            facts = facts.with_loop(loop.var, loop.extent)
-        return facts.assuming(self.guard(reduce=False))
+        return self.top.facts.with_loops(ranges_of(self.spatial_loops)).assuming(self.guard(reduce=False))
 
     def why_irregular(self, reduction: Reduction) -> str | None:
         """None if each spatial point comes once, starts with its init, and takes each step once, undisturbed."""
@@ -101,8 +71,7 @@ class ReductionNest:
                 "If a loop drives both a spatial and a reduce iterator, split it first."
             )
         facts, iters = self.point_facts, self.iters(reduce=True)
-        bindings = {it.var: it.value for it in self.block.iters}
-        values, extents = [it.value for it in iters], [substitute(it.extent, bindings) for it in iters]
+        values, extents = [it.value for it in iters], [substitute(it.extent, self.bindings) for it in iters]
         if not covers(values, steps, extents, facts, self.guard(reduce=True)):
             return "Its reduce loops are not proved to take each step of the reduction exactly once."
         start = dict.fromkeys(steps, index(0))
@@ -136,19 +105,8 @@ class ReductionNest:
         iters = (*(replace(it, var=fresh[it.var]) for it in old_iters), *(it for _, it in steps))
         block = Block(name, iters, body, init, self.guard(reduce=False))
         loops = [replace(loop, var=fresh[loop.var]) for loop in self.spatial_loops]
-        (nest,) = substitute_body((wrap([*loops, *(loop for loop, _ in steps)], block),), fresh)
+        (nest,) = substitute_body(wrap([*loops, *(loop for loop, _ in steps)], (block,)), fresh)
         return nest
-
-
-def ranges_of(loops: Sequence[Loop]) -> dict[Var, Expr]:
-    return {loop.var: loop.extent for loop in loops}
-
-
-def wrap(loops: Sequence[Loop], stmt: Stmt) -> Stmt:
-    """`stmt` inside `loops`, in place of their bodies."""
-    for loop in reversed(loops):
-        stmt = replace(loop, body=(stmt,))
-    return stmt
 
 
 def accumulate(reducer: Reducer, targets: Sequence[Load], values: Sequence[Expr]) -> Body:

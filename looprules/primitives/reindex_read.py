@@ -5,24 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from looprules.analysis.accesses import accesses_to, footprint, function_facts
-from looprules.analysis.facts import Facts
+from looprules.analysis.accesses import accesses_to
+from looprules.analysis.facts import Facts, function_facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.owners import provides
-from looprules.primitives.flow import Window, new_cache
-from looprules.primitives.nests import nest_beside, new_iterators, within_shape
-from looprules.primitives.simplify import block_facts, may_be_empty, tidy_block
-from looprules.primitives.tree import (
-    Obstacle,
-    Site,
-    find_block,
-    new_block_name,
-    refusing,
-    symbols,
-    why_not,
-    with_temp,
-)
-from looprules.tir.build import all_of, as_int, conjuncts, const, index, select
+from looprules.analysis.reduction_loops import may_be_empty
+from looprules.primitives.flow import Window, new_cache, with_temp
+from looprules.primitives.names import new_block_name
+from looprules.primitives.nests import nest_beside, new_iterators
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tidy import block_facts, tidy_block
+from looprules.primitives.tree import Site, find_block
+from looprules.tir.build import all_of, as_int, conjuncts, const, index, select, within_shape
 from looprules.tir.nodes import Block, Buffer, Expr, Let, Load, PrimFunc, Scope, Store, Var
+from looprules.tir.signature import symbols
 from looprules.tir.visit import (
     buffers_read,
     loads,
@@ -46,12 +42,6 @@ def reindex_cache_read(
     site = find_block(func, block)
     with refusing("cache a read of", site):
         return _cached(site, load, scope, consumer_blocks)
-
-
-def why_not_reindex_cache_read(
-    func: PrimFunc, block: str, load: Load, scope: Scope, consumer_blocks: Sequence[str] = ()
-) -> str | None:
-    return why_not(lambda: _cached(find_block(func, block), load, scope, consumer_blocks))
 
 
 def _cached(

@@ -5,22 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from looprules.analysis.accesses import accesses, accesses_to, footprint
+from looprules.analysis.accesses import accesses, accesses_to
 from looprules.analysis.dependence import Independent, dependence_between
 from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.iter_map import complete
-from looprules.analysis.owners import inverse_of
+from looprules.analysis.reduction_loops import may_be_empty, reduce_loops
 from looprules.analysis.regions import Span, span_of
 from looprules.primitives.compute_at import require_free_to_move
-from looprules.primitives.nests import (
-    accesses_over_iterators,
-    nest_over,
-    outer_variables,
-    require_any_order,
-    visits_domain,
-)
-from looprules.primitives.simplify import may_be_empty, reduce_loops
-from looprules.primitives.tree import Obstacle, Site, find_block, find_loop, refusing, why_not
+from looprules.primitives.instances import accesses_over_iterators, require_any_order, visits_domain
+from looprules.primitives.nests import nest_over, outer_variables
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.build import all_of, conjuncts, flat_index
 from looprules.tir.nodes import Block, Buffer, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import variables
@@ -35,12 +32,6 @@ def reverse_compute_at(func: PrimFunc, block: str, loop: Var, preserve_unit_loop
     site = find_block(func, block)
     with refusing(f"move under loop `{find_loop(func, loop).stmt.var.name}` the consumer", site):
         return _moved(site, find_loop(func, loop), preserve_unit_loops)
-
-
-def why_not_reverse_compute_at(
-    func: PrimFunc, block: str, loop: Var, preserve_unit_loops: bool = False
-) -> str | None:
-    return why_not(lambda: _moved(find_block(func, block), find_loop(func, loop), preserve_unit_loops))
 
 
 def _moved(site: Site[Block], target: Site[Loop], preserve_unit_loops: bool) -> PrimFunc:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.accesses import accesses_to, footprint, joint_footprint
-from looprules.analysis.owners import inverse_of, owned_loops, provides
+from looprules.analysis.accesses import accesses_to
+from looprules.analysis.footprint import footprint, joint_footprint
+from looprules.analysis.inverses import inverse_of
+from looprules.analysis.owners import owned_loops, provides
 from looprules.analysis.updates import assign_together
 from looprules.primitives.flow import (
     Window,
@@ -17,35 +19,14 @@ from looprules.primitives.flow import (
     writers,
 )
 from looprules.primitives.inline import elementwise_updates
-from looprules.primitives.nests import (
-    loops_below,
-    plain_nest,
-    require_any_order,
-    require_self_contained,
-    visits_domain,
-    within_shape,
-)
-from looprules.primitives.simplify import block_facts, tidy_block, within_limits
-from looprules.primitives.tree import Obstacle, Site, find_block, refusing, why_not
-from looprules.tir.build import all_of, eq, index
-from looprules.tir.nodes import (
-    TRUE,
-    Block,
-    Buffer,
-    Expr,
-    If,
-    Let,
-    Load,
-    PrimFunc,
-    Store,
-    Var,
-)
-from looprules.tir.visit import (
-    loads,
-    rewrite,
-    substitute,
-    variables,
-)
+from looprules.primitives.instances import require_any_order, require_self_contained, visits_domain
+from looprules.primitives.nests import loops_below, plain_nest
+from looprules.primitives.refusals import Obstacle, refusing
+from looprules.primitives.tidy import block_facts, tidy_block, within_limits
+from looprules.primitives.tree import Site, find_block
+from looprules.tir.build import all_of, eq, in_range, index, within_shape
+from looprules.tir.nodes import TRUE, Block, Buffer, Expr, If, Let, Load, PrimFunc, Store, Var
+from looprules.tir.visit import loads, substitute, swap, variables
 
 
 def reverse_compute_inline(func: PrimFunc, block: str) -> PrimFunc:
@@ -58,10 +39,6 @@ def reverse_compute_inline(func: PrimFunc, block: str) -> PrimFunc:
     site = find_block(func, block)
     with refusing("reverse-inline", site):
         return _reverse_inlined(site)
-
-
-def why_not_reverse_compute_inline(func: PrimFunc, block: str) -> str | None:
-    return why_not(lambda: _reverse_inlined(find_block(func, block)))
 
 
 def _reverse_inlined(site: Site[Block]) -> PrimFunc:
@@ -83,13 +60,13 @@ def _reverse_inlined(site: Site[Block]) -> PrimFunc:
     stand_in = store.value if len(uses) == len(updates) == 1 else produced
 
     def place(expr: Expr) -> Expr:
-        return within_limits(substitute(rewrite(expr, lambda e: stand_in if e == load else e), point))
+        return within_limits(substitute(swap(expr, {load: stand_in}), point))
 
     targets = [Load(target.buffer, tuple(map(place, target.indices))) for target in updates]
     body = assign_together(targets, [place(value) for value in updates.values()])
     body = (Let(produced, store.value), *body) if stand_in is produced else body
     # The consumer may read only some of the elements.
-    wanted = [all_of((point[var] >= 0, point[var] < extent)) for var, extent in ranges.items()]
+    wanted = [in_range(point[var], extent) for var, extent in ranges.items()]
     wanted += [eq(substitute(a, point), b) for a, b in zip(load.indices, store.indices, strict=True)]
     condition = block_facts(producer.stmt, func).simplify(all_of(wanted))
     body = body if condition == TRUE else (If(condition, body),)

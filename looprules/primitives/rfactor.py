@@ -8,17 +8,13 @@ from looprules.analysis.iter_map import invert
 from looprules.analysis.reducers import Reduction, match_reduction
 from looprules.analysis.updates import assign_together
 from looprules.primitives.accumulator import widen_accumulator
-from looprules.primitives.reduction_nest import NOT_A_REDUCTION, ReductionNest, accumulate, ranges_of, wrap
-from looprules.primitives.tree import (
-    Site,
-    find_block,
-    find_loop,
-    new_block_name,
-    new_buffer_name,
-    refusal,
-    with_temp,
-)
+from looprules.primitives.flow import with_temp
+from looprules.primitives.names import new_block_name, new_buffer_name
+from looprules.primitives.reduction_nest import NOT_A_REDUCTION, ReductionNest, accumulate
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.tir.build import select
+from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Load, Loop, PrimFunc, Var
 from looprules.tir.signature import sizes
 from looprules.tir.visit import blocks, substitute, variables
@@ -61,7 +57,7 @@ def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, str]
         assign_together(reduction.targets, reduction.init) if reduction.init else (),
         [(part_loop, part)],
     )
-    return replace(nest.top, func=func).replace(wrap(nest.loops, first), second), name
+    return replace(nest.top, func=func).replace(*wrap(nest.loops, (first,)), second), name
 
 
 def _check(site: Site[Loop], factor_axis: int) -> tuple[ReductionNest, Reduction] | str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
-from looprules.primitives import combine, inline, layout, marks, tensorize, tiles
+from looprules.primitives import binding, combine, inline, layout, marks, tensorize, tiles
 from looprules.primitives.accumulator import widen_accumulator
 from looprules.primitives.approximate import approximate
 from looprules.primitives.cache import cache_read, cache_write
@@ -23,6 +23,7 @@ from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.loops import add_unit_loop, fuse, reorder, split
 from looprules.primitives.max_sum import merge_max_sum
 from looprules.primitives.merge import merge, move_before
+from looprules.primitives.names import with_unique_names
 from looprules.primitives.normalize import normalize
 from looprules.primitives.options import (
     load_of,
@@ -38,9 +39,9 @@ from looprules.primitives.reverse_inline import reverse_compute_inline
 from looprules.primitives.rfactor import rfactor
 from looprules.primitives.ties import order_ties
 from looprules.primitives.trace import Trace
-from looprules.primitives.tree import block_names, buffers, find_block, find_loop, symbols
-from looprules.primitives.unique import with_unique_names
+from looprules.primitives.tree import block_names, find_block, find_loop
 from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import statements
 
 # As in TVM, a block's name will do for its handle.
@@ -184,18 +185,18 @@ class Schedule:
         """Wraps a block or a loop in a loop of one iteration."""
         return cast(LoopRef, self._apply(add_unit_loop, block_or_loop))
 
-    def bind(self, loop: LoopRef, thread_axis: ThreadAxis | marks.VirtualAxis) -> None:
+    def bind(self, loop: LoopRef, thread_axis: ThreadAxis | binding.VirtualAxis) -> None:
         """Spreads a loop over a thread axis."""
-        self._apply(marks.bind, loop, thread_axis)
+        self._apply(binding.bind, loop, thread_axis)
 
     def vectorize(self, loop: LoopRef) -> None:
-        self._apply(marks.vectorize, loop)
+        self._apply(binding.vectorize, loop)
 
     def unroll(self, loop: LoopRef) -> None:
-        self._apply(marks.unroll, loop)
+        self._apply(binding.unroll, loop)
 
     def parallel(self, loop: LoopRef) -> None:
-        self._apply(marks.parallel, loop)
+        self._apply(binding.parallel, loop)
 
     def annotate(self, block_or_loop: BlockArg | LoopRef, ann_key: str, ann_val: object) -> None:
         self._apply(marks.annotate, block_or_loop, ann_key, ann_val)

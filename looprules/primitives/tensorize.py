@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.accesses import footprint
-from looprules.analysis.intrinsics import TENSORIZE, match_intrinsic
-from looprules.analysis.pipelines import PERSISTENT, STAGES, SWIZZLE, TEAMS, why_not_pipelined
-from looprules.primitives.tree import Site, find_loop, refusal
+from looprules.analysis.footprint import footprint
+from looprules.analysis.intrinsics import match_intrinsic
+from looprules.analysis.pipelines import why_not_pipelined
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_loop
+from looprules.tir.annotations import PERSISTENT, STAGES, SWIZZLE, TEAMS, TENSORIZE
 from looprules.tir.attrs import AttrValue
-from looprules.tir.nodes import Loop, PrimFunc, Var
+from looprules.tir.nodes import BLOCK_AXES, Loop, PrimFunc, Var
 
 
 def why_not_tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> str | None:
     site = find_loop(func, loop)
-    bound = [each for each in site.loops if each.thread and each.thread.startswith("threadIdx")]
+    bound = [each for each in site.loops if each.thread in BLOCK_AXES]
     threads = {str(each.thread): (each.var, each.extent) for each in bound}
     found = match_intrinsic(intrinsic, site.stmt, site.facts, threads)
     return f"It is not what `{intrinsic}` does: {found}." if isinstance(found, str) else None

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
 
 from looprules.primitives.handles import BlockRef, LoopRef
-from looprules.primitives.tree import buffers, symbols
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import BinaryOp, Call, Expr, Load, Select
+from looprules.tir.signature import buffers, symbols
 
 if TYPE_CHECKING:
     from looprules.primitives.schedule import Schedule

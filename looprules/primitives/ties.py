@@ -9,7 +9,8 @@ from looprules.analysis.combiner import Reducer
 from looprules.analysis.reducers import match_reduction
 from looprules.analysis.updates import net_updates
 from looprules.primitives.reduction_nest import NOT_A_REDUCTION, ReductionNest, accumulate
-from looprules.primitives.tree import Site, find_block, refusal
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import select
 from looprules.tir.nodes import Block, Expr, PrimFunc, Var
 from looprules.tir.visit import substitute
@@ -70,7 +71,7 @@ def _is_monotonic(nest: ReductionNest, start: Expr, position: Expr, sign: int) -
         return False
     if not facts.inside(nest.block).prove((position - start) * sign >= 0):
         return False
-    position = facts.simplify_index(substitute(position, {it.var: it.value for it in nest.block.iters}))
+    position = facts.simplify_index(substitute(position, nest.bindings))
     loops = nest.reduce_loops
     for depth, loop in enumerate(loops):
         # A later step agrees on the outer loops, is further along this one, and is anywhere in the inner ones.

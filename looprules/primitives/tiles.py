@@ -9,14 +9,31 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from looprules.analysis.accesses import footprint
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.dimensions import dimensions
+from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
-from looprules.analysis.products import Term, dimensions, match_product, operands_of, peel_zeros, swap
-from looprules.primitives.tree import Site, find_block, new_block_name, new_buffer_name, refusal, with_temp
-from looprules.tir.build import all_of, as_int, binary, cast, conjuncts, const, index, select
+from looprules.analysis.normal_form import is_index
+from looprules.analysis.products import Term, match_product, operands_of, peel_zeros
+from looprules.primitives.flow import with_temp
+from looprules.primitives.names import new_block_name, new_buffer_name
+from looprules.primitives.refusals import refusal
+from looprules.primitives.tree import Site, find_block
+from looprules.tir.build import (
+    all_of,
+    as_int,
+    binary,
+    cast,
+    conjuncts,
+    const,
+    index,
+    select,
+    widened,
+    within_shape,
+)
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
+    DIVISIONS,
     TRUE,
     Binary,
     Block,
@@ -42,6 +59,7 @@ from looprules.tir.visit import (
     subexprs,
     substitute,
     substitute_body,
+    swap,
     variables,
 )
 
@@ -258,11 +276,6 @@ def _inside(element: Load, facts: Facts) -> Expr:
     )
 
 
-def _in_bounds(expr: Expr, facts: Facts) -> bool:
-    pairs = (pair for load in loads(expr) for pair in zip(load.indices, load.buffer.shape, strict=True))
-    return all(facts.prove(position >= 0) and facts.prove(position < extent) for position, extent in pairs)
-
-
 def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, tuple[str, str]]:
     """Sums products in registers over `loop`, which must be their outermost reduce loop.
 
@@ -290,8 +303,8 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
         buffer = Buffer(name, tuple(each.extent for each in spatial), dtype, "local")
         func, total = with_temp(func, buffer), Load(buffer, tuple(each.var for each in spatial))
         clears.append(Store(buffer, total.indices, const(0, dtype)))
-        value = _widen(visit.resolve(term.value), dtype)
-        if not _in_bounds(value, visit.facts) or _divides_data(value):
+        value = widened(visit.resolve(term.value), dtype)
+        if not all(visit.facts.prove(within_shape(load)) for load in loads(value)) or _divides_data(value):
             value = select(all_of(edge), value, const(0, dtype))
         updates.append(Store(buffer, total.indices, binary("+", total, value)))
         start = cast(dtype, visit.resolve(term.init))
@@ -311,13 +324,5 @@ def _without(stmt: Stmt, block: Block) -> Body:
     return rewrite_stmts((stmt,), lambda s: () if isinstance(s, Block) and s.name == block.name else (s,))
 
 
-def _widen(value: Expr, dtype: DType) -> Expr:
-    """A 16-bit product that is added to a wider sum is contracted with the addition, and so not rounded."""
-    if isinstance(value, Binary) and value.dtype is not dtype:
-        return binary("*", cast(dtype, value.a), cast(dtype, value.b))
-    return cast(dtype, value)
-
-
 def _divides_data(value: Expr) -> bool:
-    divisions = ("//", "%", "truncdiv", "truncmod")
-    return any(isinstance(e, Binary) and e.op in divisions and as_int(e.b) is None for e in subexprs(value))
+    return any(isinstance(e, Binary) and e.op in DIVISIONS and as_int(e.b) is None for e in subexprs(value))

@@ -1,27 +1,21 @@
-"""Finding a statement in a function, replacing it, and refusing to."""
+"""Finding a statement in a function, and replacing it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeAlias, TypeVar
 
-from looprules.analysis.accesses import by_identity, facts_in_body, function_facts
-from looprules.analysis.facts import Facts
+from looprules.analysis.facts import Facts, facts_in_body, function_facts
+from looprules.analysis.memo import by_identity
 from looprules.errors import ScheduleError
-from looprules.tir.nodes import Block, Body, Buffer, Let, Loop, PrimFunc, Stmt, Var
-from looprules.tir.printer import print_stmt
-from looprules.tir.signature import buffer_params, sizes
+from looprules.tir.nodes import Block, Body, Let, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, bodies, map_bodies
 
 S_co = TypeVar("S_co", bound=Stmt, covariant=True)
 
 # For each level from the top: which of the parent's bodies to enter, and the position in it.
 Route: TypeAlias = tuple[tuple[int, int], ...]
-
-# An error shows this many lines of the nest before and after the line at fault.
-CONTEXT_LINES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,77 +154,6 @@ def block_names(func: PrimFunc) -> list[str]:
     return [block.name for block in blocks(func.body)]
 
 
-def buffers(func: PrimFunc) -> list[Buffer]:
-    """The buffer parameters, then the temporaries."""
-    return [*buffer_params(func), *func.temps]
-
-
-def symbols(func: PrimFunc) -> list[Var]:
-    """The variables that keep one value throughout a call: the sizes, then the scalar parameters."""
-    return list(dict.fromkeys([*sizes(func), *(param for param in func.params if isinstance(param, Var))]))
-
-
-def unique_name(name: str, taken: Collection[object]) -> str:
-    """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
-    candidate, count = name, 0
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}_{count}"
-    return candidate
-
-
-def new_block_name(func: PrimFunc, name: str) -> str:
-    return unique_name(name, frozenset[str | Var]().union(*map(_keys, func.body)))
-
-
-def new_buffer_name(func: PrimFunc, name: str) -> str:
-    return unique_name(name, {known.name for known in (*func.params, *func.temps)})
-
-
-def with_temp(func: PrimFunc, buffer: Buffer) -> PrimFunc:
-    return replace(func, temps=(*func.temps, buffer))
-
-
-def refusal(action: str, site: Site[Stmt], why: str) -> ScheduleError:
-    """The error "cannot <action> <statement>", with its nest, the statement underlined, and `why`.
-
-    `why` gives the evidence and, where there is one, the way out.
-    """
-    return ScheduleError(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
-
-
-class Obstacle(Exception):
-    """Why a primitive is not legal. Checks raise it, and `refusing` or `why_not` takes it from there."""
-
-
-@contextmanager
-def refusing(action: str, site: Site[Stmt]) -> Iterator[None]:
-    """Turns an obstacle into the refusal to do `action` to `site`."""
-    try:
-        yield
-    except Obstacle as obstacle:
-        raise refusal(action, site, str(obstacle)) from None
-
-
-def why_not(attempt: Callable[[], object]) -> str | None:
-    """The obstacle that `attempt` meets, if any."""
-    try:
-        attempt()
-    except Obstacle as obstacle:
-        return str(obstacle)
-    return None
-
-
-def _excerpt(site: Site[Stmt]) -> str:
-    lines = print_stmt(site.ancestor(0).stmt).rstrip().splitlines()
-    # The printer joins loops into grids and renames variables, so find the line by printing a marked copy.
-    mark = "at_fault__"
-    stmt, at = site.stmt, 0
-    if isinstance(stmt, Block | Loop):
-        marked = replace(stmt, name=mark) if isinstance(stmt, Block) else replace(stmt, var=Var(mark))
-        text = print_stmt(site.replace(marked).body[site.route[0][1]]).splitlines()
-        at = min(next((n for n, line in enumerate(text) if mark in line), 0), len(lines) - 1)
-    width = len(lines[at].lstrip())
-    underline = " " * (len(lines[at]) - width) + "^" * width
-    before, after = lines[max(at - CONTEXT_LINES, 0) : at + 1], lines[at + 1 : at + 1 + CONTEXT_LINES]
-    return "\n".join(f"    {line}" for line in (*before, underline, *after))
+def handle_keys(func: PrimFunc) -> frozenset[str | Var]:
+    """All that `find_block` and `find_loop` can find."""
+    return frozenset[str | Var]().union(*map(_keys, func.body))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
+from looprules.errors import Error
 from looprules.primitives.schedule import Schedule
 from looprules.target import Target
 
@@ -50,3 +52,15 @@ class Rule(ABC):
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         """Copies of this rule with plans near `plan`, which it has just chosen, for the tuner to time."""
         return []
+
+
+def check_plan(rule: Rule, plan: object, *kinds: type) -> None:
+    if plan is not None and not isinstance(plan, kinds):
+        wanted = " or a ".join(kind.__name__ for kind in kinds)
+        raise Error(f"the plan of {type(rule).__name__} must be a {wanted}, or None, but it is {plan!r}")
+
+
+def short_repr(settings: Any) -> str:
+    """A dataclass as the call that makes it, without the fields that have their defaults."""
+    chosen = (field.name for field in fields(settings) if getattr(settings, field.name) != field.default)
+    return f"{type(settings).__name__}({', '.join(f'{name}={getattr(settings, name)!r}' for name in chosen)})"

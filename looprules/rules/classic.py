@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 
-from looprules.analysis.accesses import footprint, joint_footprint
+from looprules.analysis.footprint import footprint, joint_footprint
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
+from looprules.rules.anchors import first_row_reduction
 from looprules.rules.base import Claim, Declined
-from looprules.rules.rows.group import Member, first_reduction, group_around, seed_of
-from looprules.rules.rows.lined_up import index_map
+from looprules.rules.loops import lay_out
+from looprules.rules.rows.group import Member, group_around, seed_of
+from looprules.tir.annotations import MAX_UNROLL_STEP
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Expr, Var
 from looprules.tir.visit import blocks
@@ -20,11 +21,9 @@ MAX_UNROLL = 256
 
 
 def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
-    stage = first_reduction(sch.func, anchor)
+    stage = first_row_reduction(sch.func, anchor)
     if isinstance(stage, Declined):
         return stage
-    if stage.is_product:
-        return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
     fused = seed_of(stage)
     row = tuple(_moving(stage.spatial)) or (index(0),)
     group = group_around(sch.func, anchor, Member(stage, row, fused.column, fused.length), any_length=True)
@@ -45,7 +44,7 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
         return Declined(f"the classic schedule moves each producer alone, but two blocks write `{twice[0]}`")
 
     for member in producers:
-        _lay_out(sch, member, _rows_first(member))
+        lay_out(sch, member.stage, _rows_first(member))
     loops = _last_loops(sch, last, rank=len(_rows_first(group.seed)))
     grid = sch.fuse(*loops[: len(row)])
     sch.bind(grid, "blockIdx.x")
@@ -80,22 +79,17 @@ def _rows_first(member: Member) -> list[Expr]:
     return [*member.row, member.column]
 
 
-def _lay_out(sch: Schedule, member: Member, iterators: Sequence[Expr]) -> list[LoopRef]:
-    sch.transform_block_layout(member.stage.name, index_map(list(member.stage.ranges), iterators))
-    return sch.get_loops(member.stage.name)
-
-
 def _last_loops(sch: Schedule, last: Member, rank: int) -> list[LoopRef]:
     """The loops of the last block, with those that make the grid first. The reductions have `rank` loops."""
     wanted, own = _rows_first(last), _moving(last.stage.ranges)
     if last.stage.reduction or last.column is None:
-        return _lay_out(sch, last, wanted)
+        return lay_out(sch, last.stage, wanted)
     if not _has_plain_rows(last):
         # Unit loops in front make up the rank. Each thread block then reduces all the rows that it reads.
-        return _lay_out(sch, last, [index(0)] * (rank - len(own)) + own)
+        return lay_out(sch, last.stage, [index(0)] * (rank - len(own)) + own)
     # The block keeps the order of its iterators, and only its loops change places.
     units = [value for value in wanted if not isinstance(value, Var)]
-    loops = _lay_out(sch, last, units + own)
+    loops = lay_out(sch, last.stage, units + own)
     spare, of_iterator = iter(loops), dict(zip(own, loops[len(units) :], strict=True))
     loops = [of_iterator[value] if isinstance(value, Var) else next(spare) for value in wanted]
     sch.reorder(*loops)
@@ -106,5 +100,5 @@ def _over_threads(sch: Schedule, loop: LoopRef) -> None:
     step, thread = sch.split(loop, [None, THREADS])
     sch.reorder(thread, step)
     sch.bind(thread, "threadIdx.x")
-    sch.annotate(step, "pragma_auto_unroll_max_step", MAX_UNROLL)
+    sch.annotate(step, MAX_UNROLL_STEP, MAX_UNROLL)
     sch.annotate(step, "pragma_unroll_explicit", 1)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.products.claim import check_plan, claim_product, shape_of
-from looprules.rules.products.loops import loops_of, split
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan
+from looprules.rules.loops import loops_of, split
+from looprules.rules.products.claim import claim_product
+from looprules.rules.products.epilogues import fuse_epilogues
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
-from looprules.rules.products.shape import Product, as_product
-from looprules.rules.products.stores import fuse_epilogues
+from looprules.rules.products.product import Product, as_product
+from looprules.rules.products.shape import shape_of
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
 from looprules.tir.visit import loads

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
-from looprules.analysis.accesses import by_identity
+from looprules.analysis.memo import by_identity
 from looprules.analysis.stages import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from looprules.analysis.accesses import accesses
 from looprules.analysis.dependence import Independent, carried_dependence, dependence_between
-from looprules.analysis.stages import loop_chain
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import Site, find_block, find_loop
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.target import WARP
 from looprules.tir.build import as_int, product
+from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import TRUE, Block, Body, If, Let, Loop, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, variables
 

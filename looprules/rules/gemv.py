@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
+from looprules.rules.anchors import first_reduction
 from looprules.rules.base import Claim, Context, Declined
-from looprules.rules.rows.group import first_reduction, group_around, seed_of
+from looprules.rules.rows.group import group_around, seed_of
 from looprules.rules.rows.planner import plan_columns, plan_unstaged_rows
 from looprules.rules.rows.rule import RowRule
 from looprules.tir.build import product
@@ -26,8 +27,7 @@ class GEMV(RowRule):
         if isinstance(stage, Declined):
             return stage
         facts = stage.outside
-        spatial = [var for var, extent in stage.spatial.items() if not facts.prove(extent <= 1)]
-        reduce = {var for var, extent in stage.reduce.items() if not facts.prove(extent <= 1)}
+        spatial, reduce = stage.moving(stage.spatial), set(stage.moving(stage.reduce))
         operands = [load for load in stage.reads if reduce and reduce <= set(variables(load))]
 
         def reuse(load: Load) -> float:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.products.claim import check_plan, claim_product, shape_of
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan
+from looprules.rules.products.claim import claim_product
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
-from looprules.rules.products.shape import Product, as_product
+from looprules.rules.products.product import Product, as_product
+from looprules.rules.products.shape import shape_of
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
 # keep up with memory for longer.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 
-from looprules.analysis.accesses import footprint, function_facts
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.precision import blocks_reaching_only_half_outputs
 from looprules.analysis.reducers import match_reduction
 from looprules.analysis.stages import Stage, as_stage, is_bound

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from looprules.analysis.stages import Stage
 from looprules.primitives.schedule import Schedule
+from looprules.rules.anchors import first_reduction
 from looprules.rules.base import Claim, Context, Declined
-from looprules.rules.rows.group import first_reduction, group_around, seed_of
+from looprules.rules.rows.group import group_around, seed_of
 from looprules.rules.rows.planner import plan_columns, plan_windows
 from looprules.rules.rows.rule import RowRule
 from looprules.tir.build import as_int, product
@@ -47,7 +48,7 @@ def _is_window(stage: Stage) -> bool:
         return False
     if not stage.streams:
         return stage.is_product
-    spatial = {var for var, extent in stage.spatial.items() if not stage.outside.prove(extent <= 1)}
+    spatial = set(stage.moving(stage.spatial))
     subscripts = [set(variables(subscript)) for subscript in stage.streams[0].indices]
     slides = any(used & spatial and used & set(stage.reduce) for used in subscripts)
     return slides and len(stage.reduce) > 1 and not any(map(_is_symbolic, stage.reduce.values()))

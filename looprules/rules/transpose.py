@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from looprules.analysis.stages import Stage
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
+from looprules.rules.anchors import spatial_stage
 from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.rows.group import spatial_stage
-from looprules.rules.rows.lined_up import index_map
-from looprules.rules.rows.recipe import split_named
+from looprules.rules.loops import lay_out, split_named
 from looprules.target import BANK_BYTES, VECTOR_BYTES, WARP
+from looprules.tir.annotations import SHARED_PADDING
 from looprules.tir.build import flat_index
 from looprules.tir.nodes import Load, Var
 
@@ -52,7 +52,7 @@ class Transpose(Rule):
 
         rest = [var for var in stage.ranges if var not in (stored, loaded)]
         outer = flat_index(rest, [stage.ranges[var] for var in rest])
-        sch.transform_block_layout(anchor, index_map(list(stage.ranges), [outer, stored, loaded]))
+        lay_out(sch, stage, [outer, stored, loaded])
         buffers = [load.buffer for load in turned if _contiguous(stage, load) is loaded]
         lined_up = spatial_stage(sch.func, anchor)
         if isinstance(lined_up, Declined):
@@ -67,7 +67,7 @@ class Transpose(Rule):
         lanes = VECTOR_BYTES // max(e.dtype.bytes for e in (*stage.writes, *inputs))
         for name in copies:
             _spread(sch, tiles[name][1], tiles[name][2], lanes, plan)
-            sch.annotate(sch.get_loops(name)[1], "shared_padding", plan.padding)
+            sch.annotate(sch.get_loops(name)[1], SHARED_PADDING, plan.padding)
         sch.reorder(tiles[anchor][2], tiles[anchor][1])
         _spread(sch, tiles[anchor][2], tiles[anchor][1], lanes, plan)
         sch.bind(grid, "blockIdx.x")
@@ -75,8 +75,7 @@ class Transpose(Rule):
 
 
 def _contiguous(stage: Stage, element: Load) -> Var | None:
-    moving = (var for var, extent in stage.ranges.items() if not stage.outside.prove(extent <= 1))
-    return next((var for var in moving if stage.stride(element, var) == 1), None)
+    return next((var for var in stage.moving(stage.ranges) if stage.stride(element, var) == 1), None)
 
 
 def _tile(sch: Schedule, name: str, plan: TransposePlan) -> tuple[LoopRef, LoopRef, LoopRef]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError, Error
-from looprules.runtime.arrays import Array, dense_strides, empty_like, view
+from looprules.runtime.allocation import empty_like
+from looprules.runtime.arrays import Array, dense_strides, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu import GpuExecutable
 from looprules.runtime.launches import SizedProgram, size_program
@@ -17,12 +18,11 @@ from looprules.runtime.memo import Memo
 from looprules.runtime.repeats import MISS, Repeats, repeats_for
 from looprules.runtime.variants import Variants
 from looprules.target import VECTOR_BYTES
-from looprules.tir.arguments import Parameters, Values, check_assumptions, shape_of
+from looprules.tir.arguments import Parameters, check_assumptions
 from looprules.tir.dtypes import DType
+from looprules.tir.host import Values, shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.signature import buffer_params, sizes
-
-__all__ = ["Kernel"]
 
 # Scheduling and proving are pure Python over libraries that are not thread-safe. Compilers run outside this.
 _analysis_lock = threading.RLock()

@@ -9,13 +9,13 @@ import numpy as np
 
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, TensorMapArg
 from looprules.errors import ArgumentError, EmitError
-from looprules.tir.arguments import Values, host_int, host_value, shape_of
+from looprules.target import MAX_GRID
 from looprules.tir.build import const
 from looprules.tir.dtypes import DType
+from looprules.tir.host import Values, host_int, host_value, shape_of
 from looprules.tir.nodes import Buffer
 from looprules.tir.signature import buffer_params
 
-MAX_GRID = (2**31 - 1, 65535, 65535)
 # What the address and the strides of a tensor map must be multiples of.
 TENSOR_MAP_ALIGN = 16
 

@@ -4,39 +4,35 @@ from __future__ import annotations
 
 import math
 import numbers
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias, assert_never, cast
+from typing import Any
 
 import numpy as np
 
 from looprules.errors import ArgumentError
-from looprules.tir.build import INTEGER_OPS, conjuncts, const
+from looprules.tir.build import conjuncts, const
 from looprules.tir.dtypes import DType
+from looprules.tir.host import Values, host_int, host_value, listing, shape_of
+from looprules.tir.literals import Number
 from looprules.tir.nodes import (
     TRUE,
     Binary,
     Block,
     Body,
     Buffer,
-    Call,
     Cast,
     Const,
     Expr,
     Load,
     Loop,
     PrimFunc,
-    Select,
     Store,
     Var,
 )
 from looprules.tir.signature import outputs, sizes
-from looprules.tir.visit import bodies, operands, own_exprs, variables
-
-Number: TypeAlias = int | float
-Values: TypeAlias = Mapping[Var, Number]
+from looprules.tir.visit import always_computed, bodies, operands, own_exprs, variables
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +95,7 @@ class Parameters:
             if (shape := shape_of(buffer, values)) != array.shape:
                 used = [var for extent in buffer.shape for var in variables(extent)]
                 expected = f"{_spell(buffer.shape)} = {shape}" if used else f"{shape}"
-                why = f" ({_listing(used, values, origins)})" if used else ""
+                why = f" ({listing(used, values, origins)})" if used else ""
                 raise self.error(buffer, f"must have shape {expected}, got {array.shape}{why}")
         missing = tuple(p for p in self.func.params[len(given) :] if isinstance(p, Buffer))
         for buffer in missing:
@@ -181,73 +177,9 @@ class Parameters:
 def check_assumptions(func: PrimFunc, values: Values) -> None:
     for condition in (part for assumption in func.assumptions for part in conjuncts(assumption)):
         if not host_value(condition, values):
-            found = _listing(variables(condition), values, {})
+            found = listing(variables(condition), values, {})
             way_out = ": build the unscheduled function to take any size" if func.is_scheduled else ""
             raise ArgumentError(f"{func.name} assumes {condition}, but this call has {found}{way_out}")
-
-
-def shape_of(buffer: Buffer, values: Values) -> tuple[int, ...]:
-    return tuple(host_int(extent, values) for extent in buffer.shape)
-
-
-def host_int(size: Expr | int, values: Values) -> int:
-    return size if isinstance(size, int) else cast(int, host_value(size, values))
-
-
-def _truncdiv(a: int, b: int) -> int:
-    return a // b if (a < 0) == (b < 0) else -(-a // b)
-
-
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **INTEGER_OPS,
-    "/": operator.truediv,
-    "truncdiv": _truncdiv,
-    "truncmod": lambda a, b: a - b * _truncdiv(a, b),
-    "<<": operator.lshift,
-    ">>": operator.rshift,
-    "&": operator.and_,
-    "|": operator.or_,
-    "^": operator.xor,
-    "not": operator.not_,
-    "abs": abs,
-    "bitwise_not": operator.invert,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "sqrt": math.sqrt,
-    "log2": math.log2,
-}
-
-
-def host_value(expr: Expr, values: Values) -> Number:
-    """The value of an expression of sizes and scalar parameters. Index arithmetic never overflows."""
-    match expr:
-        case Const():
-            return expr.value
-        case Var() if expr in values:
-            return values[expr]
-        case Select():
-            return host_value(expr.then if host_value(expr.condition, values) else expr.otherwise, values)
-        case Binary(op="and"):
-            return host_value(expr.a, values) and host_value(expr.b, values)
-        case Binary(op="or"):
-            return host_value(expr.a, values) or host_value(expr.b, values)
-        case Call(op="clz"):
-            return expr.dtype.bits - (host_int(expr.args[0], values) % (1 << expr.dtype.bits)).bit_length()
-        case Cast():
-            operation: Callable[..., Any] = operator.pos
-        case Binary() | Call() if expr.op in _OPERATIONS:
-            operation = _OPERATIONS[expr.op]
-        case Var() | Load() | Binary() | Call():
-            raise ArgumentError(f"{expr} cannot be computed from sizes and scalar parameters before a call")
-        case _:
-            assert_never(expr)
-    try:
-        result = operation(*[host_value(operand, values) for operand in operands(expr)])
-        if expr.dtype.is_index:
-            return int(result) if isinstance(result, float) else cast(int, result)
-        return const(result, expr.dtype).value
-    except (ArithmeticError, ValueError) as error:
-        raise ArgumentError(f"{expr} has no value for {_listing(variables(expr), values, {})}") from error
 
 
 def _degree(expr: Expr, var: Var) -> float:
@@ -264,7 +196,8 @@ def _accesses(body: Body, certain: bool, inner: frozenset[Var]) -> Iterator[tupl
     """In order, each store (False), and each load (True) that no condition or `inner` loop may skip."""
     for stmt in body:
         if certain:
-            yield from ((buffer, True) for expr in own_exprs(stmt) for buffer in _certain_loads(expr))
+            parts = (part for expr in own_exprs(stmt) for part in always_computed(expr))
+            yield from ((part.buffer, True) for part in parts if isinstance(part, Load))
         if isinstance(stmt, Store):
             yield stmt.buffer, False
         elif isinstance(stmt, Loop):
@@ -278,21 +211,6 @@ def _accesses(body: Body, certain: bool, inner: frozenset[Var]) -> Iterator[tupl
                 yield from _accesses(branch, False, inner)
 
 
-def _certain_loads(expr: Expr) -> Iterator[Buffer]:
-    if isinstance(expr, Load):
-        yield expr.buffer
-    is_lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
-    for operand in operands(expr)[: 1 if is_lazy else None]:
-        yield from _certain_loads(operand)
-
-
 def _spell(shape: Sequence[Expr]) -> str:
     extents = [str(extent.value if isinstance(extent, Const) else extent) for extent in shape]
     return f"({', '.join(extents)}{',' if len(extents) == 1 else ''})"
-
-
-def _listing(names: Sequence[Var], values: Values, origins: Mapping[Var, str]) -> str:
-    return ", ".join(
-        f"{var.name} = {values[var]}" + (f" from `{origins[var]}`" if var in origins else "")
-        for var in dict.fromkeys(names)
-    )

@@ -19,6 +19,7 @@ from looprules.tir.nodes import (
     Cast,
     Const,
     Expr,
+    Load,
     Select,
 )
 
@@ -147,3 +148,19 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     if FALSE in parts:
         return FALSE
     return reduce(lambda a, b: Binary("and", a, b), parts) if parts else TRUE
+
+
+def in_range(value: Expr, extent: Expr) -> Expr:
+    return all_of((value >= 0, value < extent))
+
+
+def within_shape(element: Load) -> Expr:
+    """The condition that the indices of `element` are in bounds."""
+    return all_of(map(in_range, element.indices, element.buffer.shape))
+
+
+def widened(term: Expr, dtype: DType) -> Expr:
+    """`term` for a sum in `dtype`. A product is contracted with the addition, so it is not rounded first."""
+    if isinstance(term, Binary) and term.op == "*":
+        return binary("*", cast(dtype, term.a), cast(dtype, term.b))
+    return cast(dtype, term)

@@ -91,3 +91,11 @@ def promote(a: DType, b: DType) -> DType:
     if a.is_half and b.is_half:
         return DType.FLOAT32
     return max(a, b, key=lambda dtype: (dtype.is_float, dtype.bits, dtype.is_unsigned))
+
+
+def holds_exactly(wide: DType, narrow: DType) -> bool:
+    """Whether every value of the type `narrow` is one of the type `wide`."""
+    if wide.is_float and narrow.is_float:
+        return wide is narrow or wide.bits > narrow.bits
+    both_integers = wide.is_integer and narrow.is_integer
+    return both_integers and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest

@@ -28,6 +28,9 @@ IterKind: TypeAlias = Literal["spatial", "reduce", "opaque"]
 Scope: TypeAlias = Literal["global", "shared", "local"]
 
 COMPARISONS = frozenset({"<", "<=", ">", ">=", "==", "!="})
+DIVISIONS = frozenset({"//", "%", "truncdiv", "truncmod"})
+GRID_AXES: tuple[ThreadAxis, ...] = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+BLOCK_AXES: tuple[ThreadAxis, ...] = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 DEFAULT_ALIGN = 16
 
 Tree = TypeVar("Tree", bound=Operators)
@@ -142,6 +145,11 @@ class Store:
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr
+
+    @property
+    def target(self) -> Load:
+        """The element that it writes."""
+        return Load(self.buffer, self.indices)
 
 
 @dataclass(frozen=True, slots=True)

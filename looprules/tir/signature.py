@@ -1,4 +1,4 @@
-"""A function's parameters: which are outputs, and how a call's arguments give its sizes their values."""
+"""What a function declares: its buffers and outputs, its sizes and scalars."""
 
 from __future__ import annotations
 
@@ -20,3 +20,13 @@ def sizes(func: PrimFunc) -> list[Var]:
     """The symbols in the parameters' shapes, in order of first use. None is ever negative."""
     shapes = (extent for param in buffer_params(func) for extent in param.shape)
     return list(dict.fromkeys(var for extent in shapes for var in variables(extent)))
+
+
+def buffers(func: PrimFunc) -> list[Buffer]:
+    """The buffer parameters, then the temporaries."""
+    return [*buffer_params(func), *func.temps]
+
+
+def symbols(func: PrimFunc) -> list[Var]:
+    """The variables that keep one value throughout a call: the sizes, then the scalar parameters."""
+    return list(dict.fromkeys([*sizes(func), *(param for param in func.params if isinstance(param, Var))]))

@@ -247,16 +247,39 @@ def map_accesses(body: Body, change: Callable[[Load], Load]) -> Body:
     def in_stmt(stmt: Stmt) -> Body:
         stmt = map_own_exprs(stmt, in_expr)
         if isinstance(stmt, Store):
-            target = change(Load(stmt.buffer, stmt.indices))
+            target = change(stmt.target)
             return (Store(target.buffer, target.indices, stmt.value),)
         return (stmt,)
 
     return rewrite_stmts(body, in_stmt)
 
 
-def replace_buffers(body: Body, buffers: Mapping[Buffer, Buffer]) -> Body:
-    def in_alloc(stmt: Stmt) -> Body:
-        return (Alloc(buffers.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Alloc) else stmt,)
+def swap(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """`expr` with its outermost parts that are keys of `replacements` replaced."""
+    if expr in replacements:
+        return replacements[expr]
+    return map_operands(expr, lambda operand: swap(operand, replacements))
 
-    body = map_accesses(body, lambda load: Load(buffers.get(load.buffer, load.buffer), load.indices))
-    return rewrite_stmts(body, in_alloc)
+
+def always_computed(expr: Expr) -> Iterator[Expr]:
+    """`expr` and those of its parts that no condition skips."""
+    yield expr
+    lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
+    for operand in operands(expr)[: 1 if lazy else None]:
+        yield from always_computed(operand)
+
+
+def replace_buffers(
+    body: Body, moved: Mapping[Buffer, Buffer], place: Callable[[Load], tuple[Expr, ...]] | None = None
+) -> Body:
+    """`body` with each element of an old buffer in the new one: at its `place`, or else at the same indices."""
+
+    def access(element: Load) -> Load:
+        if element.buffer not in moved:
+            return element
+        return Load(moved[element.buffer], place(element) if place else element.indices)
+
+    def declare(stmt: Stmt) -> Body:
+        return (Alloc(moved.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Alloc) else stmt,)
+
+    return rewrite_stmts(map_accesses(body, access), declare) if moved else body

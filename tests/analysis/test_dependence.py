@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from schedules import function
 
 from looprules.analysis.accesses import accesses
-from looprules.analysis.affine import NoPoint, Point, find_point
-from looprules.analysis.dependence import Conflict, Independent, Unknown, carried_dependence
+from looprules.analysis.affine import NoPoint, Point, Unknown, find_point
+from looprules.analysis.dependence import Conflict, Independent, carried_dependence
 from looprules.analysis.facts import Facts
 from looprules.analysis.regions import span_of
 from looprules.tir.build import as_int, binary, eq, index

@@ -12,9 +12,9 @@ from looprules.building import build
 from looprules.errors import EmitError, VerifyError
 from looprules.primitives.tree import find_block, find_loop
 from looprules.scheduling import schedule
-from looprules.tir.arguments import shape_of
 from looprules.tir.build import all_of, as_int, conjuncts
 from looprules.tir.evaluator import evaluate
+from looprules.tir.host import shape_of
 from looprules.tir.nodes import Block, Loop
 from looprules.tir.signature import buffer_params, outputs
 from looprules.tir.visit import replace_buffers, statements

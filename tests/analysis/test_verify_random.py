@@ -8,7 +8,7 @@ import pytest
 
 from looprules.analysis.verify import verify
 from looprules.errors import VerifyError
-from looprules.tir.arguments import host_int
+from looprules.tir.host import host_int
 from looprules.tir.nodes import Block, If, Loop
 from looprules.tir.parser import parse
 from looprules.tir.signature import sizes

@@ -9,8 +9,8 @@ import pytest
 from looprules import ops
 from looprules.analysis.equality import assert_structural_equal
 from looprules.errors import ArgumentError
-from looprules.tir.arguments import shape_of
 from looprules.tir.evaluator import evaluate
+from looprules.tir.host import shape_of
 from looprules.tir.parser import parse
 from looprules.tir.signature import outputs, sizes
 

@@ -3,9 +3,8 @@
 import pytest
 from schedules import check, function, group_norm, matmul, nest, refuses, softmax
 
-from looprules.primitives.inline import why_not_compute_inline, why_not_remove_dead
+from looprules.primitives.inline import why_not_compute_inline
 from looprules.primitives.reindex_write import why_not_reindex_cache_write
-from looprules.primitives.reverse_inline import why_not_reverse_compute_inline
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import Load
 from looprules.tir.visit import loads, stores
@@ -128,7 +127,6 @@ def test_reverse_inlining_a_slice():
 def test_reverse_compute_inline_refusals(first, second, why):
     func = chain(first, second)
     refuses(Schedule(func), why, "reverse_compute_inline", "b")
-    assert why in why_not_reverse_compute_inline(func, "b")
 
 
 def test_an_epilogue_is_not_inlined_into_a_reduction():
@@ -139,7 +137,7 @@ def test_remove_dead():
     func = chain("E[i, j] = X[i, j]", "Y[i, j] = X[i, j]")
     sch = Schedule(func)
     refuses(sch, "writes the parameter `Y`", "remove_dead", "b")
-    assert "read by block `sum`" in why_not_remove_dead(softmax(), "exp")
+    refuses(Schedule(softmax()), "read by block `sum`", "remove_dead", "exp")
     sch.remove_dead("a")
     assert (len(sch.func.body), sch.func.temps) == (1, ())
     check(sch, func)

@@ -4,7 +4,7 @@ import pytest
 from schedules import check, function, matmul, nest, refuses, softmax
 
 from looprules.errors import ScheduleError
-from looprules.primitives.merge import why_not_merge, why_not_move_before
+from looprules.primitives.merge import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import TRUE
 
@@ -262,7 +262,7 @@ def test_move_before():
     sch = Schedule(func)
     refuses(sch, "must come before", "move_before", "c", "a")
     refuses(sch, "not in a sibling nest", "move_before", "a", "a")
-    assert why_not_move_before(func, "c", "b") is None
+
     sch.move_before("a", "c")
     assert [block.name for block in sch.get_blocks()] == ["b", "a", "c"]
     check(sch, func)

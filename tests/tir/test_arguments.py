@@ -3,9 +3,10 @@
 import pytest
 
 from looprules.errors import ArgumentError
-from looprules.tir.arguments import ArrayType, Parameters, host_value, shape_of
+from looprules.tir.arguments import ArrayType, Parameters
 from looprules.tir.build import binary, cast, const, select
 from looprules.tir.dtypes import DType
+from looprules.tir.host import host_value, shape_of
 from looprules.tir.nodes import Buffer, Call, Load, Loop, PrimFunc, Store, Var
 
 n, m, i = Var("n"), Var("m"), Var("i")

@@ -1,4 +1,8 @@
-"""Proves a function free of the faults that a wrong schedule would bring in, from its text alone."""
+"""Proves a function free of the faults that a wrong schedule would bring in, from its text alone.
+
+It walks a function with its own `events`, not with the `accesses` that primitives go by, so that one mistake
+cannot both make a wrong schedule and pass it.
+"""
 
 from __future__ import annotations
 

@@ -7,15 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.affine import Point
-from looprules.analysis.arg_updates import holds_exactly
 from looprules.analysis.verify.events import Division, Event, Events, in_block
-from looprules.analysis.verify.places import in_range
 from looprules.analysis.verify.report import Claim, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, show_indices
-from looprules.tir.arguments import host_int
-from looprules.tir.build import all_of, binary, eq, negate, select
-from looprules.tir.dtypes import DType
+from looprules.tir.build import all_of, binary, eq, in_range, negate, select
+from looprules.tir.dtypes import DType, holds_exactly
+from looprules.tir.host import host_int
 from looprules.tir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Var
 from looprules.tir.visit import buffers_read
 

@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from looprules.analysis.accesses import footprint
 from looprules.analysis.affine import NoPoint, Point, Unknown
-from looprules.analysis.facts import is_index
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import invert
+from looprules.analysis.normal_form import is_index
 from looprules.analysis.verify.events import Events
 from looprules.analysis.verify.frames import Frame
-from looprules.analysis.verify.places import Place, covers_once, mentions, within
+from looprules.analysis.verify.places import Place, covers_once, mentions
 from looprules.analysis.verify.reads import gap_in
 from looprules.analysis.verify.report import Claim, Finding, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, precedes
-from looprules.tir.arguments import host_int
 from looprules.tir.build import all_of, eq, index, negate
+from looprules.tir.host import host_int
 from looprules.tir.nodes import TRUE, Expr, Var
 from looprules.tir.signature import sizes
 from looprules.tir.visit import buffers_read, buffers_written, stores, substitute, variables
@@ -136,7 +136,7 @@ class _Domain:
     def _inverse(self, outer: Collection[Var]) -> dict[Var, Expr]:
         """The loops other than `outer`, as far as the iterators determine them."""
         bindings, inner = self.frame.bindings, {v: n for v, n in self.place.ranges.items() if v not in outer}
-        facts = within(self.place.base, {v: n for v, n in self.place.ranges.items() if v in outer})
+        facts = self.place.base.with_loops({v: n for v, n in self.place.ranges.items() if v in outer})
         return invert(list(bindings.values()), inner, list(bindings), facts, all_of(self.place.guards))
 
     def _is_one_to_one(self, outer: Collection[Var]) -> bool:
@@ -185,9 +185,8 @@ class _Domain:
                 return False
             start = self.place.facts.simplify_index(substitute(substitute(inverse[var], at_init), same))
             if start != index(0):
-                facts = within(
-                    self.place.base, self.place.ranges, (substitute(g, same) for g in self.place.guards)
-                )
+                guard = all_of(substitute(part, same) for part in self.place.guards)
+                facts = self.place.base.with_loops(self.place.ranges).assuming(guard)
                 if not facts.prove(var >= start):
                     return False
             same[var] = start

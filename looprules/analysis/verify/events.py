@@ -11,6 +11,7 @@ from looprules.analysis.verify.frames import Frame
 from looprules.analysis.verify.places import Place
 from looprules.tir.build import as_int, negate
 from looprules.tir.nodes import (
+    DIVISIONS,
     Alloc,
     Assert,
     Binary,
@@ -30,8 +31,6 @@ from looprules.tir.nodes import (
     While,
 )
 from looprules.tir.visit import buffers_written, operands, own_exprs
-
-DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +67,6 @@ class Event:
     @cached_property
     def is_static(self) -> bool:
         return all(map(self.place.is_static, self.element.indices))
-
-    @property
-    def is_exact(self) -> bool:
-        """Whether loops and sizes alone decide if it happens, and to which element."""
-        return self.is_static and not self.place.choices
 
     def __str__(self) -> str:
         return f"`{self.element}`{in_block(self.frame)}"
@@ -134,7 +128,7 @@ class Events:
                 self._expr(expr, place, here)
             match stmt:
                 case Store():
-                    self.by_buffer[stmt.buffer].append(self._event(_target(stmt), True, place, here))
+                    self.by_buffer[stmt.buffer].append(self._event(stmt.target, True, place, here))
                 case Let():
                     place = place.naming(stmt.var, stmt.value)
                 case Alloc():
@@ -200,16 +194,12 @@ class Events:
         return Event(element, is_write, place, self._serial, at.launch, at.audience, at.frame, at.in_init)
 
 
-def _target(store: Store) -> Load:
-    return Load(store.buffer, store.indices)
-
-
 def always_stored(body: Body) -> list[Load]:
     """The elements that `body` stores to whichever way its `if`s go."""
     found = []
     for stmt in body:
         if isinstance(stmt, Store):
-            found.append(_target(stmt))
+            found.append(stmt.target)
         elif isinstance(stmt, If):
             otherwise = always_stored(stmt.otherwise)
             found += [element for element in always_stored(stmt.then) if element in otherwise]

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from looprules.analysis.accesses import footprint
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import invert
 from looprules.analysis.reducers import match_reduction
-from looprules.analysis.verify.places import Place, covers_once, in_range, mentions
-from looprules.tir.build import all_of, eq, index
-from looprules.tir.nodes import Block, BlockIter, Expr, Loop, Var
+from looprules.analysis.verify.places import Place, covers_once, mentions
+from looprules.tir.build import all_of, eq, in_range, index
+from looprules.tir.nodes import GRID_AXES, Block, BlockIter, Expr, Loop, Var
 from looprules.tir.visit import buffers_read, buffers_written, variables
 
 
@@ -113,7 +113,7 @@ class Frame:
         reduction = match_reduction(self.block, self.outside.local_facts) if loops else None
         if reduction is None or reduction.ordered:
             return set()
-        return {loop.var for loop in loops if not (loop.thread or "").startswith("blockIdx")}
+        return {loop.var for loop in loops if loop.thread not in GRID_AXES}
 
     @cached_property
     def init_stands_apart(self) -> bool:

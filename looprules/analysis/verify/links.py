@@ -10,9 +10,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from looprules.analysis.facts import Facts
-from looprules.analysis.owners import inverse_of
+from looprules.analysis.inverses import inverse_of
 from looprules.analysis.verify.events import Event
-from looprules.analysis.verify.places import within
 from looprules.tir.build import all_of
 from looprules.tir.nodes import Expr, Var
 
@@ -39,7 +38,7 @@ class Link:
         """The store's loops, as far as the element and its loops `given` determine them."""
         place = self.write.place
         ranges = {var: extent for var, extent in place.ranges.items() if var not in given}
-        facts = within(place.base, {var: extent for var, extent in place.ranges.items() if var in given})
+        facts = place.base.with_loops({var: extent for var, extent in place.ranges.items() if var in given})
         return inverse_of(self.ours, ranges, facts, all_of(place.guards), place.opaque).at(self.theirs)
 
 

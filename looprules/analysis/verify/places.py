@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts
 from looprules.analysis.iter_map import covers
+from looprules.analysis.normal_form import is_index
 from looprules.tir.build import all_of, cast, conjuncts
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Expr, Loop, Var
@@ -54,13 +55,13 @@ class Place:
 
     @cached_property
     def facts(self) -> Facts:
-        return within(self.base, self.ranges, self.guards)
+        return self.base.with_loops(self.ranges).assuming(all_of(self.guards))
 
     @cached_property
     def local_facts(self) -> Facts:
         if self.entry is None:
             return self.facts
-        return within(self.entry.facts, self.local_ranges, self.local_guards)
+        return self.entry.facts.with_loops(self.local_ranges).assuming(all_of(self.local_guards))
 
     def prove(self, condition: Expr) -> bool:
         """Whether a condition, as written here, is proved by the simplifier."""
@@ -121,12 +122,6 @@ class Place:
         return [var for var in self.ranges if var in other.ranges]
 
 
-def within(facts: Facts, ranges: Mapping[Var, Expr], guards: Iterable[Expr] = ()) -> Facts:
-    for var, extent in ranges.items():
-        facts = facts.with_loop(var, extent)
-    return facts.assuming(all_of(guards))
-
-
 def covers_once(
     place: Place, loops: Collection[Var], values: Sequence[Expr], extents: Sequence[Expr]
 ) -> bool:
@@ -141,7 +136,3 @@ def covers_once(
 
 def mentions(exprs: Iterable[Expr], wanted: Collection[Var]) -> bool:
     return any(var in wanted for expr in exprs for var in variables(expr))
-
-
-def in_range(value: Expr, extent: Expr) -> Expr:
-    return all_of((value >= 0, value < extent))

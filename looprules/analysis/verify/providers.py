@@ -8,8 +8,8 @@ from dataclasses import replace
 from looprules.analysis.facts import Facts
 from looprules.analysis.verify.events import Event
 from looprules.analysis.verify.links import Link, iterators_for, links
-from looprules.analysis.verify.places import covers_once, in_range, mentions
-from looprules.tir.build import all_of, eq, index
+from looprules.analysis.verify.places import covers_once, mentions
+from looprules.tir.build import all_of, eq, in_range, index
 from looprules.tir.nodes import Expr, Var
 from looprules.tir.visit import substitute
 

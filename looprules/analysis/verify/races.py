@@ -15,10 +15,10 @@ from looprules.analysis.verify.events import Event, Events
 from looprules.analysis.verify.links import agreeing
 from looprules.analysis.verify.report import Claim, Finding, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
-from looprules.analysis.verify.threads import GRID_AXES, PRIVATE_AXES, launch_axes, loop_on, threads_of
+from looprules.analysis.verify.threads import PRIVATE_AXES, launch_axes, loop_on, threads_of
 from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, same_element, show_indices
 from looprules.tir.build import binary, index
-from looprules.tir.nodes import Buffer, Expr, Loop, ThreadAxis, Var
+from looprules.tir.nodes import GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 
 
 def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Claim]:

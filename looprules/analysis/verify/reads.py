@@ -14,7 +14,7 @@ from functools import lru_cache
 from looprules.analysis.affine import Point
 from looprules.analysis.verify.events import Event, Events, always_stored, in_block
 from looprules.analysis.verify.links import agreeing
-from looprules.analysis.verify.places import mentions, within
+from looprules.analysis.verify.places import mentions
 from looprules.analysis.verify.providers import provides
 from looprules.analysis.verify.report import Claim, Finding, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
@@ -27,9 +27,9 @@ from looprules.analysis.verify.witnesses import (
     same_element,
     show_indices,
 )
-from looprules.tir.arguments import host_int
 from looprules.tir.build import all_of, eq, negate
 from looprules.tir.dtypes import DType
+from looprules.tir.host import host_int
 from looprules.tir.nodes import Buffer, Expr, Load, Loop, Var
 from looprules.tir.signature import outputs
 
@@ -93,7 +93,7 @@ class _Read:
         self.run = Instance.at(read.place)
         self.thread, anyone = threads_of(read, self.run, self.axes.items())
         self.runs = self.run.all() & anyone
-        self.facts = within(read.place.facts, anyone.ranges)
+        self.facts = read.place.facts.with_loops(anyone.ranges)
         self.fresh_in = events.allocated_in.get(read.buffer, frozenset())
         self.writes = [w for w in events.writes(read.buffer) if self._can_see(w)]
         self.candidates = [w for w in (*self.writes, *events.implied[read.buffer]) if self._is_certain(w)]

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from itertools import cycle
 
 from looprules.analysis.affine import MAX_OPERATIONS, NoPoint, Point, System, Unknown, find_point
-from looprules.analysis.facts import Facts, is_index
-from looprules.analysis.verify.places import in_range
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
 from looprules.errors import ArgumentError
-from looprules.tir.arguments import host_int
-from looprules.tir.build import all_of, as_int, cast, conjuncts, index
+from looprules.tir.build import all_of, as_int, cast, conjuncts, in_range, index
 from looprules.tir.dtypes import DType
+from looprules.tir.host import host_int
 from looprules.tir.nodes import COMPARISONS, Binary, Cast, Expr, PrimFunc, Select, Var
 from looprules.tir.signature import buffer_params, sizes
 from looprules.tir.visit import operands, subexprs, substitute, variables

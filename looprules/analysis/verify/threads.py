@@ -10,11 +10,10 @@ from looprules.analysis.verify.events import Event, Events
 from looprules.analysis.verify.search import Instances
 from looprules.analysis.verify.witnesses import Instance
 from looprules.tir.build import fold, index
-from looprules.tir.nodes import Expr, Loop, Scope, ThreadAxis, Var
+from looprules.tir.nodes import GRID_AXES, Expr, Loop, Scope, ThreadAxis, Var
 from looprules.tir.visit import variables
 
 ALL_AXES: tuple[ThreadAxis, ...] = get_args(ThreadAxis)
-GRID_AXES = tuple(axis for axis in ALL_AXES if axis.startswith("blockIdx"))
 # The axes along which each thread has a copy of its own of a buffer.
 PRIVATE_AXES: dict[Scope, tuple[ThreadAxis, ...]] = {
     "global": (),

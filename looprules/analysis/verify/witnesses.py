@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from looprules.analysis.affine import NoPoint, Point, Unknown
+from looprules.analysis.affine import NoPoint, Point, Unknown, comes_first
 from looprules.analysis.verify.events import Event
 from looprules.analysis.verify.places import Place
 from looprules.analysis.verify.report import Finding
 from looprules.analysis.verify.search import Instances, Values
-from looprules.tir.arguments import host_int
-from looprules.tir.build import all_of, binary, eq
+from looprules.tir.build import all_of, eq
+from looprules.tir.host import host_int
 from looprules.tir.nodes import FALSE, TRUE, Expr, PrimFunc, Var
-from looprules.tir.signature import sizes
+from looprules.tir.signature import symbols
 from looprules.tir.visit import substitute
 
 
@@ -60,12 +60,8 @@ def same_element(a: Event, first: Instance, b: Event, second: Instance) -> Expr:
 
 def precedes(first: Instance, second: Instance, on_a_tie: bool = False) -> Expr:
     """Whether `first` runs before `second`. `on_a_tie` is the answer within one iteration of their loops."""
-    condition: Expr = TRUE if on_a_tie else FALSE
-    for var in reversed(first.place.common_loops(second.place)):
-        a, b = first.names[var], second.names[var]
-        if a is not b:
-            condition = binary("or", a < b, all_of((eq(a, b), condition)))
-    return condition
+    pairs = ((first.names[var], second.names[var]) for var in first.place.common_loops(second.place))
+    return comes_first([(a, b) for a, b in pairs if a is not b], TRUE if on_a_tie else FALSE)
 
 
 def show_indices(name: str, indices: Iterable[Expr], point: Point) -> str:
@@ -93,8 +89,7 @@ def conclude(
 
 
 def with_sizes(func: PrimFunc, point: Point, explain: Callable[[Point], str]) -> str:
-    scalars = [param for param in func.params if isinstance(param, Var)]
-    when = show_values(list(dict.fromkeys((*sizes(func), *scalars))), point.values)
+    when = show_values(symbols(func), point.values)
     text = explain(point)
     return f"With {when}: {text}." if when else f"{text[0].upper()}{text[1:]}."
 

@@ -10,7 +10,6 @@ from looprules.analysis.facts import Facts
 from looprules.analysis.intrinsics import (
     ARCHITECTURES,
     MMA,
-    TENSORIZE,
     WGMMA,
     BoxSource,
     Copy,
@@ -19,17 +18,31 @@ from looprules.analysis.intrinsics import (
     VectorSource,
     match_intrinsic,
 )
-from looprules.analysis.pipelines import STAGES
 from looprules.cuda_emit.expressions import C_TYPES
-from looprules.cuda_emit.kernel import BLOCK_AXES, Kernel, effect, map_bodies_with_facts, read_from, write_to
-from looprules.cuda_emit.program import Size, TensorMapArg
+from looprules.cuda_emit.kernel import Kernel, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.program import TensorMapArg, as_size
 from looprules.cuda_emit.tensor.swizzle import Swizzle
 from looprules.cuda_emit.threads import first_thread
 from looprules.errors import EmitError
+from looprules.tir.annotations import STAGES, TENSORIZE
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import as_int, index, product
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import TRUE, Alloc, Body, Buffer, Call, Expr, If, Load, Loop, Stmt, Var, While
+from looprules.tir.nodes import (
+    BLOCK_AXES,
+    TRUE,
+    Alloc,
+    Body,
+    Buffer,
+    Call,
+    Expr,
+    If,
+    Load,
+    Loop,
+    Stmt,
+    Var,
+    While,
+)
 from looprules.tir.visit import buffers_written, loads, variables
 
 COPY_BOX = "lr_copy_box"
@@ -188,7 +201,12 @@ class _Selector:
             *(n * step for n, step in zip(source.counts[1:], source.steps[1:], strict=True)),
         )
         arg = TensorMapArg(
-            buffer, tuple(map(_size, extents)), tuple(map(_size, strides)), box, source.steps, swizzle.width
+            buffer,
+            tuple(map(as_size, extents)),
+            tuple(map(as_size, strides)),
+            box,
+            source.steps,
+            swizzle.width,
         )
         tensor_map = self.maps.setdefault(arg, Var(f"{buffer.name}_map", DType.UINT64))
         panel = Var("panel")
@@ -216,10 +234,6 @@ def _pin(sums: Buffer) -> Stmt:
 
 def _moves(loop: Stmt, element: Load) -> bool:
     return isinstance(loop, Loop) and loop.var in variables(element)
-
-
-def _size(extent: Expr) -> Size:
-    return extent if (value := as_int(extent)) is None else value
 
 
 def _refusal(loop: Loop, why: str) -> EmitError:

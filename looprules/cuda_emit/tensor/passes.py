@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.pipelines import SWIZZLE, why_not_pipelined
+from looprules.analysis.pipelines import why_not_pipelined
 from looprules.cuda_emit.barriers import BLOCK_SYNC
 from looprules.cuda_emit.kernel import Kernel, effect
 from looprules.cuda_emit.tensor.instructions import COPY_BOX, intrinsic_of, select_instructions
 from looprules.cuda_emit.tensor.pipeline import calls, is_pipelined, pipeline_loops
+from looprules.cuda_emit.tensor.reciprocals import shorten_reciprocal
 from looprules.cuda_emit.tensor.roles import specialize_warps
 from looprules.cuda_emit.tensor.swizzle import apply_swizzles, find_swizzles
 from looprules.errors import EmitError
-from looprules.tir.nodes import Binary, Call, Const, Expr, Loop
+from looprules.tir.annotations import SWIZZLE
+from looprules.tir.nodes import Loop
 from looprules.tir.visit import map_exprs, rewrite, rewrite_stmts, statements
 
 
@@ -31,7 +33,7 @@ def lower_tiles(kernel: Kernel) -> Kernel:
         intrinsic_of(loop) is not None or is_pipelined(loop) or SWIZZLE in loop.annotations for loop in loops
     ):
         return kernel
-    kernel = replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, _shorten_sigmoid)))
+    kernel = replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, shorten_reciprocal)))
     swizzles = find_swizzles(kernel)
     kernel = apply_swizzles(select_instructions(kernel, swizzles), swizzles)
     if calls(kernel.body, COPY_BOX):
@@ -43,11 +45,3 @@ def lower_tiles(kernel: Kernel) -> Kernel:
             kernel, body=rewrite_stmts(kernel.body, lambda s: fenced if s == BLOCK_SYNC else (s,))
         )
     return kernel
-
-
-def _shorten_sigmoid(expr: Expr) -> Expr:
-    """A reciprocal takes four more instructions to get results below 2**-126 right, which a sigmoid can spare."""
-    match expr:
-        case Call("fast_reciprocal", (Binary("+", Const(1), Call("fast_exp")),)):
-            return replace(expr, op="lr_rcp_flushed")
-    return expr

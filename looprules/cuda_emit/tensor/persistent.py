@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.pipelines import PERSISTENT
 from looprules.cuda_emit.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.cuda_emit.kernel import Axis, Kernel
 from looprules.errors import EmitError
+from looprules.tir.annotations import PERSISTENT
 from looprules.tir.build import cast, ceildiv, fold
 from looprules.tir.nodes import Alloc, Body, Let, Loop, Var
 from looprules.tir.visit import statements

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.pipelines import STAGES
 from looprules.cuda_emit.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.cuda_emit.kernel import Kernel, effect
 from looprules.cuda_emit.tensor.buffers import in_replica, replicas, shared_written
 from looprules.cuda_emit.tensor.instructions import AWAIT_PRODUCTS, COPY_ASYNC
+from looprules.tir.annotations import STAGES, UNROLL_FACTOR
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import index
 from looprules.tir.nodes import Body, Buffer, Effect, Expr, If, Loop, Stmt, Var
 from looprules.tir.visit import rewrite_stmts, statements, substitute_body
 
 # Unrolling a pipeline only lengthens the code: its stages already overlap.
-NOT_UNROLLED = Attrs({"unroll_factor": 1})
+NOT_UNROLLED = Attrs({UNROLL_FACTOR: 1})
 
 
 class Stages:

@@ -9,15 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.facts import Facts
-from looprules.analysis.pipelines import PERSISTENT, TEAMS
 from looprules.cuda_emit.barriers import BLOCK_SYNC, WARP_SYNC
-from looprules.cuda_emit.kernel import Axis, Kernel, effect, read_from, touches, write_to
+from looprules.cuda_emit.kernel import Axis, Kernel, effect, read_from, write_to
 from looprules.cuda_emit.tensor.buffers import in_replica, replicas, shared_written
 from looprules.cuda_emit.tensor.instructions import COPY_BOX
 from looprules.cuda_emit.tensor.persistent import closing_barrier
 from looprules.cuda_emit.tensor.pipeline import NOT_UNROLLED, Stages, calls, is_pipelined
+from looprules.cuda_emit.touches import touches
 from looprules.errors import EmitError
-from looprules.target import MAX_THREADS, WARP
+from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP
+from looprules.tir.annotations import PERSISTENT, TEAMS
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, cast, eq, index, product
 from looprules.tir.dtypes import DType
@@ -25,8 +26,6 @@ from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Effect, Expr, 
 from looprules.tir.visit import loads, rewrite_stmts, statements, variables
 
 ALL_LANES = Const(2**WARP - 1, DType.UINT32)
-# A multiprocessor has four quarters, each with this many registers for each lane of its warps.
-QUARTERS, QUARTER_REGISTERS = 4, 512
 MAX_REGISTERS, COPIER_REGISTERS = 240, 24
 # Besides its accumulators, a thread needs about this many registers for an epilogue not to spill.
 WORKING_REGISTERS = 64

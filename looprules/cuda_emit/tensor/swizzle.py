@@ -10,14 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.facts import Facts
-from looprules.analysis.intrinsics import BULK_COPY, TENSORIZE
-from looprules.analysis.pipelines import SWIZZLE
-from looprules.cuda_emit.kernel import Kernel, touches
-from looprules.cuda_emit.tensor.buffers import move_buffers
+from looprules.analysis.intrinsics import BULK_COPY
+from looprules.cuda_emit.kernel import Kernel
+from looprules.cuda_emit.touches import touches
 from looprules.target import VECTOR_BYTES
+from looprules.tir.annotations import SWIZZLE, TENSORIZE
 from looprules.tir.build import as_int, binary, index
+from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import Buffer, Expr, Load, Loop
-from looprules.tir.visit import buffers_written, statements
+from looprules.tir.visit import buffers_written, replace_buffers, statements
 
 WIDTHS = (128, 64, 32)
 PERIOD = 8  # rows after which the permutations repeat
@@ -76,8 +77,6 @@ def apply_swizzles(kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> Kernel
     places: dict[Load, tuple[Expr, ...]] = {}
     for touch in touches(kernel.body, kernel.facts):
         if touch.element.buffer in swizzles and touch.element not in places:
-            facts = kernel.facts
-            for loop in touch.loops:
-                facts = facts.with_loop(loop.var, loop.extent)
+            facts = kernel.facts.with_loops(ranges_of(touch.loops))
             places[touch.element] = swizzles[touch.element.buffer].place(touch.element, facts)
-    return replace(kernel, body=move_buffers(kernel.body, moved, places.__getitem__))
+    return replace(kernel, body=replace_buffers(kernel.body, moved, places.__getitem__))

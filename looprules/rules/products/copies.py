@@ -10,7 +10,7 @@ from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tensorize import why_not_tensorize
 from looprules.primitives.tree import find_block
-from looprules.rules.products.loops import bind_warps, extent, split
+from looprules.rules.loops import bind_warps, extent, split
 from looprules.target import VECTOR_BYTES, WARP, Target
 from looprules.tir.build import flat_index
 from looprules.tir.nodes import Load

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from looprules.analysis.intrinsics import WARPGROUP
-from looprules.target import MAX_THREADS, WARP, Target
+from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
 
-# For each lane of the warps in a quarter of a multiprocessor.
-REGISTERS = 512
 Engine = Literal["wgmma", "mma", "fma"]
 
 
@@ -39,8 +37,8 @@ class ProductPlan:
     @property
     def registers(self) -> int:
         """About how many a thread can have."""
-        quarter = REGISTERS // self.resident - 32 * self.bulk
-        return min(240, quarter * 4 // (self.warp_count * self.teams) - 8 * self.bulk)
+        quarter = QUARTER_REGISTERS // self.resident - 32 * self.bulk
+        return min(240, quarter * QUARTERS // (self.warp_count * self.teams) - 8 * self.bulk)
 
     @property
     def sums_per_thread(self) -> int:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
+from looprules.rules.products.cost import box_count, cycles, step_count
 from looprules.rules.products.plan import (
-    REGISTERS,
     Engine,
     ProductPlan,
     Shape,
@@ -18,7 +18,7 @@ from looprules.rules.products.plan import (
     step_bytes,
     why_unfit,
 )
-from looprules.target import Target
+from looprules.target import QUARTER_REGISTERS, QUARTERS, Target
 
 # Rows, columns, warps and teams.
 Tile: TypeAlias = tuple[int, int, tuple[int, int], int]
@@ -59,19 +59,6 @@ _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
 _MIN_STEP_BYTES = 20 * 1024
 # Besides its sums, for a thread that carries operands through its registers.
 _CARRYING_REGISTERS = 48
-
-# The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
-_RATES = {"wgmma": 2130, "mma": 1300, "fma": 128}  # products in a cycle, for an endless tile
-_REUSE = 14  # an operand's way to the arithmetic costs as much as this many products
-_BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by each kind of copy
-_BOXED = 0.1
-_SHORTEST_STEP, _STEP_START = 200, 23
-_MISSING_ROW = 7  # for each row past the end that all blocks ask the copy engine for
-_STORE, _NARROW_STORE, _INSTRUCTION = 0.06, 0.095, 0.008  # for each output
-_FEW_WARPS = 1.3  # four warps cannot hide the latencies of an epilogue
-_CROWDED = 1.01  # sixteen warps get in one another's way
-_OVERLAP = 0.35  # of an epilogue is free when another team's products run beside it
-_SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
 
 
 def plan_product(shape: Shape, target: Target) -> ProductPlan:
@@ -121,11 +108,11 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                 # Only other blocks can hide the latency of loads that pass through registers.
                 needed = plan.sums_per_thread * shape.terms + _CARRYING_REGISTERS
                 fitting = (
-                    4 * REGISTERS // (plan.warp_count * needed),
+                    QUARTERS * QUARTER_REGISTERS // (plan.warp_count * needed),
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            steps = _steps(plan, shape)
+            steps = step_count(plan, shape)
             for splits in range(1, _MAX_SPLITS + 1 if shape.can_split else 2):
                 if splits == 1 or (steps % splits == 0 and steps >= 4 * splits):
                     yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
@@ -149,7 +136,7 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
     room = shared_room(plan, target)
     if not plan.bulk and plan.warp_count <= 4:
         room = min(room, target.shared_bytes // 2 - 1024)  # Small blocks leave room for a second.
-    most = _MAX_BULK_STAGES if plan.bulk else min(_MAX_STAGES, _steps(plan, shape) // plan.splits + 1)
+    most = _MAX_BULK_STAGES if plan.bulk else min(_MAX_STAGES, step_count(plan, shape) // plan.splits + 1)
     most = 2 if shape.by_registers and not plan.bulk else most
     share = plan.columns // plan.warps[1]
     for chunk in (64, 32, 0):
@@ -165,43 +152,4 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
 def _patch(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
     """The box of `rows` pixels that wastes least at the edges, and then has the longest runs."""
     boxes = (box for box in product([1 << n for n in range(8)], repeat=len(pixels)) if math.prod(box) == rows)
-    return min(boxes, key=lambda box: (_count(pixels, box), box), default=(rows,))
-
-
-def _count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
-    return math.prod(-(-extent // side) for extent, side in zip(extents, box, strict=True))
-
-
-def _steps(plan: ProductPlan, shape: Shape) -> int:
-    window = math.prod(shape.window)
-    return window * -(-shape.depth // window // plan.depth)
-
-
-def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
-    """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
-    down = _count(shape.pixels, plan.patch) if plan.patch else -(-shape.rows // plan.rows)
-    across = sum(-(-width // plan.columns) for width in shape.widths or (shape.columns,))
-    rounds = -(-shape.batch * down * across * plan.splits // target.multiprocessors)
-    summing = _steps(plan, shape) // plan.splits * _step_cycles(plan, shape)
-    store = _STORE if plan.chunk == 64 else _NARROW_STORE
-    finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
-    alone = summing + finishing * (_FEW_WARPS if plan.warp_count <= 4 else 1)
-    sharers = plan.teams * plan.resident
-    each = alone if sharers == 1 else max(summing + finishing * (1 - _OVERLAP), alone / sharers)
-    total = alone + (rounds - 1) * each
-    if plan.splits > 1:
-        total += _SECOND_KERNEL + shape.batch * shape.rows * shape.columns * plan.splits * 4 / _PARTIAL_BYTES
-    return total
-
-
-def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
-    rows, columns = plan.rows, plan.columns * shape.terms
-    arithmetic = (rows * columns + _REUSE * (rows + columns)) * plan.depth / _RATES[plan.engine]
-    arithmetic *= _CROWDED if plan.warp_count * plan.teams > 8 else 1
-    speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
-    fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
-    # Rows that are a box of pixels come in shorter runs than rows of a matrix.
-    fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
-    missing = max(0, rows - shape.rows) + max(0, plan.columns - shape.columns)
-    shortest = _SHORTEST_STEP + _MISSING_ROW * missing * plan.bulk
-    return max(arithmetic, fetching, shortest) + _STEP_START
+    return min(boxes, key=lambda box: (box_count(pixels, box), box), default=(rows,))

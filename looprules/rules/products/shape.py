@@ -1,134 +1,77 @@
-"""Sees a stage as a batch of matrix products, from which iterators index which operand."""
+"""Describes a product to the planner, in numbers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from looprules.rules.base import Context
+from looprules.rules.products.epilogues import epilogue_work
+from looprules.rules.products.plan import Shape
+from looprules.rules.products.product import Operand, Product
+from looprules.target import CACHE_LINE, VECTOR_BYTES
+from looprules.tir.build import product as product_of
+from looprules.tir.nodes import PrimFunc, Var
+from looprules.tir.visit import loads
 
-from looprules.analysis.accesses import function_facts
-from looprules.analysis.facts import is_index
-from looprules.analysis.products import Term, match_product, operands_of, peel_zeros
-from looprules.analysis.stages import Stage, as_stage
-from looprules.primitives.tree import find_block
-from looprules.tir.build import as_int, cast
-from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Expr, Load, PrimFunc, Select, Var
-from looprules.tir.visit import loads, variables
-
-# Plans take a size with no bound to be this large: a small one costs little, whatever the plan.
-TYPICAL_SIZE = 4096
+# With fewer channels than this, a step for each position of the window would be mostly zeros.
+MIN_CHANNELS = 16
+# A sum of symbolic length is split only if it is known to be longer than this.
+LONG_SUM = 1024
 
 
-@dataclass(frozen=True)
-class Operand:
-    """`is_left` if it has the product's rows; `along_sum` if its neighbours in memory are summed together."""
-
-    value: Expr
-    is_left: bool
-    along_sum: bool
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is stored as it is used, so that a copy engine could fetch it."""
-        return _is_plain(self.value)
-
-
-@dataclass(frozen=True)
-class Product:
-    """The iterators of each kind, in the order of memory and without those of extent 1."""
-
-    stage: Stage
-    terms: tuple[Term, ...]
-    operands: tuple[Operand, ...]
-    batch: tuple[Var, ...]
-    rows: tuple[Var, ...]
-    columns: tuple[Var, ...]
-    depth: tuple[Var, ...]
-
-    def size(self, iterators: Iterable[Var]) -> int:
-        """How many points there are, or typically are within what is assumed of the sizes."""
-        known, unbounded = 1, False
-        for var in iterators:
-            low, high = self.stage.outside.bounds(self.stage.ranges[var])
-            if high is None or high >= 1 << 30:
-                unbounded = True
-            else:
-                known *= min(high, 4 * (low - 1)) if low and low > 2 else high
-        return max(1, known * (TYPICAL_SIZE if unbounded else 1))
-
-    def is_constant(self, iterators: Iterable[Var]) -> bool:
-        return all(as_int(self.stage.ranges[var]) is not None for var in iterators)
-
-    @property
-    def suits_tensor_cores(self) -> bool:
-        """Whether it multiplies 16-bit floats of one type exactly, or may do so by contraction."""
-        dtype = self.terms[0].a.dtype
-
-        def suits(term: Term) -> bool:
-            forms = [Binary("*", cast(to, term.a), cast(to, term.b)) for to in (dtype, DType.FLOAT32)]
-            return term.a.dtype is term.b.dtype is dtype and term.value in forms
-
-        return dtype.is_half and all(map(suits, self.terms))
-
-    @property
-    def slides(self) -> bool:
-        """Whether an operand is read through a window that moves with the output, or in strides."""
-        spatial, facts = {*self.batch, *self.rows, *self.columns}, self.stage.facts
-        subscripts = [i for operand in self.operands for load in loads(operand.value) for i in load.indices]
-        for subscript in filter(is_index, subscripts):
-            steps = {term: step for term, step in facts.terms(subscript)[0].items() if isinstance(term, Var)}
-            moving, summed = (
-                [abs(steps[var]) for var in steps if var in group] for group in (spatial, self.depth)
-            )
-            # In `head * 64 + k` the iterators are digits of one number, and no window overlaps the next.
-            window = max((self.size([var]) for var in steps if var in self.depth), default=1)
-            if moving and (
-                min(moving) < window * max(summed) if summed else len(steps) == 1 and moving[0] > 1
-            ):
-                return True
-        return False
+def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
+    boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
+    plain = all(
+        operand.is_plain and _has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
+    )
+    bulk = plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
+    by_registers = not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands)
+    is_bulk = bulk and product.suits_tensor_cores and context.target.sm == 90
+    window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
+    is_long = not product.slides and product.stage.outside.prove(
+        product_of(product.stage.reduce.values()) > LONG_SUM
+    )
+    return Shape(
+        batch=product.size(product.batch),
+        rows=product.size(product.rows),
+        columns=product.size(product.columns),
+        depth=product.size(product.depth),
+        item_bytes=max(operand.value.dtype.bytes for operand in product.operands),
+        sum_bytes=product.terms[0].target.dtype.bytes,
+        terms=len(product.terms),
+        tensor_cores=product.suits_tensor_cores,
+        bulk=bulk,
+        # The second kernel of a split sum is left to a later rule.
+        can_split=(product.is_constant(product.depth) or is_long)
+        and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
+        and len(product.terms) == 1
+        and bool(context.later),
+        pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
+        by_registers=by_registers,
+        work=epilogue_work(func, product.stage.name),
+        straddles=not all(_has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
+        window=tuple(product.size([var]) for var in window),
+    )
 
 
-def as_product(func: PrimFunc, block: str) -> Product | str:
-    """Block `block` as a product, or why it is none."""
-    stage = as_stage(find_block(func, block).ancestor(0).stmt, function_facts(func))
-    if isinstance(stage, str):
-        return stage
-    terms = match_product(stage.block, stage.outside)
-    if isinstance(terms, str):
-        return terms
-    spatial = [var for var, extent in stage.spatial.items() if as_int(extent) != 1]
-    spatial = stage.in_memory_order(spatial, terms[0].target)
-    sides = [set(variables(operand)) & set(spatial) for operand in (terms[0].a, terms[0].b)]
-    # The columns are the side that is contiguous in the output.
-    last = next((var for var in reversed(spatial) if (var in sides[0]) != (var in sides[1])), None)
-    left, right = reversed(sides) if last in sides[0] else sides
-    rows, columns = ([var for var in spatial if var in a - b] for a, b in ((left, right), (right, left)))
-
-    operands = []
-    for value in operands_of(terms):
-        used = set(variables(value)) & set(spatial)
-        is_left = used == left and (left != right or value == terms[0].a)
-        if used != (left if is_left else right):
-            return "its sums are products of different shapes"
-        subscripts = [i for i in _principal(value).indices if variables(i)]
-        operands.append(Operand(value, is_left, not subscripts or used.isdisjoint(variables(subscripts[-1]))))
-    depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
-    if all(stage.outside.prove(stage.ranges[var] <= 1) for var in depth):
-        return "its sums have one term"
-    guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
-    depth = stage.in_memory_order(depth, _principal(guide.value))
-    batch = [var for var in spatial if var not in (*rows, *columns)]
-    return Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
+def _window(product: Product) -> tuple[Var, ...]:
+    """With few channels, a line of the window is a run worth loading in vectors. These iterators pick the line."""
+    image = next(loads(operand.value)[0] for operand in product.operands if operand.is_left)
+    if len(product.depth) < 3 or product.stage.stride(image, product.depth[-1]) != 1:
+        return ()
+    across, channel = product.depth[-2:]
+    is_run = product.stage.stride(image, across) == product.size([channel])
+    return product.depth[:-2] if is_run and product.size([across, channel]) >= MIN_CHANNELS else ()
 
 
-def _principal(value: Expr) -> Load:
-    """The load that most of an operand's bytes come from."""
-    return max(loads(value), key=lambda load: len(variables(load)))
+def _side(product: Product, var: Var) -> int:
+    """A side of the image. For one that varies, an odd multiple of 8 keeps the boxes small that way."""
+    size = product.size([var])
+    return size if product.is_constant([var]) or size < 16 else (size // 8 - 1 | 1) * 8
 
 
-def _is_plain(value: Expr) -> bool:
-    value = peel_zeros(value)[1]
-    if isinstance(value, Select):
-        return not loads(value.condition) and _is_plain(value.then) and _is_plain(value.otherwise)
-    return isinstance(value, Load) and all(map(is_index, value.indices))
+def _has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
+    buffers = [load.buffer for load in loads(operand.value)]
+    facts = product.stage.outside
+    return all(
+        b.align % VECTOR_BYTES == 0 and b.shape and facts.divides(size, b.shape[-1] * b.dtype.bytes)
+        for b in buffers
+    )

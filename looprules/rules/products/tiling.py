@@ -2,40 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from looprules.analysis.intrinsics import BULK_COPY, DEPTH, MMA, WARPGROUP, WGMMA
-from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.analysis.intrinsics import BULK_COPY
+from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tensorize import why_not_tensorize
+from looprules.rules.loops import extent, loops_of, split
 from looprules.rules.products.copies import box_loop, copy_by_threads
-from looprules.rules.products.loops import bind_warps, extent, loops_of, split, unroll
+from looprules.rules.products.epilogues import fuse_epilogues, prefetch
 from looprules.rules.products.plan import ProductPlan
-from looprules.rules.products.shape import Product
-from looprules.rules.products.stores import fuse_epilogues, prefetch, store_through_shared
-from looprules.target import VECTOR_BYTES, Target
+from looprules.rules.products.product import Product
+from looprules.rules.products.shares import Tiles, share_among_lanes, share_among_tensor_cores
+from looprules.target import Target
+from looprules.tir.annotations import MIN_BLOCKS
 
 # Tiles that run together should share operands in the L2 cache, so they go in bands this many outputs wide.
 BAND = 2048
-# The loop annotation that makes the compiler leave room for that many blocks on a multiprocessor.
-MIN_BLOCKS = "min_blocks_per_multiprocessor"
 # Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
 WORKING_REGISTERS = (72, 20)
-# The lanes of a warp as rows and columns, without tensor cores.
-LANES = (4, 8)
-
-
-@dataclass(frozen=True)
-class _Tiles:
-    """`block` runs under `tile` and `step`, in loops over a tile's rows, columns and depth, after `copies`."""
-
-    block: BlockRef
-    tile: LoopRef
-    step: LoopRef
-    inner: tuple[LoopRef, LoopRef, LoopRef]
-    copies: list[BlockRef]
 
 
 def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target: Target) -> list[str]:
@@ -46,8 +31,8 @@ def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target:
             sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
         else:
             copy_by_threads(sch, copy, tiles.step, plan.warp_count, target)
-    share = _share_among_lanes if plan.engine == "fma" else _share_among_tensor_cores
-    store = share(sch, tiles.block, product, plan, tiles.step, tiles.inner)
+    share = share_among_lanes if plan.engine == "fma" else share_among_tensor_cores
+    store = share(sch, tiles, product, plan)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
     holders, fused = fuse_epilogues(sch, store)
@@ -70,7 +55,7 @@ def suits_bulk_copies(trial: Schedule, product: Product, plan: ProductPlan) -> b
     return not any(why_not_tensorize(trial.func, box.var, BULK_COPY) for box in boxes)
 
 
-def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> _Tiles:
+def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles:
     block = sch.get_block(product.stage.name)
     batch, rows, columns, depth = loops_of(
         sch, block, product.batch, product.rows, product.columns, product.depth
@@ -96,7 +81,7 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> _Tile
     copies = sch.cache_operands(
         block, step, [[side, inner] if along else [inner, side] for side, along in sides]
     )
-    return _Tiles(block, tile, step, (row, column, inner), copies)
+    return Tiles(block, tile, step, (row, column, inner), copies)
 
 
 def _fuse(sch: Schedule, loops: Sequence[LoopRef], name: str | None = None) -> LoopRef:
@@ -126,80 +111,3 @@ def _in_bands(
             bands, within = sch.split(cut[0], [None, band])
             return [bands, *outer, within]
     return [*across, *down] if is_wide else [*down, *across]
-
-
-def _share_among_tensor_cores(
-    sch: Schedule,
-    block: BlockRef,
-    product: Product,
-    plan: ProductPlan,
-    step: LoopRef,
-    tile: Sequence[LoopRef],
-) -> BlockRef:
-    """Lays the sums out as the instructions have them. Returns the block that stores them."""
-    group = WARPGROUP if plan.engine == "wgmma" else 1
-    warp_row, i, member, half, lane_row = split(
-        sch, tile[0], warp_row=plan.warps[0] // group, i=None, member=group, h=2, lane_row=8
-    )
-    warp_column, j, lane_column, pair = split(
-        sch, tile[1], warp_column=plan.warps[1], j=None, lane_column=4, e=2
-    )
-    slab, k = split(sch, tile[2], slab=None, k=DEPTH)
-    sch.reorder(warp_row, warp_column, member, lane_row, lane_column, slab, i, j, half, pair, k)
-    warp, lane = (
-        sch.fuse(warp_row, warp_column, member, name="warp"),
-        sch.fuse(lane_row, lane_column, name="lane"),
-    )
-    clear, store = sch.cache_accumulator(block, step)
-    bind_warps(sch, warp, lane)
-    unroll(sch, slab, i, j)
-    sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
-    _by_each_thread(sch, clear)
-    if plan.chunk:
-        store_through_shared(sch, store, plan.chunk)
-    else:
-        _by_each_thread(sch, store, vectorized=True)
-    return store
-
-
-def _share_among_lanes(
-    sch: Schedule,
-    block: BlockRef,
-    product: Product,
-    plan: ProductPlan,
-    step: LoopRef,
-    tile: Sequence[LoopRef],
-) -> BlockRef:
-    """Gives each thread a small tile of sums, and reads the operands in vectors. Returns the storing block."""
-    width = min(4, VECTOR_BYTES // max(operand.value.dtype.bytes for operand in product.operands))
-    shares = []
-    for loop, is_left, warps, lanes in zip(tile[:2], (True, False), plan.warps, LANES, strict=True):
-        names = ("warp_row", "i", "lane_row", "u") if is_left else ("warp_column", "j", "lane_column", "v")
-        strided = any(operand.along_sum for operand in product.operands if operand.is_left == is_left)
-        vector = 1 if strided else math.gcd(width, (extent(sch, loop) or 1) // (warps * lanes))
-        shares.append(sch.split(loop, [warps, None, lanes, vector], names=names))
-    (warp_row, i, lane_row, rows), (warp_column, j, lane_column, columns) = shares
-    slab, k = split(sch, tile[2], slab=None, k=width if any(x.along_sum for x in product.operands) else 1)
-    sch.reorder(warp_row, warp_column, lane_row, lane_column, slab, k, i, rows, j, columns)
-    warp, lane = sch.fuse(warp_row, warp_column, name="warp"), sch.fuse(lane_row, lane_column, name="lane")
-    clear, store = sch.cache_accumulator(block, step)
-    sides = [([i, rows] if x.is_left else [j, columns], x.along_sum) for x in product.operands]
-    copies = sch.cache_operands(
-        block, slab, [[*side, k] if along else [k, *side] for side, along in sides], "local"
-    )
-    bind_warps(sch, warp, lane)
-    unroll(sch, slab, k, i, rows, j, columns)
-    for copy in copies:
-        *outer, last = sch.get_loops(copy)[-3:]
-        unroll(sch, *outer)
-        sch.vectorize(last)
-    _by_each_thread(sch, clear)
-    _by_each_thread(sch, store, vectorized=True)
-    return store
-
-
-def _by_each_thread(sch: Schedule, block: BlockRef, vectorized: bool = False) -> None:
-    _, warp, lane, *own, last = sch.get_loops(block)
-    bind_warps(sch, warp, lane)
-    unroll(sch, *own)
-    (sch.vectorize if vectorized else sch.unroll)(last)

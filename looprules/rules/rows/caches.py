@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal, TypeAlias
 
-from looprules.analysis.accesses import footprint
+from looprules.analysis.footprint import footprint
 from looprules.primitives.reindex_write import why_not_reindex_cache_write
 from looprules.rules.rows.lined_up import LinedUp, Step
 from looprules.rules.rows.plan import RowPlan

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from looprules.analysis.accesses import footprint, function_facts
 from looprules.analysis.domains import same_extent
-from looprules.analysis.facts import Facts, is_index
-from looprules.analysis.iter_map import complete, covers, invert
-from looprules.analysis.stages import Stage, as_stage
-from looprules.primitives.tree import find_block
+from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
+from looprules.analysis.inverses import inverse_of
+from looprules.analysis.iter_map import complete, covers
+from looprules.analysis.normal_form import is_index
+from looprules.analysis.stages import Stage
+from looprules.rules.anchors import first_row_reduction, nest_name, stages_from
 from looprules.rules.base import Declined
 from looprules.tir.build import as_int, flat_index, index, product
 from looprules.tir.nodes import Binary, Buffer, Expr, Load, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, subexprs, substitute, variables
+from looprules.tir.visit import subexprs, substitute, variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
 MAX_MEMBERS = 24
@@ -37,10 +39,7 @@ class Member:
 
     def locate(self, ours: Load, theirs: Load) -> list[Expr | None]:
         """Our coordinates where `ours` is the element `theirs`, as far as that element tells."""
-        element = [Var("at", subscript.dtype) for subscript in ours.indices]
-        found = invert(ours.indices, self.stage.ranges, element, self.stage.outside)
-        at = dict(zip(element, theirs.indices, strict=True))
-        found = {var: substitute(value, at) for var, value in found.items()}
+        found = inverse_of(ours.indices, self.stage.ranges, self.stage.outside).at(theirs.indices)
         found |= {var: index(0) for var, extent in self.stage.ranges.items() if as_int(extent) == 1}
         return [
             substitute(value, found)
@@ -67,41 +66,11 @@ class RowGroup:
         return tuple(member.stage.name for member in self.members)
 
 
-def stages_from(func: PrimFunc, anchor: str) -> Iterator[tuple[Stmt, Stage | str]]:
-    """The top-level nests from that of `anchor` on, each as a stage or with why it is none."""
-    start, facts = find_block(func, anchor).ancestor(0).position, function_facts(func)
-    return ((nest, as_stage(nest, facts)) for nest in func.body[start : start + 2 * MAX_MEMBERS])
-
-
-def _name(nest: Stmt) -> str:
-    """A nest that arrived with its threads need not have a block."""
-    return next((f"block `{block.name}`" for block in blocks(nest)), "a nest with no block")
-
-
-def first_reduction(func: PrimFunc, anchor: str) -> Stage | Declined:
-    """The first reduction from `anchor` on, if only elementwise blocks come before it."""
-    for nest, stage in stages_from(func, anchor):
-        if isinstance(stage, str):
-            return Declined(f"{_name(nest)} is not a plain stage: {stage}")
-        if stage.reduction:
-            return stage
-    return Declined("there is no reduction")
-
-
-def spatial_stage(func: PrimFunc, anchor: str) -> Stage | Declined:
-    _, stage = next(stages_from(func, anchor))
-    if isinstance(stage, str):
-        return Declined(f"block `{anchor}` is not a plain stage: {stage}")
-    return Declined(f"block `{anchor}` is a reduction") if stage.reduction else stage
-
-
 def reduction_group(func: PrimFunc, anchor: str, *, any_length: bool) -> RowGroup | Declined:
     """The chain of blocks from `anchor` on over the rows of the first reduction."""
-    stage = first_reduction(func, anchor)
+    stage = first_row_reduction(func, anchor)
     if isinstance(stage, Declined):
         return stage
-    if stage.is_product:
-        return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
     return group_around(func, anchor, seed_of(stage), any_length=any_length)
 
 
@@ -147,7 +116,7 @@ def group_around(
         if member and _fits(member, seed, any_length):
             members[i] = member
         elif i < at and (i == 0 or any(footprint(nest).clashes(footprint(nests[j][0])) for j in members)):
-            return Declined(f"{_name(nest)} does not work on the rows of `{stage.name}`")
+            return Declined(f"{nest_name(nest)} does not work on the rows of `{stage.name}`")
         else:
             left_out.append(nest)
     return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows)

@@ -1,11 +1,9 @@
-"""Whether a plan fits a shape and a target, and which other plans are worth trying."""
+"""Whether a plan fits a shape and a target."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from looprules.rules.rows.plan import RowPlan, RowShape, ceil_div
-from looprules.target import MAX_THREADS, WARP, Target
+from looprules.target import MAX_THREADS, Target
 
 # A row in registers is unrolled; past this many accesses a thread, fewer blocks fit a multiprocessor.
 MAX_STEPS = 8
@@ -50,33 +48,3 @@ def shared_bytes(plan: RowPlan, shape: RowShape, *, across: bool) -> int:
         return 0
     accesses = ceil_div(_accesses(plan, shape, across=across), plan.steps) * plan.steps
     return accesses * plan.threads * plan.rows * plan.repeats * plan.vector * shape.held_bytes
-
-
-def nearby_plans(plan: RowPlan, target: Target) -> list[RowPlan]:
-    """The plans worth timing beside `plan`. Some may not fit."""
-
-    def around(value: int) -> list[int]:
-        return [n for n in (value // 2, value * 2) if n]
-
-    block = plan.threads * plan.rows
-    plans = [
-        replace(plan, threads=n, rows=max(block // n, 1) if plan.rows > 1 else 1)
-        for n in around(plan.threads)
-    ]
-    plans += [replace(plan, chunk=n) for n in around(plan.chunk)]
-    plans += [
-        replace(plan, resident=threads // block)
-        for threads in (1024, 1536, 2048)
-        if threads <= target.resident_threads
-    ]
-    if plan.rows > 1:
-        plans += [replace(plan, rows=n) for n in around(plan.rows)]
-    if plan.hold == "registers" and plan.threads <= WARP:
-        plans += [replace(plan, repeats=n) for n in around(plan.repeats)]
-    else:
-        plans += [replace(plan, cluster=n) for n in around(plan.cluster)]
-        plans += [replace(plan, threads=max(plan.threads // 2, 1), cluster=plan.cluster * 2)]
-        plans += [replace(plan, steps=n) for n in around(plan.steps) if plan.hold != "registers"]
-        plans += [replace(plan, hold="registers", steps=1), replace(plan, hold="shared", steps=2)]
-        plans += [replace(plan, hold="stream", steps=4)]
-    return [other for other in dict.fromkeys(plans) if other != plan and other.cluster <= target.max_cluster]

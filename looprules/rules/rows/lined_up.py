@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
-from looprules.analysis.accesses import footprint, function_facts
-from looprules.analysis.facts import Facts, is_index
+from looprules.analysis.facts import Facts, function_facts
+from looprules.analysis.footprint import footprint
+from looprules.analysis.normal_form import is_index
 from looprules.primitives.max_sum import why_not_merge_max_sum
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import block_names
+from looprules.rules.loops import lay_out
 from looprules.rules.rows.group import RowGroup
 from looprules.rules.rows.plan import RowShape
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import flat_index, index, product
 from looprules.tir.nodes import Block, Expr, Load, Var
+from looprules.tir.signature import symbols
 from looprules.tir.visit import loads, stores, substitute, variables
 
 # An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
@@ -55,10 +57,11 @@ class LinedUp:
         self.row = tuple(Var("row", extent.dtype) for extent in group.rows)
         self.column = Var("column", (self.length if self.length is not None else index(0)).dtype)
         self._others = set(block_names(sch.func)) - set(group.names)
+        self._sizes = symbols(sch.func)
         self._steps: dict[str, Step] = {}
         for member in group.members:
             order = member.coordinates[::-1] if across else member.coordinates
-            sch.transform_block_layout(member.stage.name, index_map(list(member.stage.ranges), order))
+            lay_out(sch, member.stage, order)
             if member.stage.reduction and any(
                 slot.is_half_sum for slot in member.stage.reduction.reducer.slots
             ):
@@ -81,15 +84,13 @@ class LinedUp:
                     load.buffer, tuple(facts.simplify_index(substitute(i, ours)) for i in load.indices)
                 )
 
-            writes = [common(Load(store.buffer, store.indices)) for store in stores(block.body)]
+            writes = [common(store.target) for store in stores(block.body)]
             reads = {common(load): load for load in loads(block.init + block.body)}
             self._steps[name] = Step(block, length, reads, list(dict.fromkeys(writes)))
         return self._steps[name]
 
     def facts(self, length: Expr | None) -> Facts:
-        facts = self.outside
-        for var, extent in zip(self.row, self.rows, strict=True):
-            facts = facts.with_loop(var, extent)
+        facts = self.outside.with_loops(dict(zip(self.row, self.rows, strict=True)))
         return facts if length is None else facts.with_loop(self.column, length)
 
     def is_full(self, step: Step) -> bool:
@@ -105,11 +106,6 @@ class LinedUp:
         moving = [var for var, extent in axes if not self.outside.prove(extent <= 1)]
         known = {self.column, *self.row, *self._sizes}
         return bool(moving) and set(moving) <= used <= known and element.buffer.scope == "global"
-
-    @cached_property
-    def _sizes(self) -> set[Var]:
-        params = self.sch.func.params
-        return {v for p in params for e in ((p,) if isinstance(p, Var) else p.shape) for v in variables(e)}
 
     def position(self, element: Load) -> Expr:
         return flat_index(element.indices, element.buffer.shape)
@@ -225,7 +221,3 @@ class LinedUp:
             moved_bytes=sum(e.dtype.bytes for e in (*stored, *loaded)),
             held_bytes=sum(e.dtype.bytes for e in held if lanes == 1 or self.is_dense(e, 2)),
         )
-
-
-def index_map(iterators: list[Var], coordinates: Sequence[Expr]) -> Callable[..., list[Expr]]:
-    return lambda *new: [substitute(value, dict(zip(iterators, new, strict=True))) for value in coordinates]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from looprules.errors import Error
+from looprules.rules.base import short_repr
 
 Hold: TypeAlias = Literal["registers", "shared", "stream"]
 
@@ -52,8 +53,7 @@ class RowPlan:
         return bool(self.chunk) and (length is None or length > self.chunk)
 
     def __repr__(self) -> str:
-        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"RowPlan({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+        return short_repr(self)
 
 
 @dataclass(frozen=True)

@@ -225,3 +225,33 @@ def _fill_block(plan: RowPlan, shape: RowShape, target: Target) -> RowPlan:
     return replace(
         plan, rows=rows, repeats=2 if starved and _is_plenty(shape.rows, plan.threads / 2, target) else 1
     )
+
+
+def nearby_plans(plan: RowPlan, target: Target) -> list[RowPlan]:
+    """The plans worth timing beside `plan`. Some may not fit."""
+
+    def around(value: int) -> list[int]:
+        return [n for n in (value // 2, value * 2) if n]
+
+    block = plan.threads * plan.rows
+    plans = [
+        replace(plan, threads=n, rows=max(block // n, 1) if plan.rows > 1 else 1)
+        for n in around(plan.threads)
+    ]
+    plans += [replace(plan, chunk=n) for n in around(plan.chunk)]
+    plans += [
+        replace(plan, resident=threads // block)
+        for threads in (1024, 1536, 2048)
+        if threads <= target.resident_threads
+    ]
+    if plan.rows > 1:
+        plans += [replace(plan, rows=n) for n in around(plan.rows)]
+    if plan.hold == "registers" and plan.threads <= WARP:
+        plans += [replace(plan, repeats=n) for n in around(plan.repeats)]
+    else:
+        plans += [replace(plan, cluster=n) for n in around(plan.cluster)]
+        plans += [replace(plan, threads=max(plan.threads // 2, 1), cluster=plan.cluster * 2)]
+        plans += [replace(plan, steps=n) for n in around(plan.steps) if plan.hold != "registers"]
+        plans += [replace(plan, hold="registers", steps=1), replace(plan, hold="shared", steps=2)]
+        plans += [replace(plan, hold="stream", steps=4)]
+    return [other for other in dict.fromkeys(plans) if other != plan and other.cluster <= target.max_cluster]

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import math
 
-from looprules.analysis.accesses import footprint, function_facts
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.merge import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import block_names
+from looprules.rules.loops import split_named
 from looprules.rules.rows.caches import Caches, Part
 from looprules.rules.rows.lined_up import LinedUp
 from looprules.rules.rows.plan import RowPlan, ceil_div
 from looprules.target import VECTOR_BYTES
+from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, SPLIT_INTERIOR, UNROLL_FACTOR
 from looprules.tir.build import as_int, ceildiv, index
 from looprules.tir.nodes import Expr, ThreadAxis
 from looprules.tir.visit import substitute
@@ -61,7 +64,7 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
             _split_column(rows, loops[name], part, plan, shift)
         _arrange(sch, name, loops[name], rows.across, plan)
         if part.copies and part.copies not in footprint(sch.get(name)).writes:
-            sch.annotate(sch.get_loops(name)[1], "async_copy", 1)
+            sch.annotate(sch.get_loops(name)[1], ASYNC_VECTORS, 1)
 
     for run in sorted({part.run for part in parts.values()} - {-1}):
         chunks = [
@@ -73,10 +76,10 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
             if count and plan.threads == 1 and count * plan.steps * plan.vector <= MAX_UNROLLED_CHUNKS:
                 sch.unroll(chunk)
             else:
-                sch.annotate(chunk, "unroll_factor", 1 if plan.steps > 1 else 4)
+                sch.annotate(chunk, UNROLL_FACTOR, 1 if plan.steps > 1 else 4)
                 # With no bound on the length, short code matters more: `build` will make the fast variant.
                 if plan.steps > 1 and rows.outside.bounds(sch.get(chunk).extent)[1] is not None:
-                    sch.annotate(chunk, "split_interior", 1)
+                    sch.annotate(chunk, SPLIT_INTERIOR, 1)
     if plan.staged:
         _join_repeats(rows, [named["repeat"] for named in loops.values() if "repeat" in named])
     if (period := rows.broadcast_period()) is not None:
@@ -86,7 +89,7 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
         grid = sch.fuse(part_of_lap, lap, name="tile")
     sch.bind(grid, "blockIdx.x")
     if plan.resident:
-        sch.annotate(grid, "min_blocks_per_multiprocessor", plan.resident)
+        sch.annotate(grid, MIN_BLOCKS, plan.resident)
 
 
 def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
@@ -96,17 +99,7 @@ def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
         repeats = [sch.merge(*repeats)]
     length = rows.outside.bounds(index(1) if rows.length is None else rows.length)[1]
     for loop in repeats:
-        sch.annotate(loop, "unroll_factor", ceil_div(MIN_UNROLLED, length or 1))
-
-
-def split_named(
-    sch: Schedule, loop: LoopRef, factors: dict[str, int | None], shift: Expr | None = None
-) -> dict[str, LoopRef]:
-    """Splits `loop` into named parts, leaving out those of extent 1 unless nothing else would be left."""
-    kept = {name: factor for name, factor in factors.items() if factor != 1} or dict(
-        [next(iter(factors.items()))]
-    )
-    return dict(zip(kept, sch.split(loop, list(kept.values()), shift=shift, names=list(kept)), strict=True))
+        sch.annotate(loop, UNROLL_FACTOR, ceil_div(MIN_UNROLLED, length or 1))
 
 
 def _split_row(sch: Schedule, name: str, part: Part, plan: RowPlan, across: bool) -> dict[str, LoopRef]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
-from looprules.errors import Error
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.rows.group import RowGroup
-from looprules.rules.rows.limits import nearby_plans, why_not_fit
+from looprules.rules.rows.limits import why_not_fit
 from looprules.rules.rows.lined_up import LinedUp
 from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.planner import nearby_plans
 from looprules.rules.rows.recipe import schedule_rows, split_reductions
 from looprules.target import Target
 
@@ -23,12 +23,10 @@ class RowRule(Rule):
     plan: RowPlan | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.plan, RowPlan | None):
-            raise Error(f"{type(self).__name__}: plan must be a RowPlan or None, got {self.plan!r}")
+        check_plan(self, self.plan, RowPlan)
 
     def __repr__(self) -> str:
-        chosen = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
+        return short_repr(self)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         plans = [plan, *nearby_plans(plan, context.target)] if isinstance(plan, RowPlan) else []

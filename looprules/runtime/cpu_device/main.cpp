@@ -131,6 +131,6 @@ static void serve_call(FILE* replies) {
 int main() {
   handle_signals();
   FILE* replies = fdopen(dup(STDOUT_FILENO), "w");
-  dup2(STDERR_FILENO, STDOUT_FILENO);  // A kernel's printf must not get among the replies.
+  dup2(STDERR_FILENO, STDOUT_FILENO);  // Nothing that is printed may get among the replies.
   for (;;) serve_call(replies);
 }

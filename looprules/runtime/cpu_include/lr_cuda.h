@@ -6,9 +6,7 @@
 // Hidden, a kernel cannot be mistaken for a function of the same name in the C library.
 #define __global__ __attribute__((visibility("hidden")))
 #define __device__
-#define __host__
 #define __forceinline__ inline
-#define __noinline__
 #define __restrict__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -21,7 +19,6 @@ constexpr int warpSize = 32;
 extern "C" {
 void* memcpy(void*, const void*, size_t) noexcept;
 void* memset(void*, int, size_t) noexcept;
-int printf(const char*, ...);
 }
 
 #define LR_VECTORS(name, T)                                                    \
@@ -29,21 +26,11 @@ int printf(const char*, ...);
   struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) name##4 { T x, y, z, w; }; \
   inline name##2 make_##name##2(T x, T y) { return {x, y}; }                   \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
-LR_VECTORS(int, int)
 LR_VECTORS(uint, unsigned)
 LR_VECTORS(float, float)
-LR_VECTORS(double, double)
 #undef LR_VECTORS
 
-template <class T> T __ldg(const T* address) { return *address; }
-template <class T> T __ldcs(const T* address) { return *address; }
-template <class T> T __ldcg(const T* address) { return *address; }
-template <class T> void __stcs(T* address, T value) { *address = value; }
-template <class T> void __stcg(T* address, T value) { *address = value; }
-
 [[noreturn]] inline void __trap() { lr_cpu_fail("the kernel trapped: an assertion in it is false"); }
-inline void __threadfence() {}
-inline void __threadfence_block() {}
 inline void __syncthreads(int line = __builtin_LINE()) { lr_cpu_sync_block(line); }
 inline void __syncwarp(unsigned mask = ~0u) { lr_cpu_meet_warp(mask, "__syncwarp", nullptr, nullptr); }
 
@@ -73,18 +60,6 @@ template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize) {
   int lane = lr_cpu_lane(), source = lane ^ (flip % warpSize);
   return lr_cpu_shuffle(mask, value, source > (lane | (width - 1)) ? lane : source);
-}
-
-template <class T>
-T __shfl_down_sync(unsigned mask, T value, int delta, int width = warpSize) {
-  int lane = lr_cpu_lane();
-  return lr_cpu_shuffle(mask, value, lane % width + delta < width ? lane + delta : lane);
-}
-
-template <class T>
-T __shfl_up_sync(unsigned mask, T value, int delta, int width = warpSize) {
-  int lane = lr_cpu_lane();
-  return lr_cpu_shuffle(mask, value, lane % width >= delta ? lane - delta : lane);
 }
 
 // Calls a kernel with arguments that come as bytes. The back end appends one use of this for each kernel.

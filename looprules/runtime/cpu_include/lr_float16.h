@@ -43,57 +43,9 @@ struct lr_cpu_float16 {
   friend T operator*(T a, T b) { return double(a) * double(b); }
   friend T operator/(T a, T b) { return double(a) / double(b); }
   friend T operator-(T a) { return -double(a); }
-  friend T& operator+=(T& a, T b) { return a = a + b; }
-  friend T& operator-=(T& a, T b) { return a = a - b; }
-  friend T& operator*=(T& a, T b) { return a = a * b; }
-  friend T& operator/=(T& a, T b) { return a = a / b; }
   friend T __hadd_rn(T a, T b) { return a + b; }
   friend T __hsub_rn(T a, T b) { return a - b; }
   friend T __hmul_rn(T a, T b) { return a * b; }
-  friend T __hadd(T a, T b) { return a + b; }
-  friend T __hsub(T a, T b) { return a - b; }
-  friend T __hmul(T a, T b) { return a * b; }
-  friend T __hdiv(T a, T b) { return a / b; }
-  friend T __hneg(T a) { return -a; }
-  friend T __hfma(T a, T b, T c) { return double(a) * double(b) + double(c); }
   friend T __hmax(T a, T b) { return fmaxf(a, b); }
   friend T __hmin(T a, T b) { return fminf(a, b); }
-  friend T __habs(T a) { return fabsf(a); }
-  friend bool __hisnan(T a) { return isnan(float(a)); }
 };
-
-template <class T>
-struct alignas(4) lr_cpu_pair {
-  T x, y;
-
-  using P = lr_cpu_pair;
-  friend P __hadd2(P a, P b) { return {a.x + b.x, a.y + b.y}; }
-  friend P __hsub2(P a, P b) { return {a.x - b.x, a.y - b.y}; }
-  friend P __hmul2(P a, P b) { return {a.x * b.x, a.y * b.y}; }
-  friend P __hadd2_rn(P a, P b) { return __hadd2(a, b); }
-  friend P __hsub2_rn(P a, P b) { return __hsub2(a, b); }
-  friend P __hmul2_rn(P a, P b) { return __hmul2(a, b); }
-  friend P __hfma2(P a, P b, P c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; }
-  friend P __hmax2(P a, P b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; }
-  friend P __hmin2(P a, P b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; }
-  friend float __low2float(P a) { return a.x; }
-  friend float __high2float(P a) { return a.y; }
-};
-
-// The conversions whose names spell out the type: `name` is half or bfloat16.
-#define LR_CONVERSIONS(T, Pair, name)                                                          \
-  inline T __float2##name(float x) { return x; }                                               \
-  inline T __float2##name##_rn(float x) { return x; }                                          \
-  inline T __double2##name(double x) { return x; }                                             \
-  inline T __int2##name##_rn(int x) { return x; }                                              \
-  inline T __ll2##name##_rn(long long x) { return x; }                                         \
-  inline T __ull2##name##_rn(unsigned long long x) { return x; }                               \
-  inline float __##name##2float(T x) { return x; }                                             \
-  inline T __ushort_as_##name(unsigned short x) { return lr_cpu_bits<T>(x); }                  \
-  inline T __short_as_##name(short x) { return lr_cpu_bits<T>(x); }                            \
-  inline unsigned short __##name##_as_ushort(T x) { return x.bits; }                           \
-  inline short __##name##_as_short(T x) { return x.bits; }                                     \
-  inline Pair __floats2##name##2_rn(float x, float y) { return {x, y}; }                       \
-  inline Pair __float22##name##2_rn(float2 v) { return {v.x, v.y}; }                           \
-  inline Pair __halves2##name##2(T x, T y) { return {x, y}; }                                  \
-  inline float2 __##name##22float2(Pair v) { return {v.x, v.y}; }

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from looprules.errors import ArgumentError, EvaluationError
-from looprules.tir.arguments import ArrayType, Match, Parameters, check_assumptions, shape_of
+from looprules.tir.arguments import ArrayType, Match, Parameters, check_assumptions
+from looprules.tir.evaluator.empty_inits import with_empty_inits
+from looprules.tir.evaluator.half_sums import with_float32_sums
 from looprules.tir.evaluator.lanes import Lanes
 from looprules.tir.evaluator.machine import Machine
 from looprules.tir.evaluator.memory import Memory, poisoned
 from looprules.tir.evaluator.operations import Array
-from looprules.tir.evaluator.reductions import spell_out_reductions
 from looprules.tir.evaluator.widen import Widener
+from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.parser import Script, one_function
 
@@ -59,7 +61,7 @@ def _is_array(argument: object) -> bool:
 
 
 def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outputs: list[Buffer]) -> None:
-    body, storage = spell_out_reductions(parameters.func.body)
+    body, storage = with_float32_sums(with_empty_inits(parameters.func.body))
     memories = {}
     for buffer, array in arrays.items():
         stored = storage.get(buffer, buffer)

@@ -27,7 +27,6 @@ from looprules.tir.nodes import (
     Expr,
     If,
     Let,
-    Load,
     Loop,
     Stmt,
     Store,
@@ -111,7 +110,7 @@ class Machine(Expressions):
 
     def _store(self, store: Store, lanes: Lanes) -> None:
         memory, address = self.locate(store, lanes)
-        fold = as_fold(Load(store.buffer, store.indices), store.value) if lanes.is_timed else None
+        fold = as_fold(store.target, store.value) if lanes.is_timed else None
         value = self.value(fold[1] if fold else store.value, lanes)
         memory.claim(address, lanes)
         if fold:

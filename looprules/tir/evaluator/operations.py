@@ -14,14 +14,12 @@ from numpy.typing import NDArray
 from looprules.errors import EvaluationError
 from looprules.tir.dtypes import DType
 from looprules.tir.functions import FLOAT_FUNCTIONS
-from looprules.tir.nodes import Binary, Call, Cast, Expr, Load
+from looprules.tir.nodes import DIVISIONS, Binary, Call, Cast, Expr, Load
 
 Array: TypeAlias = NDArray[Any]
 # An array with one element for each lane, or a NumPy scalar that all lanes share.
 Value: TypeAlias = Any
 Operation: TypeAlias = Callable[..., Value]
-
-DIVISIONS = ("//", "%", "truncdiv", "truncmod")
 
 
 def operation(expr: Binary | Cast | Call) -> Operation:

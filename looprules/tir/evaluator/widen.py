@@ -45,7 +45,7 @@ class Widener:
     def _stmt(self, stmt: Stmt) -> Stmt:
         match stmt:
             case Store():
-                target = self._load(Load(stmt.buffer, stmt.indices))
+                target = self._load(stmt.target)
                 return Store(target.buffer, target.indices, self._value(stmt.value))
             case Let() if stmt.var.dtype.is_index and self._is_index(stmt.value):
                 return Let(self._declare(stmt.var), self._index(stmt.value))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ast
-from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Buffer, Const, Let, Load, Store, Var
-from looprules.tir.parser.buffers import Handle, make_buffer, make_view, shape_of
+from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer, make_view
 from looprules.tir.parser.constructs import Axis, BufferSpec, LetType
 from looprules.tir.parser.drafts import BodyDraft
 from looprules.tir.parser.interpreter import construct_name
@@ -170,7 +169,7 @@ def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
         raise Refusal("T.Buffer is for parameters: make a temporary with T.alloc_buffer")
     if spec.construct == "match_buffer" and not isinstance(spec.source, Handle):
         return make_view(name, spec, body.python)
-    shape = [extent.expr for extent in shape_of(spec, body.python)]
+    shape = [extent.expr for extent in declared_shape(spec, body.python)]
     outer = [body.hoisted(extent) for extent in shape] if body.is_top_level else []
     lasts_whole_call = body.is_top_level and not any(map(loads, outer))
     buffer = make_buffer(name, spec, outer if lasts_whole_call else shape)
@@ -187,47 +186,3 @@ def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
     else:
         body.emit(Alloc(buffer))
     return View.of(buffer)
-
-
-def reassigned_locals(stmts: Sequence[ast.stmt]) -> set[ast.Name]:
-    """The targets that define a name which a later statement, while it is in scope, assigns again."""
-    found: set[ast.Name] = set()
-
-    def visit(stmts: Sequence[ast.stmt], visible: ChainMap[str, list[ast.Name]]) -> None:
-        for stmt in stmts:
-            match stmt:
-                case ast.Assign(value=ast.Call(func=ast.Attribute() as callee)) if _makes_no_local(callee):
-                    visible.update({name.id: [] for name in _names(stmt.targets)})
-                case ast.Assign() | ast.AugAssign():
-                    for name in _names(stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]):
-                        if visible.get(name.id):
-                            found.update(visible[name.id])
-                            del visible[name.id][1:]  # they need not be found again
-                        else:
-                            visible[name.id] = [name]
-                case ast.AnnAssign(target=ast.Name() as name):
-                    visible[name.id] = [name]
-                case ast.For():
-                    visit(stmt.body, visible.new_child({name.id: [] for name in _names([stmt.target])}))
-                case ast.While() | ast.With() | ast.FunctionDef():
-                    visit(stmt.body, visible.new_child())
-                case ast.If():
-                    # The names of an `if` that is settled while parsing outlive it.
-                    arms = [visible.new_child(), visible.new_child()]
-                    visit(stmt.body, arms[0])
-                    visit(stmt.orelse, arms[1])
-                    for arm in arms:
-                        for key, names in arm.maps[0].items():
-                            visible.maps[0].setdefault(key, [*visible.get(key, [])]).extend(names)
-
-    visit(stmts, ChainMap())
-    return found
-
-
-def _makes_no_local(callee: ast.Attribute) -> bool:
-    return callee.attr.endswith(("_buffer", "meta_var")) or getattr(callee.value, "attr", "") == "axis"
-
-
-def _names(targets: Sequence[ast.expr]) -> list[ast.Name]:
-    nodes = (node for target in targets if not isinstance(target, ast.Subscript) for node in ast.walk(target))
-    return [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]

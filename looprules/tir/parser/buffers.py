@@ -26,7 +26,7 @@ class Handle:
     buffer: Buffer | None = None
 
 
-def shape_of(spec: BufferSpec, python: Interpreter) -> list[Value]:
+def declared_shape(spec: BufferSpec, python: Interpreter) -> list[Value]:
     if spec.shape is None:
         raise Refusal(f"T.{spec.construct} needs a shape here")
     return [_read_extent(extent, python) if isinstance(extent, str) else extent for extent in spec.shape]
@@ -84,7 +84,7 @@ def make_view(name: str, spec: BufferSpec, python: Interpreter) -> View:
         raise Refusal(f"a view of `{whole.name}` must be {whole.dtype} too, not {spec.dtype}")
     starts, lengths = zip(*map(_window, keys, whole.shape), strict=True) if keys else ((), ())
     sliced = [axis for axis, key in enumerate(keys) if isinstance(key, slice)]
-    shape = [lengths[axis] for axis in sliced] if spec.shape is None else shape_of(spec, python)
+    shape = [lengths[axis] for axis in sliced] if spec.shape is None else declared_shape(spec, python)
     # A view of lower rank leaves out the axes that are points, or else the leading ones.
     axes = sliced if len(sliced) == len(shape) else list(range(len(keys)))[max(len(keys) - len(shape), 0) :]
     extents = dict(zip(axes, shape, strict=False))

@@ -12,15 +12,7 @@ from looprules.tir.limits import MAX_RANK
 from looprules.tir.literals import Number
 from looprules.tir.nodes import DEFAULT_ALIGN, Const, IterKind, LoopKind, Scope, ThreadAxis
 from looprules.tir.parser.source import Refusal
-from looprules.tir.parser.values import (
-    Value,
-    condition,
-    describe,
-    dtype_of,
-    index_typed,
-    operand,
-    static_int,
-)
+from looprules.tir.parser.values import Value, condition, describe, dtype_of, index_typed, operand, static_int
 
 SCOPES: dict[str, Scope] = {"": "global", "shared.dyn": "shared", **{s: s for s in get_args(Scope)}}
 THREAD_AXES: dict[str, ThreadAxis] = {axis: axis for axis in get_args(ThreadAxis)}

@@ -7,17 +7,17 @@ import ast
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Block, Buffer, Let, Loop, PrimFunc, Var
-from looprules.tir.parser.assignments import reassigned_locals
-from looprules.tir.parser.buffers import Handle, make_buffer, shape_of
+from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer
 from looprules.tir.parser.constructs import BufferSpec, HandleType
 from looprules.tir.parser.drafts import BodyDraft, FunctionDraft
 from looprules.tir.parser.interpreter import Interpreter
 from looprules.tir.parser.intrinsics import ScalarType
+from looprules.tir.parser.reassigned import reassigned_locals
 from looprules.tir.parser.scope import Budget, Scope, decorator_named
 from looprules.tir.parser.source import MISTAKES, Refusal, Source
 from looprules.tir.parser.statements import read_body
 from looprules.tir.parser.values import Value, View, describe
-from looprules.tir.signature import sizes
+from looprules.tir.signature import symbols
 from looprules.tir.visit import statements, variables
 
 
@@ -103,7 +103,9 @@ def _parameter(arg: ast.arg, python: Interpreter) -> Buffer | Var | Handle:
         case HandleType():
             return Handle(arg)
         case BufferSpec(construct="Buffer"):
-            return make_buffer(arg.arg, annotation, [extent.expr for extent in shape_of(annotation, python)])
+            return make_buffer(
+                arg.arg, annotation, [extent.expr for extent in declared_shape(annotation, python)]
+            )
     found = "has no annotation" if arg.annotation is None else f"is annotated with {describe(annotation)}"
     raise Refusal(
         f"`{arg.arg}` {found}: use T.Buffer(shape, dtype), T.handle or a scalar type such as T.int32"
@@ -123,7 +125,7 @@ def _matched(param: Buffer | Var | Handle, source: Source) -> Buffer | Var:
 
 def _check_symbols(func: PrimFunc, node: ast.FunctionDef, source: Source) -> None:
     """Every variable must get its value from somewhere."""
-    bound = {*sizes(func), *(param for param in func.params if isinstance(param, Var))}
+    bound = set(symbols(func))
     for stmt in statements(func.body):
         if isinstance(stmt, Loop | Let):
             bound.add(stmt.var)

@@ -1,21 +1,18 @@
-"""A script's text as people save it, its syntax tree, and errors that point into it."""
+"""A script's syntax tree, and errors that point into its text."""
 
 from __future__ import annotations
 
 import ast
-import codecs
-import io
 import re
-import tokenize
 import unicodedata
 import warnings
 
 from looprules.errors import ParseError
 from looprules.tir.limits import MAX_TEXT
+from looprules.tir.parser.text import plain_lines
 
 # `def f[m, n](`, which Python reads only from 3.12.
 TYPE_PARAMETERS = re.compile(r"^([ \t]*def[ \t]+\w+[ \t]*)\[([\w\s,:.]*)\][ \t]*\(", re.MULTILINE)
-COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")  # in highlighted output that was saved to a file
 EXCERPT_WIDTH = 100
 
 
@@ -32,8 +29,7 @@ class Source:
         if len(text) > MAX_TEXT:
             raise ParseError(f"the script has {len(text):,} characters, over the limit of {MAX_TEXT:,}")
         self.filename, self.first_line = filename, first_line
-        text = COLOUR_CODE.sub("", text.removeprefix("\ufeff"))
-        self.lines = _dedent(re.split(r"\r\n|\r|\n", text))
+        self.lines = plain_lines(text)
         self.text = "\n".join(self.lines)
         self.type_parameters: dict[int, list[str]] = {}  # by the line of their `def`
         stripped = self._strip_type_parameters()
@@ -95,30 +91,6 @@ class Source:
             raise ParseError("the script is nested past the limit of Python's own parser") from None
         except ValueError as error:
             raise ParseError(f"the script is not text: {error}") from None
-
-
-def decode(data: bytes) -> str:
-    """A file's text: UTF-8, unless a byte-order mark or a `coding` comment says otherwise."""
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return data.decode("utf-16")
-        return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
-    except (SyntaxError, ValueError, LookupError) as error:
-        raise ParseError(f"the script is not UTF-8 text ({error}): save it as UTF-8") from None
-
-
-def _dedent(lines: list[str]) -> list[str]:
-    """Undoes what pasting does: a margin, tabs mixed with spaces, no-break spaces, Markdown fences."""
-    codes = [line.lstrip(" \t\xa0") for line in lines]
-    indents = [line[: len(line) - len(code)] for line, code in zip(lines, codes, strict=True)]
-    widths = [len(indent.expandtabs(4)) for indent in indents]
-    codes = ["" if re.fullmatch(r"```\w*\s*", code) else code for code in codes]
-    # A paste often loses the margin of its first line, which is a decorator, so the next line decides.
-    starts = [(width, code) for width, code in zip(widths, codes, strict=True) if code and code[0] != "#"]
-    if starts and starts[0][1].startswith("@"):
-        starts = [start for start in starts if start[1].startswith(("def ", "class "))]
-    margin = starts[0][0] if starts else 0
-    return [" " * (width - margin) + code for width, code in zip(widths, codes, strict=True)]
 
 
 def _width(text: str) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from looprules.tir.attrs import Attrs
 from looprules.tir.limits import MAX_BLOCKS
 from looprules.tir.nodes import FALSE, TRUE, Alloc, Assert, Binary, Block, Body, Expr, If, Let, Loop, While
-from looprules.tir.parser.assignments import assign, declare, reassigned_locals, snapshot
+from looprules.tir.parser.assignments import assign, declare, snapshot
 from looprules.tir.parser.constructs import (
     Annotate,
     Assume,
@@ -22,6 +22,7 @@ from looprules.tir.parser.constructs import (
 )
 from looprules.tir.parser.drafts import BlockDraft, BodyDraft
 from looprules.tir.parser.interpreter import augmented, construct_name
+from looprules.tir.parser.reassigned import reassigned_locals
 from looprules.tir.parser.scope import Helper, define_helper
 from looprules.tir.parser.source import MISTAKES, Refusal
 from looprules.tir.parser.values import Value, as_text, condition, describe, value

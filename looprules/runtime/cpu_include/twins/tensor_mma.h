@@ -40,6 +40,6 @@ void lr_cpu_mma(float* d, const unsigned* a, const unsigned* b) {
 }
 
 inline void lr_mma_f16(float* d, const unsigned* a, const unsigned* b) { lr_cpu_mma<half>(d, a, b); }
-inline void lr_mma_bf16(float* d, const unsigned* a, const unsigned* b) { lr_cpu_mma<nv_bfloat16>(d, a, b); }
+inline void lr_mma_bf16(float* d, const unsigned* a, const unsigned* b) { lr_cpu_mma<__nv_bfloat16>(d, a, b); }
 
 inline float lr_rcp_flushed(float x) { return x > 0x1p126f ? 0 : 1 / x; }

@@ -1,17 +1,18 @@
-"""Making a function's block names and variables unique, so that each can serve as a handle."""
+"""Keeps the names of blocks and buffers, and loop variables, unique, so that each can serve as a handle."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from looprules.primitives.tree import unique_name
+from looprules.primitives.tree import handle_keys
 from looprules.tir.nodes import Block, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, map_bodies, statements, substitute_body
 
 
 def with_unique_names(func: PrimFunc) -> PrimFunc:
     """`func`, with a suffix on each repeat of a block's name, and a new variable for each repeat of one."""
-    keys = [key for stmt in statements(func.body) for key in _keys(stmt)]
+    keys = [key for stmt in statements(func.body) for key in _declared(stmt)]
     if "" not in keys and len(set(keys)) == len(keys):
         return func
     taken = {block.name for block in blocks(func.body)}
@@ -41,7 +42,24 @@ def with_unique_names(func: PrimFunc) -> PrimFunc:
     return replace(func, body=tuple(map(visit, func.body)))
 
 
-def _keys(stmt: Stmt) -> list[str | Var]:
+def _declared(stmt: Stmt) -> list[str | Var]:
     if isinstance(stmt, Block):
         return [stmt.name, *(it.var for it in stmt.iters)]
     return [stmt.var] if isinstance(stmt, Loop) else []
+
+
+def unique_name(name: str, taken: Collection[object]) -> str:
+    """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
+    candidate, count = name, 0
+    while candidate in taken:
+        count += 1
+        candidate = f"{name}_{count}"
+    return candidate
+
+
+def new_buffer_name(func: PrimFunc, name: str) -> str:
+    return unique_name(name, {known.name for known in (*func.params, *func.temps)})
+
+
+def new_block_name(func: PrimFunc, name: str) -> str:
+    return unique_name(name, handle_keys(func))

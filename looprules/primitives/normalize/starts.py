@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.accesses import footprint
 from looprules.analysis.facts import Facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
 from looprules.analysis.stages import Stage, as_stage
 from looprules.tir.nodes import Block, Body, Expr, Load, Stmt, Store

@@ -1,13 +1,15 @@
-"""Short forms for what the steps of a product's schedule do again and again."""
+"""Short forms for what rules do to loops again and again."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from looprules.analysis.stages import Stage
 from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.layout import IndexMap
 from looprules.primitives.schedule import Schedule
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Var
+from looprules.tir.nodes import Expr, Var
 
 
 def loops_of(sch: Schedule, block: BlockRef, *groups: Sequence[Var]) -> list[list[LoopRef]]:
@@ -44,3 +46,19 @@ def bind_warps(sch: Schedule, warp: LoopRef, lane: LoopRef) -> None:
 def unroll(sch: Schedule, *loops: LoopRef) -> None:
     for loop in loops:
         sch.unroll(loop)
+
+
+def split_named(
+    sch: Schedule, loop: LoopRef, factors: dict[str, int | None], shift: Expr | None = None
+) -> dict[str, LoopRef]:
+    """Splits `loop` into named parts, leaving out those of extent 1 unless nothing else would be left."""
+    kept = {name: factor for name, factor in factors.items() if factor != 1} or dict(
+        [next(iter(factors.items()))]
+    )
+    return dict(zip(kept, sch.split(loop, list(kept.values()), shift=shift, names=list(kept)), strict=True))
+
+
+def lay_out(sch: Schedule, stage: Stage, coordinates: Sequence[Expr]) -> list[LoopRef]:
+    """Makes `coordinates`, which are over the iterators of `stage`, its iterators. Returns a loop for each."""
+    sch.transform_block_layout(stage.name, IndexMap(tuple(stage.ranges), tuple(coordinates)))
+    return sch.get_loops(stage.name)

@@ -1,49 +1,22 @@
-"""What happens to finished sums: their way to global memory, and the elementwise work done on that way."""
+"""The elementwise work on a product's sums, done on their way to memory."""
 
 from __future__ import annotations
 
 import math
 
-from looprules.analysis.accesses import footprint, function_facts
+from looprules.analysis.facts import function_facts
+from looprules.analysis.footprint import footprint
 from looprules.analysis.stages import Stage, as_stage
 from looprules.primitives.epilogue import why_not_fuse_epilogue
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.tree import block_names, find_block
-from looprules.rules.products.loops import bind_warps, extent, split, unroll
-from looprules.target import VECTOR_BYTES, WARP
+from looprules.rules.loops import extent
 from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select
 from looprules.tir.visit import buffers_written, subexprs
 
 # Instructions for one call of a function, roughly. Any other operation on floats takes one.
 FAST_CALL, EXACT_CALL = 2, 22
-
-
-def store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
-    """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
-    _, warp, lane, *_, i, j, half, pair = sch.get_loops(store)
-    lane_row, lane_column = sch.split(lane, [8, 4])
-    part, j = split(sch, j, chunk=None, j=chunk // 8)
-    sch.reorder(part, i, half, lane_row, j, lane_column, pair)
-    row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
-    results = (
-        b for block in (sch.get(store), *epilogues(sch.func, store.name)) for b in footprint(block).writes
-    )
-    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in results))
-    for copy in sch.cache_loads(store, i, "local", "shared"):
-        own_row, own_column = sch.get_loops(copy)[-2:]
-        half, lane_row = split(sch, own_row, h=2, lane_row=8)
-        j, lane_column, pair = split(sch, own_column, j=None, lane_column=4, e=2)
-        sch.reorder(lane_row, lane_column, j, half, pair)
-        sch.bind(sch.fuse(lane_row, lane_column, name="lane"), "threadIdx.x")
-        unroll(sch, j, half)
-        sch.vectorize(pair)
-    turn, lane, element = split(sch, sch.fuse(row, column), turn=None, lane=WARP, element=vector)
-    sch.reorder(lane, turn)
-    bind_warps(sch, warp, lane)
-    unroll(sch, part, i, turn)
-    sch.vectorize(element)
-    sch.swizzle(i)
 
 
 def epilogues(func: PrimFunc, block: str) -> list[Block]:

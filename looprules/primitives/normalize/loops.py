@@ -1,0 +1,59 @@
+"""Cuts a nest with several statements into plain nests with one each."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.analysis.dependence import Independent, carried_dependence
+from looprules.analysis.facts import Facts
+from looprules.primitives.normalize.storage import expand_locals
+from looprules.tir.attrs import Attrs
+from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store, Var
+from looprules.tir.visit import blocks, loads, substitute_body, variables
+
+
+def without_hints(stmt: Stmt) -> Body:
+    """Drops the hints on a loop, since a rule chooses its own, and opens a block that only holds others."""
+    if isinstance(stmt, Loop):
+        return (replace(stmt, kind="serial", annotations=Attrs()),)
+    if isinstance(stmt, Block) and _only_groups(stmt):
+        return substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
+    return (stmt,)
+
+
+def _only_groups(block: Block) -> bool:
+    return (
+        bool(blocks(block.body))
+        and not block.init
+        and block.predicate == TRUE
+        and all(it.kind != "reduce" and not loads(it.value) for it in block.iters)
+        and all(isinstance(inner, Loop | Block | Store | Let | Alloc) for inner in block.body)
+    )
+
+
+def distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: Facts) -> Body:
+    """Adds to `temps` the buffers that take the place of locals."""
+    result: list[Stmt] = []
+    for stmt in body:
+        loops = (*outer, stmt) if isinstance(stmt, Loop) else ()
+        if (
+            not loops
+            or loads(loops[-1].extent)
+            or {loop.var for loop in outer} & set(variables(loops[-1].extent))
+        ):
+            result.append(stmt)
+            continue
+        loop = replace(loops[-1], body=distribute(loops[-1].body, loops, temps, facts.inside(stmt)))
+        if len(loop.body) == 1 or not any(isinstance(inner, Loop | Block) for inner in loop.body):
+            result.append(loop)
+            continue
+        expanded, made = expand_locals(loop.body, loops)
+        is_plain = not any(isinstance(inner, Let | Alloc) for inner in expanded)
+        if is_plain and isinstance(carried_dependence(replace(loop, body=expanded), facts), Independent):
+            for inner in expanded:
+                var = Var(loop.var.name, loop.var.dtype)
+                result.append(Loop(var, loop.extent, substitute_body((inner,), {loop.var: var})))
+            temps += made
+        else:
+            result.append(loop)
+    return tuple(result)

@@ -1,0 +1,29 @@
+"""Taking loop nests apart, and putting them together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from looprules.tir.nodes import Body, Expr, Loop, Stmt, Var
+
+
+def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
+    """The perfectly nested loops at the top of `nest`, and the body of the innermost."""
+    loops: list[Loop] = []
+    body: Body = (nest,)
+    while len(body) == 1 and isinstance(body[0], Loop):
+        loops.append(body[0])
+        body = body[0].body
+    return loops, body
+
+
+def wrap(loops: Sequence[Loop], body: Body) -> Body:
+    """`body` under `loops`, outermost first, whose own bodies are dropped."""
+    for loop in reversed(loops):
+        body = (replace(loop, body=body),)
+    return body
+
+
+def ranges_of(loops: Iterable[Loop]) -> dict[Var, Expr]:
+    return {loop.var: loop.extent for loop in loops}
