@@ -18,12 +18,12 @@ from looprules.rules.base import Context, Rule
 from looprules.rules.defaults import is_for_the_host, rule_list
 from looprules.rules.driver import apply_rules
 from looprules.runtime.backends import present_target
-from looprules.target import DEFAULT_TARGET, Target
+from looprules.target import DEFAULT_TARGET, Target, TvmTarget
 from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser import Script, one_function, parse
 
 Rules: TypeAlias = Iterable[Rule] | Rule | None
-TargetName: TypeAlias = Target | str | None
+TargetName: TypeAlias = Target | TvmTarget | str | None
 
 # The latest results of `schedule`, whose every binding was proved as it was made.
 _made_by_rules: deque[PrimFunc] = deque(maxlen=16)
@@ -89,6 +89,6 @@ def check_hand_schedule(func: PrimFunc) -> None:
 def context_for(target: TargetName, fast_math: bool | None) -> Context:
     if not isinstance(fast_math, bool | None):
         raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
-    if target is None or target == "cuda":
+    if target is None or (isinstance(target, str) and target == "cuda"):
         target = Target.current() or present_target() or DEFAULT_TARGET
     return Context(target if isinstance(target, Target) else Target(target), fast_math)

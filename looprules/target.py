@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Protocol
 
 from looprules.errors import Error
 
@@ -51,14 +53,21 @@ _TAGS = {
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
 
 
+class TvmTarget(Protocol):
+    """What we read of a `tvm.target.Target`: its "arch"."""
+
+    @property
+    def attrs(self) -> Mapping[str, object]: ...
+
+
 @dataclass(frozen=True, init=False)
 class Target:
-    """A GPU, from a name such as "sm_90" or a TVM tag. `with target:` makes it the default."""
+    """A GPU, from a name such as "sm_90", a TVM tag or TVM's Target. `with target:` makes it the default."""
 
     sm: int
     multiprocessors: int
 
-    def __init__(self, name: str, multiprocessors: int | None = None) -> None:
+    def __init__(self, name: str | TvmTarget, multiprocessors: int | None = None) -> None:
         sm = _architecture(name)
         if multiprocessors is not None and not (isinstance(multiprocessors, int) and multiprocessors > 0):
             raise Error(f"multiprocessors must be a positive integer, got {multiprocessors!r}")
@@ -108,6 +117,9 @@ class Target:
 
 
 def _architecture(name: object) -> int:
+    attrs: Mapping[str, object] = getattr(name, "attrs", {})
+    if "arch" in attrs:
+        name = str(attrs["arch"])
     if name == "cuda":
         return DEFAULT_TARGET.sm
     if isinstance(name, str):

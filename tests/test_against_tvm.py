@@ -156,3 +156,10 @@ def test_tvms_arrays_are_arguments():
     out = tvm.runtime.tensor(np.zeros_like(x))
     lr.build(func, backend="cpu")(tvm.runtime.tensor(x), out)
     np.testing.assert_allclose(out.numpy(), lr.evaluate(lr.parse(func), x), rtol=1e-4)
+
+
+def test_a_tvm_target_is_a_target():
+    a100 = tvm.target.Target("nvidia/nvidia-a100")
+    assert lr.emit_cuda(lr.ops.softmax(4, 64), target=a100).target == lr.Target(a100) == lr.Target("sm_80")
+    with pytest.raises(lr.Error, match="unknown target"):
+        lr.schedule(lr.ops.softmax(4, 64), target=tvm.target.Target("llvm"))

@@ -20,6 +20,7 @@ from looprules.tir.annotations import MIN_BLOCKS
 from looprules.tir.build import all_of
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
+from looprules.tir.printer import with_printed_names
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import (
     buffers_read,
@@ -32,7 +33,9 @@ from looprules.tir.visit import (
 )
 
 
-def emit_program(func: PrimFunc, target: Target) -> Program:
+def emit_program(scheduled: PrimFunc, target: Target) -> Program:
+    # Names in the CUDA come from those in the IR, and must not change when that is stored as text.
+    func = with_printed_names(scheduled)
     nests = _nests(func)
     _check_scopes(func, nests)
     scalars = symbols(func)
@@ -59,7 +62,7 @@ def emit_program(func: PrimFunc, target: Target) -> Program:
     )
     source = with_helpers("\n\n".join(sources))
     arch = target.arch + "a" * ("wgmma.mma_async" in source)
-    return Program(func, target, arch, source, tuple(launches), workspace, alignment)
+    return Program(scheduled, target, arch, source, tuple(launches), workspace, alignment)
 
 
 def _nests(func: PrimFunc) -> list[Body]:

@@ -16,13 +16,14 @@ from looprules.primitives.refusals import refusal
 from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import all_of, as_int, eq, in_range, index
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import TRUE, Block, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import TRUE, Block, Body, Buffer, Expr, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
+    declared_variables,
     loads,
     map_exprs,
+    replace_variables,
     rewrite_stmts,
-    statements,
     stores,
     substitute,
     substitute_body,
@@ -86,7 +87,8 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         body = _without_unused((*(stmt for stmt in before if isinstance(stmt, Let)), *moved))
         part = replace(host.stmt, name=consumer, body=body, predicate=all_of([host.stmt.predicate, guard]))
         nest = rewrite_stmts((host.nest.stmt,), lambda stmt: (part if isinstance(stmt, Block) else stmt,))
-        func, holder = host.nest.replace(host.nest.stmt, *_renamed(nest)), consumer
+        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(nest)}
+        func, holder = host.nest.replace(host.nest.stmt, *replace_variables(nest, fresh)), consumer
     return _drop_unread(func, block, {load.buffer for load in fusion.feeds}), holder
 
 
@@ -182,23 +184,6 @@ def _why_not_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -
         if not provides(write, always, facts):
             return f"It may read elements of `{write.buffer.name}` that the producer does not store."
     return None
-
-
-def _renamed(body: Body) -> Body:
-    """A copy with variables of its own."""
-    fresh: dict[Var, Var] = {}
-
-    def declare(stmt: Stmt) -> Body:
-        if isinstance(stmt, Loop | Let):
-            return (replace(stmt, var=fresh[stmt.var]),)
-        if isinstance(stmt, Block):
-            return (replace(stmt, iters=tuple(replace(it, var=fresh[it.var]) for it in stmt.iters)),)
-        return (stmt,)
-
-    for stmt in statements(body):
-        own = stmt.iters if isinstance(stmt, Block) else (stmt,) if isinstance(stmt, Loop | Let) else ()
-        fresh |= {each.var: Var(each.var.name, each.var.dtype) for each in own}
-    return rewrite_stmts(substitute_body(body, fresh), declare)
 
 
 def _without_unused(body: Body) -> Body:

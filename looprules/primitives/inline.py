@@ -21,8 +21,8 @@ from looprules.primitives.refusals import Obstacle, refusing, why_not
 from looprules.primitives.tidy import replace_loads
 from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import as_int, index
-from looprules.tir.nodes import Assert, Block, Expr, Let, Load, Loop, PrimFunc
-from looprules.tir.visit import buffers_read, statements, substitute, variables
+from looprules.tir.nodes import Assert, Block, Expr, Load, PrimFunc
+from looprules.tir.visit import buffers_read, declared_variables, statements, substitute, variables
 
 
 def compute_inline(func: PrimFunc, block: str) -> PrimFunc:
@@ -79,12 +79,7 @@ def _formula(
 ) -> Callable[[Sequence[Expr]], Expr]:
     """The value of the element at any indices, in terms of variables that its consumers can see."""
     block = site.stmt
-    hidden = {it.var for it in block.iters}
-    for stmt in statements(window.stmts[0]):
-        if isinstance(stmt, Loop | Let):
-            hidden.add(stmt.var)
-        elif isinstance(stmt, Block):
-            hidden.update(it.var for it in stmt.iters)
+    hidden = set(declared_variables(window.stmts[:1]))
     ranges = {it.var: it.extent for it in block.iters}
     inverse = inverse_of(target.indices, ranges, window.facts, varying=hidden - ranges.keys())
     units = {var: index(0) for var, extent in ranges.items() if as_int(extent) == 1}

@@ -43,6 +43,11 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
     if twice := [buffer.name for buffer, count in writers.items() if count > 1]:
         return Declined(f"the classic schedule moves each producer alone, but two blocks write `{twice[0]}`")
 
+    read = joint_footprint(member.stage.block for member in producers).reads
+    if overwritten := sorted(buffer.name for buffer in read & footprint(last.stage.block).writes):
+        return Declined(
+            f"the classic schedule cannot move its producers past a store to their input `{overwritten[0]}`"
+        )
     for member in producers:
         lay_out(sch, member.stage, _rows_first(member))
     loops = _last_loops(sch, last, rank=len(_rows_first(group.seed)))

@@ -34,6 +34,11 @@ class Names:
             self._names[owner] = self.fresh(owner.name, level=0)
         return self._names[owner]
 
+    @property
+    def changed(self) -> dict[Var | Buffer, str]:
+        """The names that differ from their owners' hints."""
+        return {owner: name for owner, name in self._names.items() if name != owner.name}
+
     def declare(self, owner: Var | Buffer) -> str:
         self._names[owner] = self.fresh(owner.name)
         return self._names[owner]

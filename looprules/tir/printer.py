@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 from typing import assert_never
 
@@ -32,8 +33,8 @@ from looprules.tir.nodes import (
     Var,
     While,
 )
-from looprules.tir.signature import buffer_params, sizes
-from looprules.tir.visit import variables
+from looprules.tir.signature import buffer_params, sizes, symbols
+from looprules.tir.visit import replace_buffers, replace_variables, variables
 
 INDENT = "    "
 LINE_WIDTH = 110
@@ -53,6 +54,18 @@ def print_func(func: PrimFunc) -> str:
     printer = Printer()
     printer.function(func, Names().fresh(func.name))
     return "\n".join(printer.lines) + "\n"
+
+
+def with_printed_names(func: PrimFunc) -> PrimFunc:
+    """`func` with the names that its own variables and buffers would have after printing and parsing."""
+    printer = Printer()
+    printer.function(func, func.name)
+    outer = {*func.params, *symbols(func)}
+    names = {owner: name for owner, name in printer.names.changed.items() if owner not in outer}
+    moved = {old: replace(old, name=name) for old, name in names.items() if isinstance(old, Buffer)}
+    new = {old: replace(old, name=name) for old, name in names.items() if isinstance(old, Var)}
+    body = replace_variables(replace_buffers(func.body, moved), new)
+    return replace(func, body=body, temps=tuple(moved.get(temp, temp) for temp in func.temps))
 
 
 def print_module(module: IRModule) -> str:

@@ -283,3 +283,32 @@ def replace_buffers(
         return (Alloc(moved.get(stmt.buffer, stmt.buffer)) if isinstance(stmt, Alloc) else stmt,)
 
     return rewrite_stmts(map_accesses(body, access), declare) if moved else body
+
+
+def declared_variables(body: Body) -> list[Var]:
+    """The variables of the loops, locals and block iterators in `body`."""
+    found: list[Var] = []
+    for stmt in statements(body):
+        if isinstance(stmt, Loop | Let):
+            found.append(stmt.var)
+        elif isinstance(stmt, Block):
+            found += (it.var for it in stmt.iters)
+    return found
+
+
+def replace_variables(body: Body, new: Mapping[Var, Var]) -> Body:
+    """`body` with other variables, both where it declares them and where it uses them."""
+
+    def declare(stmt: Stmt) -> Body:
+        if isinstance(stmt, Loop | Let):
+            return (replace(stmt, var=new.get(stmt.var, stmt.var)),)
+        if isinstance(stmt, Block):
+            return (replace(stmt, iters=tuple(replace(i, var=new.get(i.var, i.var)) for i in stmt.iters)),)
+        return (stmt,)
+
+    shapes = {
+        stmt.buffer: replace(stmt.buffer, shape=tuple(substitute(n, new) for n in stmt.buffer.shape))
+        for stmt in statements(body)
+        if isinstance(stmt, Alloc) and any(var in new for n in stmt.buffer.shape for var in variables(n))
+    }
+    return rewrite_stmts(substitute_body(replace_buffers(body, shapes), new), declare) if new else body

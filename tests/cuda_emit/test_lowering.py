@@ -158,3 +158,11 @@ def test_names_that_c_has_a_use_for_stay_names(backend):
 def test_a_launch_past_the_hardware_is_refused(loop, message):
     with pytest.raises(lr.EmitError, match=message):
         lr.emit_cuda(function("X[n+2048]", "", f"for t in {loop}:\n    X[t] = 0.0"), "sm_90")
+
+
+def test_names_that_printing_changes_leave_the_cuda_alone():
+    sch = lr.Schedule(lr.ops.gelu(4, 6))
+    row, column = sch.get_loops("gelu")
+    sch.split(column, [1, 6], names=["part", "part"])
+    sch.bind(row, "blockIdx.x")
+    assert lr.emit_cuda(sch.func).source == lr.emit_cuda(sch.func.script()).source

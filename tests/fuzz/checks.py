@@ -187,9 +187,8 @@ def _check_schedule(
             is_proved = lr.verify(sch.func).proved
             outcome.reached.add("check: proved" if is_proved else "check: not refuted, but unproved")
     with outcome.attempt("print and parse"):
-        # A name that clashes only in the IR, as with a loop that lowering removes, comes back with a number.
         again = emit_program(lr.parse(sch.func.script()), case.target)
-        if len({re.sub(r"_\d+\b", "", one.source) for one in (program, again)}) > 1:
+        if again.source != program.source:
             raise Fault("the CUDA differs")
     with outcome.attempt("replay"):
         if sch.trace.apply_to_schedule(lr.Schedule(given)).func.script() != sch.func.script():

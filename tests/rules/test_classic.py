@@ -52,3 +52,9 @@ def test_one_kernel_of_256_threads_is_proved_and_right(name, backend):
 def test_a_second_output_is_declined():
     with pytest.raises(lr.ScheduleError, match="stores only its last block's results"):
         lr.schedule(ops.add_rms_norm(2, 64), CLASSIC)
+
+
+def test_a_last_block_that_overwrites_the_input_is_declined():
+    func = after_a_sum((6, 6), (6, 6), "X[a, b] = X[a, b] - S[a]")
+    with pytest.raises(lr.ScheduleError, match="past a store to their input `X`"):
+        lr.schedule(func, CLASSIC)

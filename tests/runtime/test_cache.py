@@ -1,5 +1,6 @@
 """The disk cache gives a whole entry or builds a new one, whatever has happened to it."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import looprules
+from looprules.runtime import cache
 from looprules.runtime.cache import cache_directory, cached
 
 
@@ -50,3 +52,23 @@ for key in range(50):
     processes = [subprocess.Popen([sys.executable, "-c", script], cwd=root) for _ in range(3)]
     assert [process.wait() for process in processes] == [0, 0, 0]
     assert [path.suffix for path in folder.iterdir()] == [".bin"] * 50
+
+
+def test_a_full_cache_drops_the_entries_unused_longest_and_no_other_files(folder, monkeypatch):
+    for key in "abc":
+        cached([key], ".cubin", lambda: bytes(100))
+    (folder / "notes.cubin").write_bytes(bytes(1000))
+    for entry in folder.iterdir():
+        os.utime(entry, (1, 1))
+    cached(["b"], ".cubin", lambda: b"not built")
+    monkeypatch.setattr(cache, "MAX_BYTES", 200)
+    cache.prune(folder)
+    assert (folder / "notes.cubin").exists()
+    assert [cached([key], ".cubin", lambda: b"again") for key in "bac"] == [bytes(100), b"again", b"again"]
+
+
+def test_writing_prunes(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
+    for key in range(300):
+        cached([str(key)], ".cubin", lambda: bytes(100))
+    assert len(list(folder.iterdir())) < 100

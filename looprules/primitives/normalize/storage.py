@@ -16,8 +16,8 @@ from looprules.tir.build import index, product
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store
 from looprules.tir.visit import (
-    blocks,
     buffers_written,
+    declared_variables,
     loads,
     map_accesses,
     replace_buffers,
@@ -99,8 +99,7 @@ def _with_leading_indices(body: Body, old: Buffer, new: Buffer, leading: tuple[E
 def lift_large_buffers(nest: Stmt, temps: list[Buffer], facts: Facts) -> Stmt:
     """Moves to global memory the buffers inside `nest` that would not fit a thread."""
     loops, _ = loop_chain(nest)
-    inner = {stmt.var for stmt in statements(nest) if isinstance(stmt, Loop | Let)}
-    inner |= {it.var for block in blocks(nest) for it in block.iters}
+    inner = set(declared_variables((nest,)))
     loops = list(
         takewhile(lambda loop: not loads(loop.extent) and not inner & set(variables(loop.extent)), loops)
     )

@@ -6,7 +6,7 @@ import ast
 
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, Buffer, Let, Loop, PrimFunc, Var
+from looprules.tir.nodes import Buffer, PrimFunc, Var
 from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer
 from looprules.tir.parser.constructs import BufferSpec, HandleType
 from looprules.tir.parser.drafts import BodyDraft, FunctionDraft
@@ -18,7 +18,7 @@ from looprules.tir.parser.source import MISTAKES, Refusal, Source
 from looprules.tir.parser.statements import read_body
 from looprules.tir.parser.values import Value, View, describe
 from looprules.tir.signature import symbols
-from looprules.tir.visit import statements, variables
+from looprules.tir.visit import declared_variables, variables
 
 
 def read_function(node: ast.FunctionDef, source: Source, scope: Scope, budget: Budget) -> PrimFunc:
@@ -125,12 +125,7 @@ def _matched(param: Buffer | Var | Handle, source: Source) -> Buffer | Var:
 
 def _check_symbols(func: PrimFunc, node: ast.FunctionDef, source: Source) -> None:
     """Every variable must get its value from somewhere."""
-    bound = set(symbols(func))
-    for stmt in statements(func.body):
-        if isinstance(stmt, Loop | Let):
-            bound.add(stmt.var)
-        elif isinstance(stmt, Block):
-            bound.update(it.var for it in stmt.iters)
+    bound = {*symbols(func), *declared_variables(func.body)}
     outer = (*func.assumptions, *(extent for temp in func.temps for extent in temp.shape))
     for var in (*variables(func.body), *(var for expr in outer for var in variables(expr))):
         if var not in bound:
