@@ -343,3 +343,40 @@ def test_a_double_that_only_passes_through_16_bits_gets_their_header(dtype, head
     kernel = lr.build(func, backend=backend)
     check_kernel(func, kernel)
     assert header in kernel.source
+
+
+def test_a_width_that_is_a_sum_of_sizes_is_elementwise():
+    concat = """
+@T.prim_func
+def concat(A: T.Buffer(("n", "p")), B: T.Buffer(("n", "q")), Y: T.Buffer(("n", "p + q"))):
+    n, p = A.shape
+    for i, j in T.grid(n, Y.shape[1]):
+        Y[i, j] = A[i, j] if j < p else B[i, j - p]
+"""
+    kernel = lr.build(lr.schedule(concat, [lr.rules.Elementwise()]), backend="cpu")
+    for n, p, q in [(3, 5, 2), (2, 0, 3), (2, 0, 0), (0, 1, 1), (70, 9, 0)]:
+        a, b = np.arange(n * p, dtype="f4").reshape(n, p), -np.arange(n * q, dtype="f4").reshape(n, q)
+        np.testing.assert_array_equal(kernel(a, b), np.hstack([a, b]))
+
+
+def test_the_steps_of_dlights_reduction_rule_find_their_loops_in_tvms_order():
+    func = lr.ops.sum(5, 128, "float32")
+    sch = lr.Schedule(func)
+    partial = sch.rfactor(sch.split(sch.get_loops("sum")[1], [None, 32])[1], 0)
+    row, step, thread = sch.get_loops(partial)
+    sch.reorder(row, thread, step)
+    sch.bind(row, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    sch.set_scope(partial, 0, "shared.dyn")
+    sch.reverse_compute_at("sum", row, preserve_unit_loops=True)
+    assert [sch.get(loop).extent.value for loop in sch.get_loops("sum")] == [5, 32, 1]
+    sch.bind(sch.get_loops("sum")[1], "threadIdx.x")
+    x = np.arange(640, dtype="f4").reshape(5, 128)
+    np.testing.assert_array_equal(lr.build(sch.func, backend="cpu")(x), x.sum(1))
+
+
+def test_a_pragma_is_dropped_and_any_other_attr_refused():
+    script = "@T.prim_func\ndef f(Y: T.Buffer((1,))):\n    {}\n    Y[0] = 1.0"
+    lr.assert_structural_equal(script.format('T.attr({"pragma_scope": "seq"})'), script.format("pass"))
+    with pytest.raises(lr.ParseError, match="only a dict of `pragma_` hints"):
+        lr.parse(script.format('T.attr(0, "thread_extent", 4)'))

@@ -97,3 +97,9 @@ def _learn_positive_factors(ranges: Ranges) -> None:
             if doubtful and at_least(ranges, Poly(dict(terms)), 1):
                 for atom in sorted(doubtful, key=ranges.rank):
                     learn_nonnegative(ranges, Poly.of(atom) - 1)
+            # The other factor of `n * p + n * q` is a sum, which is as positive as `n` is.
+            is_of_sizes = len(terms) > 1 and not any(ranges.varies(x) for term in terms for x in term[0])
+            if is_of_sizes and common and ranges.product_interval(common)[0] >= 0:
+                cofactor = (total := Poly(dict(terms))).divide_terms(common, 1)[0]
+                if not at_least(ranges, cofactor, 1) and at_least(ranges, total, 1):
+                    learn_nonnegative(ranges, cofactor - 1)

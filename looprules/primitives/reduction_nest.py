@@ -102,7 +102,8 @@ class ReductionNest(ReductionLoops):
         old_iters = self.iters(reduce=False)
         old = [*(loop.var for loop in self.spatial_loops), *(it.var for it in old_iters)]
         fresh = {var: Var(var.name, var.dtype) for var in old}
-        iters = (*(replace(it, var=fresh[it.var]) for it in old_iters), *(it for _, it in steps))
+        # The steps come first, as in TVM, so that moving the block gives its loops in the order that TVM does.
+        iters = (*(it for _, it in steps), *(replace(it, var=fresh[it.var]) for it in old_iters))
         block = Block(name, iters, body, init, self.guard(reduce=False))
         loops = [replace(loop, var=fresh[loop.var]) for loop in self.spatial_loops]
         (nest,) = substitute_body(wrap([*loops, *(loop for loop, _ in steps)], (block,)), fresh)

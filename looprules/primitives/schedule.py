@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
 from looprules.primitives import binding, combine, inline, layout, marks, tensorize, tiles
@@ -47,6 +47,7 @@ from looprules.tir.visit import statements
 # As in TVM, a block's name will do for its handle.
 BlockArg: TypeAlias = BlockRef | str
 Blocks: TypeAlias = Sequence[BlockArg] | None
+ScopeArg: TypeAlias = Scope | Literal["shared.dyn"]
 Named = TypeVar("Named", Buffer, Var)
 
 
@@ -248,27 +249,29 @@ class Schedule:
         self,
         block: BlockArg,
         read_buffer_index: BufferArg,
-        storage_scope: Scope,
+        storage_scope: ScopeArg,
         consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Reads a buffer through a copy of the same shape, and returns the block that copies."""
         return cast(
             BlockRef,
-            self._apply(cache_read, block, read_buffer_index, storage_scope, consumer_blocks=consumer_blocks),
+            self._apply(
+                cache_read, block, read_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
+            ),
         )
 
     def cache_write(
         self,
         block: BlockArg,
         write_buffer_index: BufferArg,
-        storage_scope: Scope,
+        storage_scope: ScopeArg,
         consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Writes a buffer through a copy of the same shape, and returns the block that copies back."""
         return cast(
             BlockRef,
             self._apply(
-                cache_write, block, write_buffer_index, storage_scope, consumer_blocks=consumer_blocks
+                cache_write, block, write_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
             ),
         )
 
@@ -276,32 +279,38 @@ class Schedule:
         self,
         block: BlockArg,
         read_buffer_index: Load | BufferArg,
-        storage_scope: Scope,
+        storage_scope: ScopeArg,
         consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Serves a load from a copy indexed by the block's iterators, and returns the block that copies."""
         require_no_index_map(consumer_blocks)
         load = load_of(self._func, _unwrap(block), read_buffer_index)
-        made = self._apply(reindex_cache_read, block, load, storage_scope, consumer_blocks=consumer_blocks)
+        made = self._apply(
+            reindex_cache_read, block, load, _scope(storage_scope), consumer_blocks=consumer_blocks
+        )
         return cast(BlockRef, made)
 
     def reindex_cache_write(
         self,
         block: BlockArg,
         write_buffer_index: BufferArg,
-        storage_scope: Scope,
+        storage_scope: ScopeArg,
         consumer_blocks: Blocks = None,
     ) -> BlockRef | None:
         """Keeps a result in a temporary indexed by the block's iterators. Returns the copy back, if needed."""
         require_no_index_map(consumer_blocks)
         made = self._apply(
-            reindex_cache_write, block, write_buffer_index, storage_scope, consumer_blocks=consumer_blocks
+            reindex_cache_write,
+            block,
+            write_buffer_index,
+            _scope(storage_scope),
+            consumer_blocks=consumer_blocks,
         )
         return cast(BlockRef | None, made)
 
-    def set_scope(self, block: BlockArg, buffer_index: BufferArg, storage_scope: Scope) -> None:
+    def set_scope(self, block: BlockArg, buffer_index: BufferArg, storage_scope: ScopeArg) -> None:
         """Moves a temporary that a block writes to global, shared or local memory."""
-        self._apply(marks.set_scope, block, buffer_index, storage_scope)
+        self._apply(marks.set_scope, block, buffer_index, _scope(storage_scope))
 
     # Reductions
 
@@ -336,20 +345,24 @@ class Schedule:
         block: BlockArg,
         loop: LoopRef,
         layouts: Sequence[Sequence[LoopRef]],
-        storage_scope: Scope = "shared",
+        storage_scope: ScopeArg = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
-        return cast(list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, storage_scope))
+        return cast(
+            list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, _scope(storage_scope))
+        )
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
         return cast(list[BlockRef], self._apply(tiles.cache_accumulator, block, loop))
 
     def cache_loads(
-        self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: Scope
+        self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: ScopeArg
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
-        return cast(list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, storage_scope))
+        return cast(
+            list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, _scope(storage_scope))
+        )
 
     def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
         """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""
@@ -392,6 +405,11 @@ class Schedule:
 
     def mark_scheduled(self) -> None:
         self._apply(marks.mark_scheduled)
+
+
+def _scope(scope: ScopeArg) -> Scope:
+    """All shared memory is dynamic here, so TVM's two kinds are one."""
+    return "shared" if scope == "shared.dyn" else scope
 
 
 def _is_set(option: object) -> bool:

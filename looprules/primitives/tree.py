@@ -139,7 +139,8 @@ def find_block(func: PrimFunc, name: str) -> Site[Block]:
 
 def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
     if not isinstance(var, Var):
-        raise ScheduleError(f"expected a loop, such as get_loops returns, but got {var!r}")
+        got = "a list: give its loops one by one" if isinstance(var, list) else repr(var)
+        raise ScheduleError(f"expected a loop, such as get_loops returns, but got {got}")
     site = _find(func, var)
     if site is None or not isinstance(site.stmt, Loop):
         raise ScheduleError(

@@ -59,7 +59,7 @@ def test_rfactor_keeps_the_values(update, init, loops, position):
 def test_rfactor_leaves_plain_nests():
     func = function(nest(SUM, "A[vi] = 0", RAGGED))
     after, name = rfactor(func, loop(func, 1), 1)
-    for block, kinds in ((name, ["spatial", "spatial", "reduce"]), ("fold", ["spatial", "reduce"])):
+    for block, kinds in ((name, ["spatial", "spatial", "reduce"]), ("fold", ["reduce", "spatial"])):
         site = find_block(after, block)
         assert [it.kind for it in site.stmt.iters] == kinds
         assert all(isinstance(it.value, Var) for it in site.stmt.iters)

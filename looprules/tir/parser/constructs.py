@@ -249,6 +249,14 @@ def regions(*accessed: object) -> None:
     """`T.reads` and `T.writes`. Analysis works out what a block touches from its body."""
 
 
+def _pragma(*args: object) -> None:
+    """`T.attr({"pragma_...": ...})` is a hint, and rules choose their own."""
+    match args:
+        case [dict() as hints] if all(isinstance(key, str) and key.startswith("pragma_") for key in hints):
+            return
+    raise Refusal("only a dict of `pragma_` hints is supported: use T.block_attr, or a loop's `annotations=`")
+
+
 def attrs_of(items: object) -> Attrs:
     if not isinstance(items, dict) or not all(isinstance(key, str) for key in items):
         raise Refusal(f"attributes must be a dict with strings for keys, not {describe(items)}")
@@ -302,6 +310,7 @@ CONSTRUCTS: dict[str, object] = {
     "sblock": _block,
     "init": lambda: InitStart(),
     "where": _where,
+    "attr": _pragma,
     "reads": regions,
     "writes": regions,
     "assume": lambda test: Assume(condition(test)),

@@ -26,7 +26,6 @@ UNSUPPORTED = {
     ("tvm_", "ptx", "mma_", "metal", "cuda", "simdgroup", "type_annotation", "address_of", "Ptr"):
         "pointers and hardware intrinsics have no portable meaning; write the loops, and let a rule map them",
     ("allocate", "realize"): "use T.alloc_buffer",
-    ("attr",): "use T.block_attr, or a loop's `annotations=`",
     ("buffer_store", "BufferStore", "If", "Then", "Else", "While"): "write the Python statement instead",
     ("Ramp", "Broadcast", "Shuffle", "ramp", "broadcast", *(f"{dtype}x" for dtype in DType)):
         "there are no vector types; use a T.vectorized loop",
