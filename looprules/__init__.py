@@ -1,9 +1,9 @@
 """Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
 
 from looprules.analysis.equality import assert_structural_equal, structural_equal
-from looprules.analysis.verify import verify
+from looprules.analysis.verify import Report, verify
 from looprules.building import build
-from looprules.cuda_emit.program import Program
+from looprules.cuda_emit.program import Launch, Program
 from looprules.errors import (
     ArgumentError,
     BackendError,
@@ -14,7 +14,7 @@ from looprules.errors import (
     ScheduleError,
     VerifyError,
 )
-from looprules.explaining import explain
+from looprules.explaining import Explanation, explain
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.trace import Trace
 from looprules.runtime.kernel import Kernel
@@ -25,17 +25,22 @@ from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser import parse
 from looprules.tuning import tune
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "BackendError",
     "EmitError",
     "Error",
     "EvaluationError",
+    "Explanation",
     "IRModule",
     "Kernel",
+    "Launch",
     "ParseError",
     "PrimFunc",
     "Program",
+    "Report",
     "Schedule",
     "ScheduleError",
     "Target",

@@ -56,6 +56,9 @@ class _Variants:
         self._programs: dict[CallClass | None, Program] = {}
         self._checks: dict[CallClass | None, SizeCheck] = {}
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Variants, (self._func, self._rules, self._context)
+
     def fail_early(self, *, typical: bool) -> None:
         """Raises now what would be raised by every call."""
         if self._is_scheduled or not self._classifier.sizes:

@@ -19,6 +19,7 @@ from looprules.tir.nodes import Buffer, PrimFunc, Var
 
 __all__ = ["custom_op"]
 
+_BUILD_OPTIONS = ("rules", "target", "backend", "fast_math")
 # PyTorch has one table of operators for the process, so the same request gives the same operator.
 _operators: dict[str, tuple[str, Any]] = {}
 
@@ -35,6 +36,11 @@ def custom_op(
     the gradient of an output `y` as `dy`, `d_y`, `grad_y` or `y_grad`. Its trailing outputs, named in the same
     way, are the gradients of inputs. `name` is "namespace::name"; `options` go to `looprules.build`.
     """
+    is_built = isinstance(func, Kernel) and isinstance(backward, Kernel | None)
+    for option in options:
+        if is_built or option not in _BUILD_OPTIONS:
+            way_out = "a kernel is built already" if is_built else f"use {', '.join(_BUILD_OPTIONS)}"
+            raise Error(f"custom_op cannot take `{option}=`: {way_out}")
     forward = _Operator(func, options)
     gradients = None if backward is None else _Gradients(forward, _Operator(backward, options))
     recipe = repr((forward.recipe, gradients and gradients.backward.recipe))
@@ -42,7 +48,7 @@ def custom_op(
         # PyTorch's compiler caches by name, so different functions must have different names.
         digest = hashlib.sha256(recipe.encode()).hexdigest()[:8]
         name = f"looprules::{_identifier(forward.func.name)}_{digest}"
-    elif not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+    elif not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise Error(f"an operator's name must have the form 'namespace::name', got {name!r}")
     if name not in _operators:
         operator = forward.register(name)
@@ -70,7 +76,9 @@ class _Operator:
             raise Error(f"{self.func.name} has no input array to take a device from: give it one")
 
     def register(self, name: str) -> Any:
-        names = [f"{_identifier(param.name)}_{position}" for position, param in enumerate(self.inputs)]
+        names = [_identifier(param.name) for param in self.inputs]
+        if len(set(names)) < len(names):
+            names = [f"{param_name}_{position}" for position, param_name in enumerate(names)]
         params = ", ".join(f"{self._schema_type(i)} {param_name}" for i, param_name in enumerate(names))
         results = "Tensor" if len(self.results) == 1 else f"({', '.join(['Tensor'] * len(self.results))})"
         mutated = [names[position] for position in self.mutated]

@@ -25,7 +25,7 @@ def test_the_tolerance_follows_the_coarsest_rounding():
     funcs = [ops.softmax(2, 8, dtype) for dtype in ("bfloat16", "float16", "float32")]
     coarse, middle, fine = (tolerance_for(func, [], None) for func in funcs)
     assert coarse > middle > fine
-    assert tolerance_for(ops.softmax(2, 8, "float16", "float32"), [], None) == fine
+    assert tolerance_for(ops.softmax(2, 8, "float16", out_dtype="float32"), [], None) == fine
     assert tolerance_for(funcs[2], [], True) == middle
     assert tolerance_for(funcs[2], [np.empty(1 << 24, "int8")], None) > fine
 

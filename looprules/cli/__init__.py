@@ -22,6 +22,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # A script that is saved must parse back in any locale.
     options = parser().parse_args(argv)
+    if sys.stdout is None:
+        _complain("error: standard output is closed")
+        return 1
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, Error | OSError):
-        return f"error: {error}"
+        return f"error: {error}".replace('backend="cpu"', "--backend cpu")
     if isinstance(error, MemoryError):
         return f"error: out of memory: try smaller sizes. {error}"
     return f"internal error: {type(error).__name__}: {error}\nThis is a bug; --traceback shows where."

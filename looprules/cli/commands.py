@@ -47,7 +47,13 @@ def emit(job: Job) -> bool:
         if job.options.json:
             launches = _launches(program, job.given(func))
             show_json(
-                {"function": func.name, "arch": program.arch, "launches": launches, "source": program.source}
+                {
+                    "function": func.name,
+                    "target": program.target.arch,
+                    "arch": program.arch,
+                    "launches": launches,
+                    "source": program.source,
+                }
             )
         else:
             show_code(program.source, "cuda")

@@ -82,6 +82,8 @@ def load(options: Namespace) -> Job:
 
 
 def _read(file: str) -> bytes:
+    if file == "-" and sys.stdin is None:
+        raise Error("cannot read standard input: it is closed")
     try:
         return sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
     except OSError as error:

@@ -8,7 +8,7 @@ import math
 from dataclasses import is_dataclass
 from typing import Any
 
-from looprules import rules
+from looprules import __version__, rules
 from looprules.errors import Error
 from looprules.rules.base import Rule
 
@@ -34,6 +34,7 @@ def parser() -> argparse.ArgumentParser:
         description="Schedules TVMScript by rule, and turns it into CUDA.",
         epilog="For example: looprules run softmax.py --size n=4096",
     )
+    top.add_argument("--version", action="version", version=f"looprules {__version__}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _SUMMARIES.items():
         _add_options(name, commands.add_parser(name, help=summary, description=summary))
@@ -68,7 +69,7 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
         add("--backend", help="pycuda, nvrtc or cpu (default: the first that is installed and has a device)")
         add("--seed", type=_seed, default=0, help="for the random inputs (default: 0)")
     if name == "run":
-        add("--tolerance", type=float, help="the relative error allowed in floats (default: by dtype)")
+        add("--tolerance", type=_tolerance, help="the relative error allowed in floats (default: by dtype)")
     if name == "bench":
         add("--tune", action="store_true", help="also find the fastest plans, and print their rules")
     add("--traceback", action="store_true", help="show where an error was raised")
@@ -108,6 +109,13 @@ def _seed(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected an integer from 0, got {text!r}")
     return int(text)
+
+
+def _tolerance(text: str) -> float:
+    number = _literal(text)
+    if not isinstance(number, int | float) or not 0 <= number < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a finite number from 0, got {text!r}")
+    return float(number)
 
 
 def _rules(text: str) -> list[Rule]:

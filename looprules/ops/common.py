@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from looprules.errors import ArgumentError
@@ -48,6 +48,18 @@ def check_multiple(factor: int, **given: int) -> None:
     for name, value in given.items():
         if value % factor:
             raise ArgumentError(f"`{name}` must be a multiple of {factor}, got {value}")
+
+
+def check_numbers(**given: float) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Real):
+            raise ArgumentError(f"`{name}` must be a number, got {value!r}")
+
+
+def check_flags(**given: bool) -> None:
+    for name, value in given.items():
+        if not isinstance(value, bool):
+            raise ArgumentError(f"`{name}` must be True or False, got {value!r}")
 
 
 def check_float(*dtypes: str) -> None:

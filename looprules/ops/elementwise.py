@@ -3,7 +3,7 @@
 # TVMScript is not typed Python.
 # mypy: disable-error-code="valid-type, no-untyped-def"
 
-from looprules.ops.common import activation_named, check_float, check_multiple, f32, sizes
+from looprules.ops.common import activation_named, check_flags, check_float, check_multiple, f32, sizes
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -24,11 +24,12 @@ def silu_mul(rows: int | None = None, length: int | None = None, dtype: str = "f
 
 
 def gelu(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", tanh: bool = False
+    rows: int | None = None, length: int | None = None, dtype: str = "float16", *, tanh: bool = False
 ) -> PrimFunc:
     """GELU, or with `tanh` its usual approximation."""
     n, m = sizes(rows=rows, length=length)
     check_float(dtype)
+    check_flags(tanh=tanh)
     activate = activation_named("gelu_tanh" if tanh else "gelu")
 
     @T.prim_func

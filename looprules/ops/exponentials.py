@@ -3,7 +3,7 @@
 # TVMScript is not typed Python.
 # mypy: disable-error-code="valid-type, no-untyped-def"
 
-from looprules.ops.common import check_float, f32, sizes
+from looprules.ops.common import check_float, check_numbers, f32, sizes
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -25,7 +25,11 @@ def max_and_sum(X, Max, Sum, n, m):
 
 
 def softmax(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", out_dtype: str | None = None
+    rows: int | None = None,
+    length: int | None = None,
+    dtype: str = "float16",
+    *,
+    out_dtype: str | None = None,
 ) -> PrimFunc:
     """The softmax of each row."""
     n, m = sizes(rows=rows, length=length)
@@ -108,12 +112,14 @@ def masked_softmax(
     rows: int | None = None,
     length: int | None = None,
     dtype: str = "float16",
+    *,
     out_dtype: str | None = None,
     scale: float = 1.0,
 ) -> PrimFunc:
     """Attention weights: the softmax of `scale * X` over the columns where `Mask` is true."""
     h, n, m = sizes(heads=heads, rows=rows, length=length)
     check_float(dtype, out_dtype := out_dtype or dtype)
+    check_numbers(scale=scale)
 
     @T.prim_func
     def masked_softmax(

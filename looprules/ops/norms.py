@@ -3,7 +3,7 @@
 # TVMScript is not typed Python.
 # mypy: disable-error-code="valid-type, no-untyped-def"
 
-from looprules.ops.common import check_at_least, check_float, check_multiple, f32, sizes
+from looprules.ops.common import check_at_least, check_float, check_multiple, check_numbers, f32, sizes
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -31,11 +31,12 @@ def scale_rows(X, Inverse, Weight, Y, n, m):
 
 
 def rms_norm(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", eps: float = 1e-5
+    rows: int | None = None, length: int | None = None, dtype: str = "float16", *, eps: float = 1e-5
 ) -> PrimFunc:
     """Each row over its root mean square, times `Weight`."""
     n, m = sizes(rows=rows, length=length)
     check_float(dtype)
+    check_numbers(eps=eps)
 
     @T.prim_func
     def rms_norm(X: T.Buffer((n, m), dtype), Weight: T.Buffer((m,), dtype), Y: T.Buffer((n, m), dtype)):
@@ -48,11 +49,12 @@ def rms_norm(
 
 
 def add_rms_norm(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", eps: float = 1e-5
+    rows: int | None = None, length: int | None = None, dtype: str = "float16", *, eps: float = 1e-5
 ) -> PrimFunc:
     """`Total = X + Residual`, and its RMS norm `Y`."""
     n, m = sizes(rows=rows, length=length)
     check_float(dtype)
+    check_numbers(eps=eps)
 
     @T.prim_func
     def add_rms_norm(
@@ -75,11 +77,12 @@ def add_rms_norm(
 
 
 def rms_norm_int8(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", eps: float = 1e-5
+    rows: int | None = None, length: int | None = None, dtype: str = "float16", *, eps: float = 1e-5
 ) -> PrimFunc:
     """The RMS norm of each row as `Q * Scale`, with `Q` from -127 to 127."""
     n, m = sizes(rows=rows, length=length)
     check_float(dtype)
+    check_numbers(eps=eps)
 
     @T.prim_func
     def rms_norm_int8(
@@ -118,11 +121,12 @@ def rms_norm_int8(
 
 
 def layer_norm(
-    rows: int | None = None, length: int | None = None, dtype: str = "float16", eps: float = 1e-5
+    rows: int | None = None, length: int | None = None, dtype: str = "float16", *, eps: float = 1e-5
 ) -> PrimFunc:
     """Each row less its mean, over its standard deviation, times `Weight` plus `Bias`."""
     n, m = sizes(rows=rows, length=length)
     check_float(dtype)
+    check_numbers(eps=eps)
 
     @T.prim_func
     def layer_norm(
@@ -171,6 +175,7 @@ def group_norm(
     """Layer norm of each group of `X[batch, channels, positions]`, with a weight a channel."""
     n, m = sizes(batch=batch, positions=positions)
     check_float(dtype)
+    check_numbers(eps=eps)
     check_at_least(1, groups=groups)
     check_multiple(groups, channels=channels)
     width = channels // groups

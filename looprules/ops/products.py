@@ -3,7 +3,15 @@
 # TVMScript is not typed Python.
 # mypy: disable-error-code="valid-type, no-untyped-def"
 
-from looprules.ops.common import activation_named, check_float, check_multiple, f32, sizes, without_unused
+from looprules.ops.common import (
+    activation_named,
+    check_flags,
+    check_float,
+    check_multiple,
+    f32,
+    sizes,
+    without_unused,
+)
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -23,12 +31,14 @@ def linear(
     out_features: int | None = None,
     in_features: int | None = None,
     dtype: str = "float16",
+    *,
     bias: bool = False,
     activation: str | None = None,
 ) -> PrimFunc:
     """`activation(X @ W.T + Bias)`. `Bias` is a parameter only if `bias` is set."""
     m, n, depth = sizes(rows=rows, out_features=out_features, in_features=in_features)
     check_float(dtype)
+    check_flags(bias=bias)
     activate = activation_named(activation)
 
     @T.prim_func

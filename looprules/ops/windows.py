@@ -6,7 +6,15 @@
 from typing import Any
 
 from looprules.errors import ArgumentError
-from looprules.ops.common import activation_named, check_at_least, check_float, f32, sizes, without_unused
+from looprules.ops.common import (
+    activation_named,
+    check_at_least,
+    check_flags,
+    check_float,
+    f32,
+    sizes,
+    without_unused,
+)
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -51,6 +59,7 @@ def conv2d(
     c, f = sizes(in_channels=in_channels, out_channels=out_channels)
     check_float(dtype)
     p, q = (_positions(size, window, stride, padding, dilation) for size in (h, w))
+    check_flags(bias=bias, residual=residual)
     activate = activation_named(activation)
 
     @T.prim_func

@@ -41,6 +41,7 @@ from looprules.primitives.ties import order_ties
 from looprules.primitives.trace import Trace
 from looprules.primitives.tree import block_names, find_block, find_loop
 from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.parser import Script, parse
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import statements
 
@@ -57,12 +58,9 @@ class Schedule:
     A primitive that cannot prove itself legal raises `ScheduleError` and leaves the schedule as it was.
     """
 
-    def __init__(self, mod: PrimFunc | IRModule) -> None:
-        if not isinstance(mod, PrimFunc | IRModule):
-            raise ScheduleError(
-                f"a Schedule takes one PrimFunc, not a {type(mod).__name__}: pass it through `lr.parse` first"
-            )
-        functions = {"main": mod} if isinstance(mod, PrimFunc) else mod
+    def __init__(self, mod: Script) -> None:
+        parsed = parse(mod)
+        functions = {"main": parsed} if isinstance(parsed, PrimFunc) else parsed
         if len(functions) != 1:
             raise ScheduleError(
                 f"a Schedule takes one function, but the module has {list(functions)}: "

@@ -45,8 +45,8 @@ class ApplyDefaultSchedule:
     It plans for the enclosing `with Target(...)`, or else for sm_90.
     """
 
-    def __init__(self, *rules: Rule) -> None:
-        self.rules = rule_list(rules or None)
+    def __init__(self, *rules: Rule | Iterable[Rule]) -> None:
+        self.rules = [rule for some in rules for rule in rule_list(some)] if rules else default_rules()
 
     def __call__(self, module: Script) -> PrimFunc | IRModule:
         parsed = parse(module)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
@@ -10,6 +10,7 @@ from looprules.analysis.memo import by_identity
 from looprules.analysis.stages import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.tree import handle_keys
 from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.prepare import prepare
 from looprules.tir.nodes import PrimFunc, Stmt
@@ -53,12 +54,13 @@ def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) 
         except ScheduleError as refusal:
             # A rule should know that its primitives will succeed. If it was wrong, the next rule is still right.
             lines = str(refusal).splitlines()
-            answer = Declined(f"a primitive refused: {lines[0]}: {lines[-1]}")
+            answer = Declined(": ".join(["a primitive refused", lines[0], *lines[1:][-1:]]))
         if isinstance(answer, Declined):
             declined.append((rule, answer.reason))
         elif not isinstance(answer, Claim) or trial.func is sch.func:
             raise ScheduleError(f"{rule!r} must schedule `{anchor}` and return a Claim, or return Declined")
         else:
+            _check_blocks(rule, answer, handle_keys(sch.func) | handle_keys(trial.func))
             before = set(_launches(sch))
             made = tuple(name for name in _launches(trial) if name not in before)
             return trial, Decision(rule, answer, tuple(declined), made)
@@ -67,6 +69,11 @@ def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) 
         f"no rule takes block `{anchor}` of `{sch.func.name}`{reasons}\n"
         "Add Fallback() to the rules, or leave them out to get the default list."
     )
+
+
+def _check_blocks(rule: Rule, claim: Claim, known: Collection[object]) -> None:
+    if not isinstance(claim.blocks, tuple | list) or not all(name in known for name in claim.blocks):
+        raise ScheduleError(f"{rule!r} must claim a tuple of its blocks' names, not {claim.blocks!r}")
 
 
 def _launches(sch: Schedule) -> list[str]:

@@ -24,7 +24,7 @@ _ENTRY = re.compile(r"[0-9a-f]{40}\.(cubin|cpu)")
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("LOOPRULES_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "looprules"
 
 

@@ -51,7 +51,7 @@ class _Variant:
 
 
 class Kernel:
-    """Call it with the function's arguments, in order. Any number of threads may do so at once.
+    """What `build` gives. Call it with the function's arguments, in order, from any number of threads.
 
     Trailing outputs that are left out are made, of the inputs' kind, and returned: one alone, several in a
     tuple. A call with every argument returns None.
@@ -75,6 +75,10 @@ class Kernel:
     def __deepcopy__(self, copies: object) -> Kernel:
         """A copy of a model shares its kernels, as it shares its functions."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What is pickled is how to build it. Compiled code comes back from the disk cache, or is made again."""
+        return Kernel, (self.func, self._variants, self.backend.name)
 
     def __call__(self, *args: Any) -> Any:
         if self._repeats is not None and (result := self._repeats.run(args)) is not MISS:

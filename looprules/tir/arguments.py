@@ -112,6 +112,8 @@ class Parameters:
         names = ", ".join(param.name for param in params)
         absent = ", ".join(f"`{param.name}`" for param in params[count : self.required])
         hint = f": {absent} must be given" if absent else ""
+        if absent and self.required - 1 in self.written:
+            hint += f", since the function reads `{params[self.required - 1].name}` before it writes it"
         raise ArgumentError(f"{self.func.name}({names}) takes {expected} arguments, got {count}{hint}")
 
     def error(self, param: Buffer | Var, problem: str) -> ArgumentError:

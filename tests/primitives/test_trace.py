@@ -67,8 +67,7 @@ def test_look_ups_list_what_there_is():
     refuses(sch, "expected a block", "compute_inline", sch.get_loops("top")[0])
     refuses(sch, "0: `n`, 1: `m`", "size", "k")
     refuses(sch, "does not pick out one loop", "get_loop", "li")
-    with pytest.raises(ScheduleError, match="takes one PrimFunc, not a str"):
-        Schedule("text")
+    assert Schedule(softmax().script()).func.script() == softmax().script()
 
 
 def test_a_trace_checks_each_step_again_on_another_function():

@@ -6,6 +6,7 @@ import pytest
 from runtime import handmade
 from runtime.handmade import BACKENDS, GPU_BACKENDS, kernel, need, need_torch_gpu
 
+from looprules import build, ops
 from looprules.errors import Error
 from looprules.script import tir as T
 
@@ -102,3 +103,12 @@ def test_prim_funcs_forwards_and_backwards(backend):
     assert operator is custom_op(cube, cube_backward, backend=backend)
     torch.compile(lambda x: operator(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
     torch.testing.assert_close(x.grad, 3 * x.detach() ** 2)
+
+
+def test_options_are_checked_and_arguments_keep_their_names():
+    func = ops.sum(dtype="float32")
+    with pytest.raises(Error, match="`backnd=`: use rules"):
+        custom_op(func, backnd="cpu")
+    with pytest.raises(Error, match="built already"):
+        custom_op(build(func, backend="cpu"), backend="cpu")
+    assert custom_op(func, backend="cpu")(X=torch.ones(2, 3)).tolist() == [3, 3]

@@ -33,19 +33,35 @@ def declared_shape(spec: BufferSpec, python: Interpreter) -> list[Value]:
 
 
 def _read_extent(text: str, python: Interpreter) -> Value:
-    """An extent given as a string, in which a new name is an int32 symbol."""
+    """An extent given as a string, in which a name that is no number yet is an int32 symbol."""
     try:
         source = Source(text)
         match source.tree.body:
             case [ast.Expr(value=expr)]:
-                for node in ast.walk(expr):
-                    if isinstance(node, ast.Name) and python.scope.owner(node.id) is None:
-                        python.scope.names[node.id] = Value(Var(node.id))
+                for name in _operand_names(expr):
+                    if not _is_number(name, python):
+                        python.scope.names[name] = Value(Var(name))
                 return index_typed(Interpreter(source, python.scope, python.budget).eval(expr), "an extent")
     except ParseError as error:
         reason = str(error).partition("\n")[0].removeprefix("line 1: ")
         raise Refusal(f"cannot read the extent {describe(text)}: {reason}") from None
     raise Refusal(f"the extent {describe(text)} is not an expression")
+
+
+def _operand_names(expr: ast.expr) -> list[str]:
+    """The names that stand for numbers themselves, unlike `max` in `max(n, 1)` or `X` in `X.shape[0]`."""
+    nodes = list(ast.walk(expr))
+    heads = [node.func for node in nodes if isinstance(node, ast.Call)]
+    heads += [node.value for node in nodes if isinstance(node, ast.Attribute | ast.Subscript)]
+    return [node.id for node in nodes if isinstance(node, ast.Name) and node not in heads]
+
+
+def _is_number(name: str, python: Interpreter) -> bool:
+    """Anything else of that name around the function, such as a model `m`, cannot be what an extent means."""
+    try:
+        return isinstance(python.lookup(name), Value | int)
+    except ParseError:
+        return False
 
 
 def make_buffer(name: str, spec: BufferSpec, shape: list[Expr]) -> Buffer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -72,7 +73,13 @@ def _text_of(text: object) -> str:
         return decode(bytes(text))
     if isinstance(text, str):
         return text
-    hint = ": decorate it with @T.prim_func" if callable(text) else ""
+    hint = ""
+    if isinstance(getattr(text, "func", None), PrimFunc):
+        hint = ": pass its `.func`"
+    elif isinstance(text, os.PathLike):
+        hint = ": pass the file's text"
+    elif callable(text):
+        hint = ": decorate it with @T.prim_func, or call it if it makes a prim func"
     raise ParseError(f"expected TVMScript text, a PrimFunc or an IRModule, got a {type(text).__name__}{hint}")
 
 
