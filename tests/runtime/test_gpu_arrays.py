@@ -123,7 +123,7 @@ def test_many_calls_keep_no_gpu_memory(backend, torch):
     reverse, x = kernel(handmade.reverse_and_sum(), backend), ramp(torch, 64)
     reverse(x)
     before = torch.cuda.memory_allocated()
-    for _ in range(10_000):
+    for _ in range(100_000):
         reverse(x)
     assert torch.cuda.memory_allocated() <= before
 
