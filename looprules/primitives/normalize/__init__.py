@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import function_facts
+from looprules.analysis.facts import Facts, function_facts
 from looprules.analysis.footprint import joint_footprint
 from looprules.analysis.stages import is_bound
+from looprules.primitives.normalize.conditions import branches, under
+from looprules.primitives.normalize.cuts import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
+from looprules.primitives.normalize.locals import name_locals
 from looprules.primitives.normalize.loops import distribute, without_hints
 from looprules.primitives.normalize.starts import fold_starts
 from looprules.primitives.normalize.storage import lift_declarations, lift_large_buffers, privatize_scratch
 from looprules.primitives.tree import block_names
-from looprules.tir.nodes import Buffer, PrimFunc, Stmt
+from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
 from looprules.tir.visit import replace_buffers, rewrite_stmts
 
 
@@ -21,24 +24,44 @@ def normalize(func: PrimFunc) -> PrimFunc:
 
     - locals declared outside all loops are written out, or become temporaries, and temporaries become global;
     - a temporary that each iteration of a loop fills anew becomes that iteration's own;
+    - a local that is assigned several times, with no loop between, becomes a `Let` for each value;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
+    - any other loop is distributed if no dependence runs backwards and every part is then a stage;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
-    - a nest that only starts a reduction's results becomes its init.
+    - a nest that only starts a reduction's results becomes its init;
+    - a condition on scalars and sizes around whole nests moves into their blocks.
     """
     func = privatize_scratch(lift_declarations(func))
     fixed = joint_footprint(filter(is_bound, func.body))
     moved = {
         t: replace(t, scope="global") for t in func.temps if t.scope != "global" and not fixed.touches(t)
     }
-    facts, names = function_facts(func), set(block_names(func))
+    facts, names, temps = function_facts(func), set(block_names(func)), [moved.get(t, t) for t in func.temps]
+    runs = list(branches(replace_buffers(func.body, moved), TRUE, temps, facts))
     body: list[Stmt] = []
-    made: list[Buffer] = []
-    for nest in replace_buffers(func.body, moved):
+    for n, (condition, run) in enumerate(runs):
+        made: list[Buffer] = []
+        nests = _plain_nests(run, made, names, facts)
+        if condition != TRUE:
+            others = joint_footprint(stmt for _, other in runs[:n] + runs[n + 1 :] for stmt in other)
+            own = [temp for temp in temps if not others.touches(temp)]
+            if not (nests := under(condition, nests, own, made, names, facts)):
+                made = []
+                nests = _plain_nests((If(condition, run),), made, names, facts)
+        body += nests
+        temps += made
+    return replace(func, body=tuple(body), temps=tuple(temps))
+
+
+def _plain_nests(body: Body, temps: list[Buffer], names: set[str], facts: Facts) -> Body:
+    nests: list[Stmt] = []
+    for nest in body:
         if is_bound(nest):
-            body.append(nest)
-        else:
-            parts = distribute(rewrite_stmts((nest,), without_hints), (), made, facts)
-            body += [with_block(lift_large_buffers(part, made, facts), names, facts) for part in parts]
-    temps = (*(moved.get(temp, temp) for temp in func.temps), *made)
-    return replace(func, body=fold_starts(tuple(body), facts), temps=temps)
+            nests.append(nest)
+            continue
+        loose = tuple(name_locals(stmt, facts) for stmt in rewrite_stmts((nest,), without_hints))
+        for whole in distribute(loose, (), temps, facts):
+            parts = cut_into_stages(whole, temps, facts)
+            nests += [with_block(lift_large_buffers(part, temps, facts), names, facts) for part in parts]
+    return fold_starts(tuple(nests), facts)

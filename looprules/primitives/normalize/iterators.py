@@ -15,6 +15,9 @@ from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import TRUE, Block, BlockIter, Const, If, Loop, Stmt, Var
 from looprules.tir.visit import blocks, buffers_written, loads, stores, substitute, substitute_body, variables
 
+# The reductions that only choose among their terms, and so never round.
+_EXACT = ("min", "max", "arg_value")
+
 
 def with_block(nest: Stmt, names: set[str], facts: Facts) -> Stmt:
     loops, body = loop_chain(nest)
@@ -79,11 +82,12 @@ def _with_iterators(block: Block, loops: list[Loop], facts: Facts) -> Block:
     init, body = substitute_body(block.init, values), substitute_body(block.body, values)
     block = replace(block, iters=(*block.iters, *added), init=init, body=body)
 
-    # Calling a loop a reduction would change when an init runs, and how a 16-bit sum rounds.
-    if init or any(buffer.dtype.is_half for buffer in buffers_written(body)):
-        return block
     kinds = tuple(
         replace(it, kind="reduce") if it in added and it.kind == "opaque" else it for it in block.iters
     )
     reduction = replace(block, iters=kinds)
-    return reduction if match_reduction(reduction, facts) else block
+    # Calling a loop a reduction would change when an init runs, and how a 16-bit sum rounds.
+    found = None if init else match_reduction(reduction, facts)
+    if not found or any(slot.dtype.is_half and slot.kind not in _EXACT for slot in found.reducer.slots):
+        return block
+    return reduction

@@ -8,6 +8,7 @@ from looprules.analysis.facts import Facts
 from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
 from looprules.analysis.stages import Stage, as_stage
+from looprules.primitives.normalize.recognise import stage_of
 from looprules.tir.nodes import Block, Body, Expr, Load, Stmt, Store
 from looprules.tir.visit import loads, rewrite_stmts, variables
 
@@ -16,13 +17,15 @@ def fold_starts(nests: Body, facts: Facts) -> Body:
     """Without this, the start would reach the threads that reduce through global memory and a barrier."""
     done: list[Stmt] = []
     for nest in nests:
-        stage = as_stage(nest, facts)
-        if isinstance(stage, Stage) and stage.reduction and not stage.block.init:
-            starts = [_start(target, stage, done, facts) for target in stage.writes]
-            if len(found := [start for start in starts if start]) == len(starts):
-                pairs = zip(stage.writes, found, strict=True)
-                nest = _with_init(nest, tuple(Store(e.buffer, e.indices, value) for e, (_, value) in pairs))
-                for position in sorted((position for position, _ in found), reverse=True):
+        stage = stage_of(nest, facts)
+        if stage and stage.reduction and not stage.block.init:
+            found = {
+                target: start for target in stage.writes if (start := _start(target, stage, done, facts))
+            }
+            # An argmax needs the start of its index to order its ties, wherever its best value starts.
+            if len(found) == len(stage.writes) or stage.reduction.ordered:
+                nest = _with_init(nest, tuple(Store(e.buffer, e.indices, v) for e, (_, v) in found.items()))
+                for position in sorted((position for position, _ in found.values()), reverse=True):
                     del done[position]
         done.append(nest)
     return tuple(done)

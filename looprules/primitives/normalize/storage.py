@@ -69,12 +69,15 @@ def privatize_scratch(func: PrimFunc) -> PrimFunc:
     return func
 
 
-def expand_locals(body: Body, loops: tuple[Loop, ...]) -> tuple[Body, list[Buffer]]:
-    """`body` with each of its own locals turned into a global buffer that has a place for every iteration."""
+def expand_locals(body: Body, loops: tuple[Loop, ...], spare: int = 0) -> tuple[Body, list[Buffer]]:
+    """`body` with each of its own locals turned into a global buffer that has a place for every iteration.
+
+    Those that its last `spare` statements declare stay.
+    """
     here, shape = tuple(loop.var for loop in loops), tuple(loop.extent for loop in loops)
     done: list[Stmt] = []
     made: list[Buffer] = []
-    while body:
+    while len(body) > spare:
         stmt, body = body[0], body[1:]
         if isinstance(stmt, Let) and not loads(stmt.value):
             body = substitute_body(body, {stmt.var: stmt.value})
@@ -89,7 +92,7 @@ def expand_locals(body: Body, loops: tuple[Loop, ...]) -> tuple[Body, list[Buffe
             body = _with_leading_indices(body, stmt.buffer, made[-1], here)
         else:
             done.append(stmt)
-    return tuple(done), made
+    return (*done, *body), made
 
 
 def _with_leading_indices(body: Body, old: Buffer, new: Buffer, leading: tuple[Expr, ...]) -> Body:

@@ -1,0 +1,25 @@
+"""Tells whether a nest has reached the shape that rules take."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.analysis.facts import Facts
+from looprules.analysis.reducers import match_reduction
+from looprules.analysis.stages import Stage, as_stage
+from looprules.primitives.reduction_nest import accumulate
+from looprules.tir.nests import loop_chain, wrap
+from looprules.tir.nodes import Block, Stmt
+
+
+def stage_of(nest: Stmt, facts: Facts) -> Stage | None:
+    """Like `as_stage`, but it also takes an argmax that is a stage once its ties are ordered."""
+    if isinstance(stage := as_stage(nest, facts), Stage):
+        return stage
+    loops, body = loop_chain(nest)
+    match body:
+        case (Block() as block,) if (found := match_reduction(block, facts)) and found.ordered:
+            unordered = replace(block, body=accumulate(found.reducer, found.targets, found.values))
+            if isinstance(as_stage(wrap(loops, (unordered,))[0], facts), Stage):
+                return Stage(block, found, facts)
+    return None
