@@ -14,7 +14,7 @@ from looprules.analysis.footprint import footprint
 from looprules.analysis.inverses import inverse_of
 from looprules.analysis.memo import by_identity
 from looprules.analysis.reducers import Reduction, match_reduction
-from looprules.tir.build import as_int, flat_index, index
+from looprules.tir.build import as_int, cast, flat_index, index
 from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import loads, rewrite, statements, stores, substitute, substitute_body, variables
@@ -84,7 +84,10 @@ class Stage:
         """Whether `element` is closer in memory to that of the next output than to its own next term."""
 
         def nearest(iterators: dict[Var, Expr]) -> float:
-            strides = (self.stride(element, var) or math.inf for var in self.moving(iterators))
+            strides = (
+                self.stride(element, var) or self.stride(_unsteered(element, var), var) or math.inf
+                for var in self.moving(iterators)
+            )
             return min(strides, default=math.inf)
 
         return nearest(self.spatial) < nearest(self.reduce) < math.inf
@@ -94,7 +97,7 @@ class Stage:
         return _without_index_names(self.block.init + self.block.body)
 
     def stride(self, element: Load, var: Var) -> float:
-        """About how far `element` moves in memory when `var` goes up by one."""
+        """About how far `element` moves in memory when `var` goes up by one, if loaded indices stay put."""
         position = flat_index(element.indices, element.buffer.shape)
         position = rewrite(position, lambda e: index(0) if isinstance(e, Load) and e.dtype.is_index else e)
         start = {v: index(0 if v in self.ranges else _TYPICAL_SIZE) for v in variables(position)}
@@ -190,6 +193,17 @@ def _is_injective(write: Load, stage: Stage) -> bool:
 def _points_are_independent(nest: Stmt, stage: Stage, facts: Facts) -> bool:
     spatial = [it.value for it in stage.block.iters if it.kind == "spatial" and isinstance(it.value, Var)]
     return isinstance(dependence_between(accesses(nest), accesses(nest), spatial, facts), Independent)
+
+
+def _unsteered(element: Load, var: Var) -> Load:
+    """`element` as if the loaded indices that `var` selects went up with it, and the others were 0."""
+
+    def counted(expr: Expr) -> Expr:
+        if not isinstance(expr, Load):
+            return expr
+        return cast(expr.dtype, var if var in variables(expr) else index(0))
+
+    return Load(element.buffer, tuple(rewrite(subscript, counted) for subscript in element.indices))
 
 
 def _without_index_names(body: Body) -> Body:
