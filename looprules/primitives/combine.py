@@ -180,7 +180,7 @@ def _align(site: Site[Block], term: Term, first: Block, common: Expr) -> _Branch
         rest = [it for it in site.stmt.iters if it not in used]
         if rest and all(it.kind == "spatial" and it.var not in variables(it.extent) for it in rest):
             target = Load(term.target.buffer, tuple(substitute(i, names) for i in term.target.indices))
-            init, value, own = (substitute(expr, names) for expr in (term.init, term.value, own))
+            init, value, own = (substitute(expr, names) for expr in (term.init, term.masked, own))
             iters = [it for it in first.iters if it in wanted]
             return _Branch(site, Term(target, init, value, common, own), common, own, iters, rest)
     return None
@@ -192,8 +192,12 @@ def _why_unlike(branches: list[_Branch]) -> str | None:
         name, target = branch.site.stmt.name, branch.term.target
         if branch.term.init != const(0, target.dtype):
             return f"`{name}` does not start from zero."
+        if {it.var for it in branch.features} & set(variables(branch.value_with(const(0, branch.own.dtype)))):
+            return f"The terms of `{name}` depend on its output features through more than one operand."
         if branch.own.dtype is not first.own.dtype or branch.value_with(first.own) != first.term.value:
-            return f"`{name}` and `{first.site.stmt.name}` multiply in different types."
+            return (
+                f"`{name}` and `{first.site.stmt.name}` multiply in different types, or sum different terms."
+            )
     return None
 
 

@@ -6,7 +6,7 @@ keeps only what one block or thread holds at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from looprules.analysis.dimensions import dimensions
@@ -14,7 +14,7 @@ from looprules.analysis.facts import Facts
 from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers
 from looprules.analysis.normal_form import is_index
-from looprules.analysis.products import Term, match_product, operands_of, peel_zeros
+from looprules.analysis.products import Term, match_product, operands_of, or_zero, peel_zeros
 from looprules.primitives.flow import with_temp
 from looprules.primitives.names import new_block_name, new_buffer_name
 from looprules.primitives.refusals import refusal
@@ -87,6 +87,11 @@ class _Visit:
     def resolve(self, expr: Expr) -> Expr:
         """`expr` in terms of the loops."""
         return self.facts.simplify(substitute(expr, self.bindings))
+
+    def resolve_term(self, expr: Expr, operands: Mapping[Expr, Expr]) -> Expr:
+        """Like `resolve`, with `operands` replaced. They learn nothing from conditions, which they may outlive."""
+        holes: dict[Expr, Expr] = {x: Load(Buffer("operand", (), x.dtype), ()) for x in operands}
+        return swap(self.resolve(swap(expr, holes)), {holes[x]: self.resolve(operands[x]) for x in operands})
 
     def inner(self, expr: Expr) -> set[Var]:
         return set(variables(expr)) & set(self.vars[self.depth + 1 :])
@@ -209,7 +214,8 @@ def cache_operands(
     """Computes the operands of a sum of products ahead, in each iteration of `loop`. Returns the copies.
 
     `layouts` has, for each operand, the loops inside `loop` that become its dimensions. Past the end of
-    the sum both operands are zeros, so the block no longer needs that part of its predicate.
+    the sum both operands are zeros, so the block no longer needs that part of its predicate. A term that
+    zeros do not cancel keeps it as a condition.
     """
     visit = _Visit("cache the operands of", func, block, loop)
     terms, caches = visit.terms(), _Caches(visit, scope)
@@ -223,18 +229,26 @@ def cache_operands(
         if any(visit.inner(part) & visit.inner(value) for part in edge if part not in guards):
             raise visit.refuse(f"Its predicate ties the loops of `{operand}` to other loops.")
         conditions, load = peel_zeros(value)
-        if guards and isinstance(load, Load) and all(map(is_index, load.indices)):
+        needs_guards = not all(visit.facts.prove(within_shape(x)) for x in loads(all_of(conditions)))
+        if guards and not needs_guards and isinstance(load, Load) and all(map(is_index, load.indices)):
             # What no output needs may be anything, so the tensor's own bounds will do.
             guards, value = [*conditions, _inside(load, visit.facts)], load
         guard = visit.facts.simplify(all_of([*tail, *guards]))
-        caches.add(operand, select(guard, value, const(0, value.dtype)), layout)
+        caches.add(operand, or_zero(guard, value), layout)
 
     targets = [Load(t.target.buffer, tuple(map(visit.resolve, t.target.indices))) for t in terms]
     pairs = list(zip(targets, terms, strict=True))
-    body = tuple(Store(to.buffer, to.indices, binary("+", to, caches.read(t.value))) for to, t in pairs)
+    values = [t.masked if t.vanishes else or_zero(all_of(tail), t.masked) for t in terms]
+    body = tuple(map(_add, targets, (visit.resolve_term(value, caches.elements) for value in values)))
     init = tuple(Store(to.buffer, to.indices, visit.resolve(t.init)) for to, t in pairs if visit.block.init)
     new = block_on_loops(block, visit.loops, body, all_of(edge), init, list(summed))
     return caches.finish(replace(new, annotations=visit.block.annotations))
+
+
+def _add(total: Load, value: Expr) -> Store:
+    """`total += value`, with the conditions outside the addition so that it can be contracted."""
+    conditions, value = peel_zeros(value)
+    return Store(total.buffer, total.indices, select(all_of(conditions), binary("+", total, value), total))
 
 
 def cache_loads(
@@ -281,7 +295,8 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
 
     Returns the block before `loop` that clears the registers, and the block after it that stores the result.
     16-bit sums are kept in float32. Sums past the edge of the output are made too, of zeros where their
-    operands may not exist, and only the store keeps that part of the predicate.
+    operands may not exist, and only the store keeps that part of the predicate. A mask that is the same for
+    all the terms of a sum moves to the store likewise.
     """
     visit = _Visit("cache the accumulator of", func, block, loop)
     terms = visit.terms()
@@ -291,11 +306,14 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     ):
         raise visit.refuse(f"`{loop.name}` must be its outermost reduce loop.")
     others = footprint(Loop(loop, index(1), _without(visit.at.stmt, visit.block)))
-    if any(others.touches(t.target.buffer) or others.writes & set(buffers_read(t.init)) for t in terms):
+    fixed = {buffer for t in terms for expr in (t.init, t.mask) for buffer in buffers_read(expr)}
+    if any(others.touches(t.target.buffer) for t in terms) or others.writes & fixed:
         raise visit.refuse(f"Other code in `{loop.name}` uses its result, or changes what it starts from.")
 
     inner = [each for each in visit.loops[visit.depth + 1 :] if each.var not in summed]
     spatial = [*visit.loops[: visit.depth], *inner]
+    # What a mask reads need not exist if the sum is empty.
+    has_terms = visit.at.facts.simplify(all_of(each.extent > 0 for each in visit.loops if each.var in summed))
     clears, updates, results = [], [], []
     for term in terms:
         dtype = DType.FLOAT32 if term.target.dtype.is_half else term.target.dtype
@@ -303,12 +321,15 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
         buffer = Buffer(name, tuple(each.extent for each in spatial), dtype, "local")
         func, total = with_temp(func, buffer), Load(buffer, tuple(each.var for each in spatial))
         clears.append(Store(buffer, total.indices, const(0, dtype)))
-        value = widened(visit.resolve(term.value), dtype)
+        conditions, value = peel_zeros(visit.resolve_term(term.value, {x: x for x in (term.a, term.b)}))
+        value = or_zero(all_of(conditions), widened(value, dtype))
         if not all(visit.facts.prove(within_shape(load)) for load in loads(value)) or _divides_data(value):
-            value = select(all_of(edge), value, const(0, dtype))
+            value = or_zero(all_of(edge), value)
         updates.append(Store(buffer, total.indices, binary("+", total, value)))
         start = cast(dtype, visit.resolve(term.init))
         result = cast(term.target.dtype, total if start == const(0, dtype) else binary("+", start, total))
+        if term.mask != TRUE:
+            result = select(all_of([has_terms, visit.resolve(term.mask)]), result, visit.resolve(term.init))
         results.append(Store(term.target.buffer, tuple(map(visit.resolve, term.target.indices)), result))
 
     names = new_block_name(func, f"{block}_init"), new_block_name(func, f"{block}_store")

@@ -7,8 +7,9 @@ from looprules.rules.products.epilogues import epilogue_work
 from looprules.rules.products.plan import Shape
 from looprules.rules.products.product import Operand, Product
 from looprules.target import CACHE_LINE, VECTOR_BYTES
+from looprules.tir.build import const
 from looprules.tir.build import product as product_of
-from looprules.tir.nodes import PrimFunc, Var
+from looprules.tir.nodes import PrimFunc, Select, Var
 from looprules.tir.visit import loads
 
 # With fewer channels than this, a step for each position of the window would be mostly zeros.
@@ -35,7 +36,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         columns=product.size(product.columns),
         depth=product.size(product.depth),
         item_bytes=max(operand.value.dtype.bytes for operand in product.operands),
-        sum_bytes=product.terms[0].target.dtype.bytes,
+        sum_bytes=_sum_bytes(product),
         terms=len(product.terms),
         tensor_cores=product.suits_tensor_cores,
         bulk=bulk,
@@ -43,6 +44,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         can_split=(product.is_constant(product.depth) or is_long)
         and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
         and len(product.terms) == 1
+        and not _is_masked_half_sum(product)
         and bool(context.later),
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=by_registers,
@@ -50,6 +52,19 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         straddles=not all(_has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         window=tuple(product.size([var]) for var in window),
     )
+
+
+def _sum_bytes(product: Product) -> int:
+    """A 16-bit sum stays a float32 until what it starts from has been added."""
+    dtype = product.terms[0].target.dtype
+    is_wide = dtype.is_half and any(term.init != const(0, term.init.dtype) for term in product.terms)
+    return 4 if is_wide else dtype.bytes
+
+
+def _is_masked_half_sum(product: Product) -> bool:
+    """Splitting one would put its mask under a cast to float32, where it hides the product."""
+    values = product.stage.reduction.values if product.stage.reduction else ()
+    return product.terms[0].target.dtype.is_half and any(isinstance(value, Select) for value in values)
 
 
 def _window(product: Product) -> tuple[Var, ...]:
