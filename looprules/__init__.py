@@ -1,5 +1,6 @@
 """Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
 
+from looprules import ops, rules, script
 from looprules.analysis.equality import assert_structural_equal, structural_equal
 from looprules.analysis.verify import Report, verify
 from looprules.building import build

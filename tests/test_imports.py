@@ -88,3 +88,12 @@ def test_importing_loads_no_heavy_or_optional_library():
         "tqdm",
         "pygments",
     }
+
+
+def test_a_fresh_import_has_every_public_name():
+    check = """
+import looprules as lr
+for module in (lr, lr.ops, lr.rules, lr.script):
+    assert not [name for name in module.__all__ if name not in vars(module)], module
+"""
+    subprocess.run([sys.executable, "-c", check], check=True)

@@ -380,3 +380,66 @@ def test_a_pragma_is_dropped_and_any_other_attr_refused():
     lr.assert_structural_equal(script.format('T.attr({"pragma_scope": "seq"})'), script.format("pass"))
     with pytest.raises(lr.ParseError, match="only a dict of `pragma_` hints"):
         lr.parse(script.format('T.attr(0, "thread_extent", 4)'))
+
+
+@pytest.mark.parametrize("guard", ["True", "i != 1"])
+def test_an_empty_reduction_beside_other_statements_stores_its_init(guard):
+    func = f"""
+@T.prim_func
+def main(X: T.Buffer(("n", "m")), Y: T.Buffer(("n", "m")), S: T.Buffer(("n",))):
+    for i, k in T.grid(*X.shape):
+        Y[i, k] = S[i]
+        if {guard}:
+            with T.block("sum"):
+                vi, vk = T.axis.remap("SR", [i, k])
+                with T.init():
+                    S[vi] = 1.0
+                S[vi] = S[vi] + X[vi, vk]
+"""
+    kernel = lr.build(func, backend="cpu")
+    for m in (0, 2):
+        total = np.full(3, 9, "f4")
+        kernel(np.ones((3, m), "f4"), np.zeros((3, m), "f4"), total)
+        assert total.tolist() == [1 + m, 1 + m if guard == "True" else 9, 1 + m]
+
+
+def test_an_empty_reduction_with_no_init_leaves_its_target_alone():
+    func = """
+@T.prim_func
+def main(X: T.Buffer(("n", "m")), Y: T.Buffer(("n", "m"))):
+    for i, k in T.grid(*X.shape):
+        Y[0, 0] += X[i, k]
+"""
+    kernel = lr.build(func, backend="cpu")
+    kernel(np.ones((3, 0), "f4"), np.ones((3, 0), "f4"))
+    kernel(np.ones((3, 2), "f4"), y := np.ones((3, 2), "f4"))
+    assert y[0, 0] == 7
+
+
+@pytest.mark.parametrize("primitive", ["compute_inline", "reverse_compute_inline", "fuse_epilogue"])
+@pytest.mark.parametrize(
+    ("stored", "use"),
+    [("v + 1", "A[v] * 1103515245 // 7"), ("v * 1103515245", "A[v] // 7"), ("v", "A[v] * 1103515245 // 5")],
+)
+def test_a_stored_integer_still_wraps_once_its_store_is_gone(primitive, stored, use):
+    func = lr.parse(f"""
+@T.prim_func
+def main(Q: T.Buffer((9,), "int32")):
+    A = T.alloc_buffer((9,), "int32")
+    for k in range(9):
+        with T.block("make"):
+            v = T.axis.spatial(9, k)
+            A[v] = {stored}
+    for k in range(9):
+        with T.block("use"):
+            v = T.axis.spatial(9, k)
+            Q[v] = {use}
+""")
+    v = np.arange(9, dtype="int32")
+    expected = eval(use, {"A": eval(stored, {"v": v}), "v": v})
+    sch = lr.Schedule(func)
+    blocks = {"compute_inline": ["make"], "reverse_compute_inline": ["use"], "fuse_epilogue": ["make", "use"]}
+    getattr(sch, primitive)(*blocks[primitive])
+    for form in (func, sch.func.script()):
+        np.testing.assert_array_equal(lr.evaluate(form), expected)
+        np.testing.assert_array_equal(lr.build(form, backend="cpu")(), expected)

@@ -11,6 +11,7 @@ from looprules.cuda_emit.compact import compact
 from looprules.cuda_emit.convergence import check_convergence
 from looprules.cuda_emit.flatten import flatten
 from looprules.cuda_emit.kernel import Kernel
+from looprules.cuda_emit.nested_inits import store_nested_inits
 from looprules.cuda_emit.peers import await_peers
 from looprules.cuda_emit.reductions import lower_blocks
 from looprules.cuda_emit.share import share_values
@@ -22,6 +23,7 @@ from looprules.cuda_emit.vectorize import vectorize
 
 PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
     check_pipelines,
+    store_nested_inits,
     find_axes,
     await_copies,
     lower_blocks,

@@ -169,6 +169,8 @@ def _privatize(site: _Site, reduction: Reduction, kernel: Kernel, facts: Facts) 
         writers = {"local": set(), "shared": across - {"clusterRank"}, "global": across}
         finish.append(If(first_thread(kernel, writers[target.buffer.scope]), (store,)))
 
+    if not site.block.init:  # With no terms it touches nothing, and its target need not exist.
+        finish = [If(all_of(it.extent > 0 for it in site.iters(reduce=True)), tuple(finish))]
     start = (*map(Alloc, buffers), *partial.for_each(partial.assign(partial.identity)))
     return start, loop, (*all_reduce(partial, across, kernel), *site.for_each_output(tuple(finish)))
 

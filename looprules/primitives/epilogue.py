@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from looprules.analysis.accesses import accesses
 from looprules.analysis.dependence import Independent, dependence_between
-from looprules.analysis.facts import function_facts
+from looprules.analysis.facts import Facts, function_facts
 from looprules.analysis.footprint import footprint
 from looprules.analysis.iter_map import covers, invert
 from looprules.analysis.normal_form import is_index
 from looprules.analysis.owners import provides
+from looprules.analysis.wrapping import as_loaded
 from looprules.primitives.flow import drop_unused
 from looprules.primitives.refusals import refusal
 from looprules.primitives.tree import Site, find_block
@@ -64,17 +66,20 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
 
     names: dict[Expr, Var] = {load: Var(load.buffer.name.lower(), load.dtype) for load in fusion.feeds}
     handed = map_exprs(guest.stmt.body, lambda expr: swap(expr, names))
-    moved = map_exprs(substitute_body(handed, fusion.values), host.facts.inside(host.stmt).simplify)
+    inside = host.facts.inside(host.stmt)
+    # Until they are defined, the locals must not pass for index arithmetic.
+    facts = reduce(Facts.inside, (Let(var, load) for load, var in names.items()), inside)
+    moved = map_exprs(substitute_body(handed, fusion.values), facts.simplify)
     before: list[Stmt] = []
     for stmt in host.stmt.body:
         var = next((names[load] for load, store in fusion.feeds.items() if store is stmt), None)
         if var is None or not isinstance(stmt, Store):
             before.append(stmt)
-        elif isinstance(stmt.value, Var):
-            moved = substitute_body(moved, {var: stmt.value})
+        elif isinstance(value := as_loaded(stmt.value, stmt.buffer, guest.stmt.body, inside), Var):
+            moved = substitute_body(moved, {var: value})
             before.append(stmt)
         else:
-            before += [Let(var, stmt.value), replace(stmt, value=var)]
+            before += [Let(var, value), replace(stmt, value=var)]
 
     func = guest.nest.replace()
     host = find_block(func, block)

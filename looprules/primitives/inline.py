@@ -8,6 +8,7 @@ from looprules.analysis.accesses import accesses
 from looprules.analysis.footprint import footprint
 from looprules.analysis.inverses import inverse_of
 from looprules.analysis.updates import net_updates
+from looprules.analysis.wrapping import as_loaded
 from looprules.primitives.flow import (
     Window,
     drop_unused,
@@ -18,7 +19,7 @@ from looprules.primitives.flow import (
     require_sole_writer,
 )
 from looprules.primitives.refusals import Obstacle, refusing, why_not
-from looprules.primitives.tidy import replace_loads
+from looprules.primitives.tidy import block_facts, replace_loads
 from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Assert, Block, Expr, Load, PrimFunc
@@ -50,7 +51,13 @@ def _inlined(site: Site[Block]) -> PrimFunc:
             raise Obstacle(f"What it leaves in `{buffer.name}` depends on what was there before.")
     window = Window.between(site, outside(site, (r for buffer in buffers for r in readers(func, buffer))))
     require_same_iteration(window, buffers)
-    formulas = {target.buffer: _formula(site, window, target, value) for target, value in updates.items()}
+    facts = block_facts(site.stmt, func)
+    formulas = {
+        target.buffer: _formula(
+            site, window, target, as_loaded(value, target.buffer, window.stmts[1:], facts)
+        )
+        for target, value in updates.items()
+    }
 
     def inline(load: Load) -> Expr:
         return formulas[load.buffer](load.indices)

@@ -9,6 +9,7 @@ from looprules.analysis.footprint import footprint, joint_footprint
 from looprules.analysis.inverses import inverse_of
 from looprules.analysis.owners import owned_loops, provides
 from looprules.analysis.updates import assign_together
+from looprules.analysis.wrapping import as_loaded
 from looprules.primitives.flow import (
     Window,
     drop_unused,
@@ -57,14 +58,15 @@ def _reverse_inlined(site: Site[Block]) -> PrimFunc:
     _require_all_produced(site, window, load)
 
     produced = Var(buffer.name.lower(), buffer.dtype)
-    stand_in = store.value if len(uses) == len(updates) == 1 else produced
+    value = as_loaded(store.value, buffer, (consumer,), block_facts(producer.stmt, func))
+    stand_in = value if len(uses) == len(updates) == 1 else produced
 
     def place(expr: Expr) -> Expr:
         return within_limits(substitute(swap(expr, {load: stand_in}), point))
 
     targets = [Load(target.buffer, tuple(map(place, target.indices))) for target in updates]
-    body = assign_together(targets, [place(value) for value in updates.values()])
-    body = (Let(produced, store.value), *body) if stand_in is produced else body
+    body = assign_together(targets, [place(update) for update in updates.values()])
+    body = (Let(produced, value), *body) if stand_in is produced else body
     # The consumer may read only some of the elements.
     wanted = [in_range(point[var], extent) for var, extent in ranges.items()]
     wanted += [eq(substitute(a, point), b) for a, b in zip(load.indices, store.indices, strict=True)]

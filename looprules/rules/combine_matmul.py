@@ -9,7 +9,7 @@ from looprules.analysis.stages import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.combine import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.matmul import as_matmul
 from looprules.rules.products.claim import claim_product
 from looprules.rules.products.plan import ProductPlan
@@ -23,7 +23,7 @@ from looprules.tir.visit import blocks, buffers_read
 MAX_BRANCHES = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class CombineParallelBatchMatmul(Rule):
     """Their output features are concatenated, with no copy of weights or results.
 
@@ -34,6 +34,9 @@ class CombineParallelBatchMatmul(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ProductPlan)
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         first = as_matmul(sch, anchor, context, alone=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.loops import loops_of, split
 from looprules.rules.products.claim import claim_product
 from looprules.rules.products.epilogues import fuse_epilogues
@@ -29,7 +29,7 @@ class DirectPlan:
     vector: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Conv2d(Rule):
     """An implicit product on Matmul's machinery. Grouped and depthwise ones get a thread for each output."""
 
@@ -37,6 +37,9 @@ class Conv2d(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ProductPlan, DirectPlan)
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_product(sch.func, anchor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan
+from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.products.claim import claim_product
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.planner import nearby_plans
@@ -17,7 +17,7 @@ from looprules.rules.products.shape import shape_of
 MAX_VECTORS, MAX_VECTORS_BESIDE_TENSOR_CORES = 8, 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Matmul(Rule):
     """Tensor cores for 16-bit floats, and tiles in registers for everything else."""
 
@@ -25,6 +25,9 @@ class Matmul(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ProductPlan)
+
+    def __repr__(self) -> str:
+        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_matmul(sch, anchor, context)

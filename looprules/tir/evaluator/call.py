@@ -15,6 +15,7 @@ from looprules.tir.evaluator.lanes import Lanes
 from looprules.tir.evaluator.machine import Machine
 from looprules.tir.evaluator.memory import Memory, poisoned
 from looprules.tir.evaluator.operations import Array
+from looprules.tir.evaluator.reductions import find_reductions
 from looprules.tir.evaluator.widen import Widener
 from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
@@ -61,7 +62,8 @@ def _is_array(argument: object) -> bool:
 
 
 def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outputs: list[Buffer]) -> None:
-    body, storage = with_float32_sums(with_empty_inits(parameters.func.body))
+    body = parameters.func.body
+    body, storage = with_float32_sums(with_empty_inits(body, find_reductions(body)))
     memories = {}
     for buffer, array in arrays.items():
         stored = storage.get(buffer, buffer)

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from looprules.tir.build import all_of, as_int, conjuncts, index, negate
-from looprules.tir.evaluator.reductions import Reduction, find_reductions
+from looprules.tir.evaluator.reductions import Reduction
 from looprules.tir.nodes import Alloc, Block, Body, If, Let, Loop, Stmt, Var
 from looprules.tir.visit import bodies, map_bodies
 
 
-def with_empty_inits(body: Body) -> Body:
-    return _with_empty_inits(body, find_reductions(body))
-
-
-def _with_empty_inits(body: Body, reductions: list[Reduction]) -> Body:
+def with_empty_inits(body: Body, reductions: list[Reduction]) -> Body:
     """Puts the init of each reduction that may be empty in front of its outermost reduce loop."""
     result: list[Stmt] = []
     for stmt in body:
         for reduction in reductions:
             if reduction.path[0] is stmt and reduction.block.init:
                 result += _empty_init(reduction)
-        result.append(map_bodies(stmt, lambda inner: _with_empty_inits(inner, reductions)))
+        result.append(map_bodies(stmt, lambda inner: with_empty_inits(inner, reductions)))
     return tuple(result)
 
 

@@ -1,0 +1,40 @@
+"""Keeps a stored integer data when a primitive hands it over without the store.
+
+Arithmetic on data wraps, and index arithmetic does not. So `A[k] * c` may differ from `(k + 1) * c`, even
+where `A[k]` is `k + 1`.
+"""
+
+from __future__ import annotations
+
+from looprules.analysis.facts import Facts
+from looprules.analysis.normal_form import is_index
+from looprules.tir.build import all_of, cast
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Binary, Body, Buffer, Cast, Expr, Let
+from looprules.tir.visit import buffers_read, statements, subexprs, variables
+
+_UNSIGNED = {DType.BOOL: DType.UINT8, DType.INT32: DType.UINT32, DType.INT64: DType.UINT64}
+
+
+def as_loaded(value: Expr, buffer: Buffer, readers: Body, facts: Facts) -> Expr:
+    """`value`, which is stored to `buffer` under `facts`, in the form in which `readers` may use it instead."""
+    is_bool = value.dtype is DType.BOOL
+    if not variables(value) or not is_index(cast(DType.INT32, value) if is_bool else value):
+        return value
+    if not _do_arithmetic_on(buffer, readers) and (is_bool or _fits(value, facts)):
+        return value
+    # The round trip changes no bit, but only signed types make index arithmetic.
+    return Cast(value.dtype, Cast(_UNSIGNED[value.dtype], value))
+
+
+def _fits(value: Expr, facts: Facts) -> bool:
+    typed = (var for var in (*facts.ranges.order, *variables(value)) if var.dtype.is_index)
+    limits = ((var >= int(var.dtype.lowest), var <= int(var.dtype.highest)) for var in typed)
+    return facts.assuming(all_of(map(all_of, limits))).fits(value, value.dtype)
+
+
+def _do_arithmetic_on(buffer: Buffer, readers: Body) -> bool:
+    """A local that holds an element counts, since any later statement may compute with it."""
+    results = [e for e in subexprs(readers) if isinstance(e, Binary) and e.op in ("+", "-", "*", "<<")]
+    named = [stmt.value for stmt in statements(readers) if isinstance(stmt, Let)]
+    return any(e.dtype in _UNSIGNED and buffer in buffers_read(e) for e in (*results, *named))
