@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
-from looprules.tir.build import all_of, conjuncts, const, negate, product, select, within_shape
+from looprules.tir.build import all_of, conjuncts, const, negate, or_zero, product, within_shape
 from looprules.tir.nodes import DIVISIONS, TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import (
     always_computed,
@@ -201,10 +201,6 @@ def _vanishes(expr: Expr, zeros: tuple[Expr, ...]) -> bool:
         case Select():
             return not loads(expr.condition) and is_zero(expr.then, expr.otherwise)
     return False
-
-
-def or_zero(condition: Expr, value: Expr) -> Expr:
-    return select(condition, value, const(0, value.dtype))
 
 
 def _as_stored(factor: Expr) -> Expr:

@@ -13,7 +13,7 @@ from looprules.primitives.flow import with_temp
 from looprules.primitives.names import new_block_name, new_buffer_name
 from looprules.primitives.refusals import refusal
 from looprules.primitives.tree import Site, find_block
-from looprules.tir.build import as_int, binary, ceildiv, const, flat_index, index, product, select
+from looprules.tir.build import as_int, binary, ceildiv, const, flat_index, index, or_zero, product, select
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
     TRUE,
@@ -80,7 +80,7 @@ def concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 
             rest, digits[it.var] = rest // it.extent, rest % it.extent
         own = substitute(branch.own, digits | {branch.features[0].var: rest})
         if not facts.equal(start + branch.width, end):
-            own = select(feature.var < start + branch.width, own, const(0, own.dtype))
+            own = or_zero(feature.var < start + branch.width, own)
         operand = own if end is total else select(feature.var < end, own, operand)
 
     spatial = [it for it in first.iters if it.kind == "spatial"]

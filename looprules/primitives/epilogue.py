@@ -15,10 +15,11 @@ from looprules.analysis.owners import provides
 from looprules.analysis.wrapping import as_loaded
 from looprules.primitives.flow import drop_unused
 from looprules.primitives.refusals import refusal
+from looprules.primitives.tidy import without_unused_locals
 from looprules.primitives.tree import Site, find_block
 from looprules.tir.build import all_of, as_int, eq, in_range, index
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import TRUE, Block, Body, Buffer, Expr, Let, Load, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import TRUE, Block, Buffer, Expr, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     declared_variables,
@@ -89,7 +90,7 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         func, holder = host.replace(replace(host.stmt, body=(*kept, *moved))), block
     else:
         guard = host.facts.simplify(substitute(fusion.guard, {it.var: it.value for it in host.stmt.iters}))
-        body = _without_unused((*(stmt for stmt in before if isinstance(stmt, Let)), *moved))
+        body = without_unused_locals((*(stmt for stmt in before if isinstance(stmt, Let)), *moved))
         part = replace(host.stmt, name=consumer, body=body, predicate=all_of([host.stmt.predicate, guard]))
         nest = rewrite_stmts((host.nest.stmt,), lambda stmt: (part if isinstance(stmt, Block) else stmt,))
         fresh = {var: Var(var.name, var.dtype) for var in declared_variables(nest)}
@@ -191,19 +192,11 @@ def _why_not_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -
     return None
 
 
-def _without_unused(body: Body) -> Body:
-    kept: Body = ()
-    for stmt in reversed(body):
-        if not isinstance(stmt, Let) or stmt.var in variables(kept):
-            kept = (stmt, *kept)
-    return kept
-
-
 def _drop_unread(func: PrimFunc, block: str, buffers: set[Buffer]) -> PrimFunc:
     """Removes the stores of `block` to those of `buffers` that are temporaries and no longer read."""
     dead = (buffers & set(func.temps)) - set(buffers_read(func.body))
     site = find_block(func, block)
-    body = _without_unused(
+    body = without_unused_locals(
         tuple(s for s in site.stmt.body if not (isinstance(s, Store) and s.buffer in dead))
     )
     func = site.replace(replace(site.stmt, body=body)) if body else site.replace()

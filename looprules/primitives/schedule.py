@@ -37,6 +37,7 @@ from looprules.primitives.reindex_write import reindex_cache_write
 from looprules.primitives.reverse_compute_at import reverse_compute_at
 from looprules.primitives.reverse_inline import reverse_compute_inline
 from looprules.primitives.rfactor import rfactor
+from looprules.primitives.sums import cache_accumulator
 from looprules.primitives.ties import order_ties
 from looprules.primitives.trace import Trace
 from looprules.primitives.tree import block_names, find_block, find_loop
@@ -352,7 +353,7 @@ class Schedule:
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
-        return cast(list[BlockRef], self._apply(tiles.cache_accumulator, block, loop))
+        return cast(list[BlockRef], self._apply(cache_accumulator, block, loop))
 
     def cache_loads(
         self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: ScopeArg

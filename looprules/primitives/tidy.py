@@ -1,4 +1,4 @@
-"""Tidying the index arithmetic that a substitution leaves behind."""
+"""Tidying what a substitution leaves behind: index arithmetic, and locals that nothing uses."""
 
 from __future__ import annotations
 
@@ -11,8 +11,22 @@ from looprules.analysis.footprint import footprint
 from looprules.primitives.refusals import Obstacle
 from looprules.tir.build import negate
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, measure
-from looprules.tir.nodes import Block, Body, Buffer, Const, Expr, Let, Load, PrimFunc, Select, Stmt, Store
-from looprules.tir.visit import loads, map_bodies, map_operands, map_own_exprs, rewrite
+from looprules.tir.nodes import (
+    Block,
+    Body,
+    Buffer,
+    Const,
+    Expr,
+    If,
+    Let,
+    Load,
+    PrimFunc,
+    Select,
+    Stmt,
+    Store,
+    Var,
+)
+from looprules.tir.visit import loads, map_bodies, map_operands, map_own_exprs, rewrite, variables
 
 
 def block_facts(block: Block, func: PrimFunc, in_init: bool = False) -> Facts:
@@ -86,3 +100,18 @@ def _tidy(expr: Expr, facts: Facts) -> Expr:
         if facts.prove(negate(expr.condition)):
             return _tidy(expr.otherwise, facts)
     return map_operands(expr, lambda operand: _tidy(operand, facts))
+
+
+def without_unused_locals(body: Body) -> Body:
+    kept: list[Stmt] = []
+    used: set[Var] = set()
+    for stmt in reversed(body):
+        if isinstance(stmt, If):
+            then, otherwise = without_unused_locals(stmt.then), without_unused_locals(stmt.otherwise)
+            if not then and not otherwise:
+                continue
+            stmt = If(stmt.condition, then, otherwise) if then else If(negate(stmt.condition), otherwise)
+        if not isinstance(stmt, Let) or stmt.var in used:
+            kept.append(stmt)
+            used.update(variables(stmt))
+    return tuple(reversed(kept))

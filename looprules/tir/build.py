@@ -164,3 +164,7 @@ def widened(term: Expr, dtype: DType) -> Expr:
     if isinstance(term, Binary) and term.op == "*":
         return binary("*", cast(dtype, term.a), cast(dtype, term.b))
     return cast(dtype, term)
+
+
+def or_zero(condition: Expr, value: Expr) -> Expr:
+    return select(condition, value, const(0, value.dtype))

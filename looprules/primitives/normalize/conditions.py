@@ -13,7 +13,7 @@ from looprules.primitives.names import unique_name
 from looprules.primitives.nests import plain_nest
 from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.normalize.storage import expand_locals
-from looprules.tir.build import all_of, as_int, const, negate, select, within_shape
+from looprules.tir.build import all_of, as_int, negate, or_zero, within_shape
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
     DIVISIONS,
@@ -112,7 +112,7 @@ def _guarded(nest: Stmt, condition: Expr, own: list[Buffer], facts: Facts) -> St
     match block.body, stage_of(nest, facts):
         case (Store() as store,), Stage() as stage if store.buffer in own:
             if not any(map(loads, store.indices)) and stage.facts.prove(within_shape(store.target)):
-                body = (replace(store, value=_or_zero(condition, store.value)),)
+                body = (replace(store, value=or_zero(condition, store.value)),)
     return wrap(loops, (replace(block, body=body),))[0]
 
 
@@ -125,7 +125,7 @@ def _reducing_aside(
     aside = {t.buffer: Buffer(f"{t.buffer.name}_if", shape, t.dtype) for t in reduction.targets}
     temps += aside.values()
     init = tuple(
-        Store(aside[target.buffer], point, start if isinstance(start, Const) else _or_zero(condition, start))
+        Store(aside[target.buffer], point, start if isinstance(start, Const) else or_zero(condition, start))
         for target, start in zip(reduction.targets, reduction.init or reduction.targets, strict=True)
     )
     body = (If(condition, replace_buffers(block.body, aside, lambda _: point)),)
@@ -135,7 +135,3 @@ def _reducing_aside(
     names.add(copy.name)
     (nest,) = replace_variables((plain_nest(copy),), {var: Var(var.name, var.dtype) for var in point})
     return replace(block, init=init, body=body), nest
-
-
-def _or_zero(condition: Expr, value: Expr) -> Expr:
-    return select(condition, value, const(0, value.dtype))

@@ -61,7 +61,7 @@ def _stages(nest: Stmt, made: list[Buffer], facts: Facts) -> Body | None:
 
 
 def _stays_in_bounds(stage: Stage) -> bool:
-    """Threads store a reduction's result even if it has no terms."""
+    """Whether its targets exist even where it has no terms, since a rule may still cache and store them."""
     if stage.block.init or all(stage.outside.prove(extent >= 1) for extent in stage.reduce.values()):
         return True
     return all(stage.outside.with_loops(stage.spatial).prove(within_shape(e)) for e in stage.writes)

@@ -7,7 +7,7 @@ from functools import partial
 from looprules.analysis.facts import Facts
 from looprules.analysis.footprint import footprint, joint_footprint
 from looprules.analysis.updates import net_updates
-from looprules.tir.build import negate
+from looprules.primitives.tidy import without_unused_locals
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, measure
 from looprules.tir.nodes import Alloc, Block, Body, Expr, If, Let, Load, Stmt, Store, Var
@@ -34,7 +34,7 @@ def _in_body(body: Body, facts: Facts) -> Body:
     body = tuple(name_locals(stmt, facts) for stmt in body)
     for alloc in [stmt for stmt in body if isinstance(stmt, Alloc) and not stmt.buffer.shape]:
         local = Load(alloc.buffer, ())
-        named = _without_unused(_named(tuple(stmt for stmt in body if stmt is not alloc), local, local))
+        named = without_unused_locals(_named(tuple(stmt for stmt in body if stmt is not alloc), local, local))
         if named and not joint_footprint(named).touches(alloc.buffer) and _is_safe(named, local.dtype, facts):
             body = named
     return body
@@ -61,21 +61,6 @@ def _named(body: Body, local: Load, present: Expr) -> Body:
             case _:
                 done.append(map_own_exprs(stmt, read) if isinstance(stmt, Store | Let) else stmt)
     return tuple(done)
-
-
-def _without_unused(body: Body) -> Body:
-    kept: list[Stmt] = []
-    used: set[Var] = set()
-    for stmt in reversed(body):
-        if isinstance(stmt, If):
-            then, otherwise = _without_unused(stmt.then), _without_unused(stmt.otherwise)
-            if not then and not otherwise:
-                continue
-            stmt = If(stmt.condition, then, otherwise) if then else If(negate(stmt.condition), otherwise)
-        if not isinstance(stmt, Let) or stmt.var in used:
-            kept.append(stmt)
-            used.update(variables(stmt))
-    return tuple(reversed(kept))
 
 
 def _is_safe(body: Body, dtype: DType, facts: Facts) -> bool:
