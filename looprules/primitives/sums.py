@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looprules.analysis.facts import Facts
 from looprules.analysis.footprint import footprint
 from looprules.analysis.products import peel_zeros
 from looprules.primitives.flow import with_temp
@@ -38,12 +39,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    buffers_read,
-    loads,
-    rewrite_stmts,
-    subexprs,
-)
+from looprules.tir.visit import buffers_read, loads, rewrite_stmts, subexprs
 
 
 def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, tuple[str, str]]:
@@ -79,7 +75,9 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
         clears.append(Store(buffer, total.indices, const(0, dtype)))
         conditions, value = peel_zeros(visit.resolve_term(term.value, {x: x for x in (term.a, term.b)}))
         value = or_zero(all_of(conditions), widened(value, dtype))
-        if not all(visit.facts.prove(within_shape(load)) for load in loads(value)) or _divides_data(value):
+        if not all(visit.facts.prove(within_shape(load)) for load in loads(value)) or _may_divide_by_zero(
+            value, visit.facts
+        ):
             value = or_zero(all_of(edge), value)
         updates.append(Store(buffer, total.indices, binary("+", total, value)))
         start = cast(dtype, visit.resolve(term.init))
@@ -101,5 +99,7 @@ def _without(stmt: Stmt, block: Block) -> Body:
     return rewrite_stmts((stmt,), lambda s: () if isinstance(s, Block) and s.name == block.name else (s,))
 
 
-def _divides_data(value: Expr) -> bool:
-    return any(isinstance(e, Binary) and e.op in DIVISIONS and as_int(e.b) is None for e in subexprs(value))
+def _may_divide_by_zero(value: Expr, facts: Facts) -> bool:
+    """`facts` must hold past the edge of the output too."""
+    divisors = (e.b for e in subexprs(value) if isinstance(e, Binary) and e.op in DIVISIONS)
+    return not all(as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors)

@@ -18,11 +18,7 @@ from looprules.primitives.flow import with_temp
 from looprules.primitives.names import new_block_name, new_buffer_name
 from looprules.primitives.tree import find_block
 from looprules.primitives.visits import Visit, add_to, block_on_loops, nest_like
-from looprules.tir.build import (
-    all_of,
-    or_zero,
-    within_shape,
-)
+from looprules.tir.build import all_of, or_zero, within_shape
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -38,14 +34,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    buffers_read,
-    loads,
-    map_exprs,
-    subexprs,
-    swap,
-    variables,
-)
+from looprules.tir.visit import buffers_read, loads, map_exprs, subexprs, swap, variables
 
 
 class _Caches:

@@ -10,13 +10,7 @@ from looprules.analysis.iter_map import covers
 from looprules.analysis.products import Term, match_product, peel_zeros
 from looprules.primitives.refusals import refusal
 from looprules.primitives.tree import Site, find_block
-from looprules.tir.build import (
-    all_of,
-    binary,
-    conjuncts,
-    index,
-    select,
-)
+from looprules.tir.build import all_of, binary, conjuncts, index, select
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -31,13 +25,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    loads,
-    substitute,
-    substitute_body,
-    swap,
-    variables,
-)
+from looprules.tir.visit import loads, substitute, substitute_body, swap, variables
 
 
 class Visit:

@@ -92,6 +92,7 @@ def pick(d: Draft, x: Tensor) -> Tensor:
     if not length.value:
         return elementwise(d, x)
     (labels := d.input(lead, "int32", data=length)).is_last = True
+    d.lines.append(f"T.assume({length} > 0)")  # An empty row has no element to pick.
     place = d.rng.choice([lambda at: labels[at].text, lambda _: "0", lambda _: f"{length} - 1"])
     if d.rng.random() < 0.5:
         return d.compute(lead, lambda at: x[[*at, place(at)]])

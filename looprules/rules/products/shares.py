@@ -14,6 +14,8 @@ from looprules.rules.products.epilogues import epilogues
 from looprules.rules.products.plan import ProductPlan
 from looprules.rules.products.product import Product
 from looprules.target import VECTOR_BYTES, WARP
+from looprules.tir.annotations import UNROLL_FACTOR
+from looprules.tir.nodes import Select
 
 # The lanes of a warp as rows and columns, without tensor cores.
 LANES = (4, 8)
@@ -78,7 +80,13 @@ def share_among_lanes(sch: Schedule, tiles: Tiles, product: Product, plan: Produ
         tiles.block, slab, [[*side, k] if along else [k, *side] for side, along in sides], "local"
     )
     bind_warps(sch, warp, lane)
-    unroll(sch, slab, k, i, rows, j, columns)
+    if any(isinstance(term.value, Select) or not term.vanishes for term in product.terms):
+        # A whole step of terms that each have a test takes the compiler minutes.
+        sch.annotate(slab, UNROLL_FACTOR, 1)
+        sch.unroll(k)
+    else:
+        unroll(sch, slab, k)
+    unroll(sch, i, rows, j, columns)
     for copy in copies:
         *outer, last = sch.get_loops(copy)[-3:]
         unroll(sch, *outer)
