@@ -23,6 +23,11 @@ def is_index(expr: Expr, data: Collection[Var] = ()) -> bool:
     )
 
 
+def is_index_or_condition(expr: Expr, data: Collection[Var] = ()) -> bool:
+    """Whether `expr` is index arithmetic, or a condition made of it."""
+    return is_index(cast(DType.INT32, expr) if expr.dtype is DType.BOOL else expr, data)
+
+
 @remembered("_is_pure")
 def _is_pure(expr: Expr) -> bool:
     if not expr.dtype.is_index and expr.dtype is not DType.BOOL:

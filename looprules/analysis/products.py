@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from looprules.analysis.facts import Facts
 from looprules.analysis.reducers import match_reduction
 from looprules.tir.build import all_of, conjuncts, const, negate, or_zero, product, within_shape
-from looprules.tir.nodes import DIVISIONS, TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
+from looprules.tir.nodes import TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import (
     always_computed,
     buffers_read,
+    divisors,
     loads,
     operands,
     rewrite,
-    subexprs,
     swap,
     variables,
 )
@@ -163,8 +163,7 @@ class _Matcher:
         return lost.isdisjoint(own[0] | own[1]) or not any(self.facts.prove(n <= _FEW_USES) for n in uses)
 
     def _may_trap(self, expr: Expr) -> bool:
-        divisors = (e.b for e in subexprs(expr) if isinstance(e, Binary) and e.op in DIVISIONS)
-        return not all(d.dtype.is_float or self._is_nonzero(d) for d in divisors)
+        return not all(d.dtype.is_float or self._is_nonzero(d) for d in divisors(expr))
 
     def _is_nonzero(self, divisor: Expr) -> bool:
         """Tiles take the iterators past their ends, where nothing is known of a divisor that they change."""

@@ -7,8 +7,8 @@ where `A[k]` is `k + 1`.
 from __future__ import annotations
 
 from looprules.analysis.facts import Facts
-from looprules.analysis.normal_form import is_index
-from looprules.tir.build import all_of, cast
+from looprules.analysis.normal_form import is_index_or_condition
+from looprules.tir.build import all_of, within_type
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Body, Buffer, Cast, Expr, Let
 from looprules.tir.visit import buffers_read, statements, subexprs, variables
@@ -18,10 +18,9 @@ _UNSIGNED = {DType.BOOL: DType.UINT8, DType.INT32: DType.UINT32, DType.INT64: DT
 
 def as_loaded(value: Expr, buffer: Buffer, readers: Body, facts: Facts) -> Expr:
     """`value`, which is stored to `buffer` under `facts`, in the form in which `readers` may use it instead."""
-    is_bool = value.dtype is DType.BOOL
-    if not variables(value) or not is_index(cast(DType.INT32, value) if is_bool else value):
+    if not variables(value) or not is_index_or_condition(value):
         return value
-    if not _do_arithmetic_on(buffer, readers) and (is_bool or _fits(value, facts)):
+    if not _do_arithmetic_on(buffer, readers) and (value.dtype is DType.BOOL or _fits(value, facts)):
         return value
     # The round trip changes no bit, but only signed types make index arithmetic.
     return Cast(value.dtype, Cast(_UNSIGNED[value.dtype], value))
@@ -29,8 +28,7 @@ def as_loaded(value: Expr, buffer: Buffer, readers: Body, facts: Facts) -> Expr:
 
 def _fits(value: Expr, facts: Facts) -> bool:
     typed = (var for var in (*facts.ranges.order, *variables(value)) if var.dtype.is_index)
-    limits = ((var >= int(var.dtype.lowest), var <= int(var.dtype.highest)) for var in typed)
-    return facts.assuming(all_of(map(all_of, limits))).fits(value, value.dtype)
+    return facts.assuming(all_of(within_type(var, var.dtype) for var in typed)).fits(value, value.dtype)
 
 
 def _do_arithmetic_on(buffer: Buffer, readers: Body) -> bool:

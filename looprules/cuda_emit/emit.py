@@ -17,7 +17,7 @@ from looprules.cuda_emit.widths import choose_widths
 from looprules.errors import EmitError
 from looprules.target import MAX_GRID, VECTOR_BYTES, Target
 from looprules.tir.annotations import MIN_BLOCKS
-from looprules.tir.build import all_of
+from looprules.tir.build import all_of, within_type
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
 from looprules.tir.printer import with_printed_names
@@ -40,9 +40,7 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
     _check_scopes(func, nests)
     scalars = symbols(func)
     narrow = [var for var in scalars if var.dtype is DType.INT32]
-    facts = Facts.of(func).assuming(
-        all_of(c for v in narrow for c in (v >= int(v.dtype.lowest), v <= int(v.dtype.highest)))
-    )
+    facts = Facts.of(func).assuming(all_of(within_type(var, var.dtype) for var in narrow))
     arrays = buffers(func)
 
     sources, launches = [], []

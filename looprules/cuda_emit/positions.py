@@ -10,7 +10,7 @@ from looprules.cuda_emit.kernel import Kernel
 from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import DIVISIONS, Binary, Cast, Expr, Let, Var
-from looprules.tir.visit import map_exprs, map_operands, subexprs, variables
+from looprules.tir.visit import divisors, map_exprs, map_operands, subexprs, variables
 
 # One that is used less often reads better in place.
 MIN_NAMED_USES = 3
@@ -23,8 +23,8 @@ def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
         inner = expr.value if isinstance(expr, Cast) and expr.dtype is DType.INT32 else expr
         if not (isinstance(inner, Binary) and inner.op in DIVISIONS and is_index(inner)):
             return False
-        divisors = (e.b for e in subexprs(inner) if isinstance(e, Binary) and e.op in DIVISIONS)
-        return all(map(as_int, divisors)) and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
+        by_constants = all(map(as_int, divisors(inner)))
+        return by_constants and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
 
     counts = Counter[Expr](e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
     names: dict[Expr, Var] = {}

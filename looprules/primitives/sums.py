@@ -25,9 +25,7 @@ from looprules.tir.build import (
 )
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
-    DIVISIONS,
     TRUE,
-    Binary,
     Block,
     Body,
     Buffer,
@@ -39,7 +37,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import buffers_read, loads, rewrite_stmts, subexprs
+from looprules.tir.visit import buffers_read, divisors, loads, rewrite_stmts
 
 
 def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, tuple[str, str]]:
@@ -101,5 +99,4 @@ def _without(stmt: Stmt, block: Block) -> Body:
 
 def _may_divide_by_zero(value: Expr, facts: Facts) -> bool:
     """`facts` must hold past the edge of the output too."""
-    divisors = (e.b for e in subexprs(value) if isinstance(e, Binary) and e.op in DIVISIONS)
-    return not all(as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors)
+    return not all(as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors(value))

@@ -154,6 +154,11 @@ def in_range(value: Expr, extent: Expr) -> Expr:
     return all_of((value >= 0, value < extent))
 
 
+def within_type(value: Expr, dtype: DType) -> Expr:
+    """The condition that the integer type `dtype` holds `value`."""
+    return all_of((value >= int(dtype.lowest), value <= int(dtype.highest)))
+
+
 def within_shape(element: Load) -> Expr:
     """The condition that the indices of `element` are in bounds."""
     return all_of(map(in_range, element.indices, element.buffer.shape))

@@ -9,6 +9,7 @@ from typing import TypeAlias, assert_never
 
 from looprules.tir.build import cast
 from looprules.tir.nodes import (
+    DIVISIONS,
     Alloc,
     Assert,
     Binary,
@@ -204,6 +205,11 @@ def loads(node: Node) -> list[Load]:
 @remembered("_loads")
 def _loads(expr: Expr) -> tuple[Load, ...]:
     return sum(map(_loads, operands(expr)), (expr,) if isinstance(expr, Load) else ())
+
+
+def divisors(expr: Expr) -> list[Expr]:
+    """What `expr` divides by, in whole quotients and remainders."""
+    return [e.b for e in subexprs(expr) if isinstance(e, Binary) and e.op in DIVISIONS]
 
 
 def stores(node: Stmt | Body) -> list[Store]:

@@ -11,7 +11,7 @@ from looprules.analysis.verify.events import Division, Event, Events, in_block
 from looprules.analysis.verify.report import Claim, worst
 from looprules.analysis.verify.search import Instances, search, valid_sizes
 from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, show_indices
-from looprules.tir.build import all_of, binary, eq, in_range, negate, select
+from looprules.tir.build import all_of, binary, eq, in_range, negate, select, within_type
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.host import host_int
 from looprules.tir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Var
@@ -104,7 +104,5 @@ def _is_checked(event: Event, subscript: Expr, extent: Expr, events: Events) -> 
     value, facts = abstract(subscript), place.local_facts.assuming(all_of(map(abstract, place.data_guards)))
     for expr, unknown in unknowns.items():
         if expr.dtype.is_integer and not expr.dtype.is_index and holds_exactly(DType.INT64, expr.dtype):
-            facts = facts.assuming(
-                all_of((unknown >= int(expr.dtype.lowest), unknown <= int(expr.dtype.highest)))
-            )
+            facts = facts.assuming(within_type(unknown, expr.dtype))
     return place.is_static(extent) and facts.prove(in_range(value, place.localize(extent)))

@@ -9,9 +9,8 @@ from itertools import islice
 
 from looprules.analysis.facts import Facts
 from looprules.analysis.iter_map import covers
-from looprules.analysis.normal_form import is_index
-from looprules.tir.build import all_of, cast, conjuncts
-from looprules.tir.dtypes import DType
+from looprules.analysis.normal_form import is_index_or_condition
+from looprules.tir.build import all_of, conjuncts
 from looprules.tir.nodes import Expr, Loop, Var
 from looprules.tir.visit import subexprs, substitute, variables
 
@@ -51,7 +50,7 @@ class Place:
 
     def is_static(self, expr: Expr) -> bool:
         """Whether an index or a condition depends on loops and sizes alone."""
-        return is_index(cast(DType.INT32, expr) if expr.dtype is DType.BOOL else expr, self.opaque)
+        return is_index_or_condition(expr, self.opaque)
 
     @cached_property
     def facts(self) -> Facts:

@@ -14,10 +14,9 @@ from itertools import cycle
 
 from looprules.analysis.affine import MAX_OPERATIONS, NoPoint, Point, System, Unknown, find_point
 from looprules.analysis.facts import Facts
-from looprules.analysis.normal_form import is_index
+from looprules.analysis.normal_form import is_index_or_condition
 from looprules.errors import ArgumentError
-from looprules.tir.build import all_of, as_int, cast, conjuncts, in_range, index
-from looprules.tir.dtypes import DType
+from looprules.tir.build import all_of, as_int, conjuncts, in_range, index
 from looprules.tir.host import host_int
 from looprules.tir.nodes import COMPARISONS, Binary, Cast, Expr, PrimFunc, Select, Var
 from looprules.tir.signature import buffer_params, sizes
@@ -65,7 +64,7 @@ def valid_sizes(func: PrimFunc) -> Instances:
     """What every call of `func` satisfies."""
     extents = (*sizes(func), *(extent for param in buffer_params(func) for extent in param.shape))
     assumed = (part for assumption in func.assumptions for part in conjuncts(assumption))
-    usable = (part for part in assumed if is_index(cast(DType.INT32, part)))
+    usable = filter(is_index_or_condition, assumed)
     return Instances({}, tuple(conjuncts(all_of((*(extent >= 0 for extent in extents), *usable)))))
 
 

@@ -16,9 +16,7 @@ from looprules.primitives.normalize.storage import expand_locals
 from looprules.tir.build import all_of, as_int, negate, or_zero, within_shape
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
-    DIVISIONS,
     Alloc,
-    Binary,
     Block,
     Body,
     Buffer,
@@ -32,12 +30,12 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import (
+    divisors,
     loads,
     own_exprs,
     replace_buffers,
     replace_variables,
     statements,
-    subexprs,
     variables,
 )
 
@@ -76,9 +74,8 @@ def _can_always_exist(buffer: Buffer, facts: Facts) -> bool:
 
 def _is_harmless(extent: Expr, facts: Facts) -> bool:
     """Whether `extent` needs no condition: it is made of sizes and loops, and cannot divide by zero."""
-    divisors = (e.b for e in subexprs(extent) if isinstance(e, Binary) and e.op in DIVISIONS)
     is_sized = all(facts.prove(var >= 0) for var in variables(extent))
-    return is_sized and not loads(extent) and all(map(as_int, divisors))
+    return is_sized and not loads(extent) and all(map(as_int, divisors(extent)))
 
 
 def under(
