@@ -133,6 +133,10 @@ def test_every_entry_point_takes_tvms_objects():
     lr.assert_structural_equal(lr.schedule(module)["main"], lr.schedule(func))
     assert lr.emit_cuda(module).source == lr.emit_cuda(func).source
     assert len(lr.explain(module).kernels) == 1
+    parsed, x = lr.parse(func), np.random.default_rng(0).standard_normal((8, 1000), "float32")
+    lr.assert_structural_equal(lr.Schedule(func).func, parsed)
+    assert lr.verify(func).proved
+    np.testing.assert_array_equal(lr.evaluate(func, x), lr.evaluate(parsed, x))
 
 
 def test_a_schedule_by_dlight_builds_as_it_is():

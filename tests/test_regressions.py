@@ -345,6 +345,9 @@ def test_a_double_that_only_passes_through_16_bits_gets_their_header(dtype, head
     assert header in kernel.source
 
 
+# Less common programs and steps
+
+
 def test_a_width_that_is_a_sum_of_sizes_is_elementwise():
     concat = """
 @T.prim_func

@@ -4,12 +4,12 @@ import textwrap
 
 import numpy as np
 import pytest
+from kernels import assert_close
 
 import looprules as lr
 from looprules.rules import Fallback
 from looprules.tir.nodes import Alloc, If
 from looprules.tir.visit import blocks, statements
-from tests.kernels import assert_close
 
 HEADER = """\
 @T.prim_func

@@ -273,7 +273,8 @@ def test_every_shape_has_a_plan_that_fits(arch):
             shape = Shape(1, rows, columns, depth, item, 4, terms, half, bulk=half, can_split=terms == 1)
             plan = plan_product(shape, target)
             assert why_unfit(plan, shape, target) is None
-            assert plan not in nearby_plans(plan, target) != []
+            nearby = nearby_plans(plan, target)
+            assert nearby and plan not in nearby
 
 
 def test_a_small_output_splits_its_long_sum():
