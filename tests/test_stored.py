@@ -1,6 +1,7 @@
 """What users store still opens. The files in `stored/` are as a release wrote them: add to them, never refresh."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from kernels import check_kernel
 import looprules as lr
 
 FILES = sorted((Path(__file__).parent / "stored").glob("*.json"))
+PICKLES = sorted((Path(__file__).parent / "stored").glob("*.pickle"))
 
 
 @pytest.fixture(params=FILES, ids=lambda path: path.stem)
@@ -36,3 +38,11 @@ def test_a_trace_replays_from_json_and_from_python(stored):
 def test_rules_with_their_plans_schedule(stored):
     rules = eval(stored["rules"], {name: getattr(lr.rules, name) for name in lr.rules.__all__})
     check(stored, lr.schedule(stored["function"], rules, "sm_90"))
+
+
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: path.stem)
+def test_a_pickled_kernel_runs(path):
+    kernel = pickle.loads(path.read_bytes())
+    check_kernel(kernel.func, kernel, rows=3, length=77)
+    again = pickle.loads(pickle.dumps(kernel))
+    check_kernel(again.func, again, rows=3, length=77)
