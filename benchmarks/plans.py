@@ -10,7 +10,7 @@ from benchmarks import harness, results
 from benchmarks.case import Case
 from benchmarks.contenders import COPY, LOOPRULES, Contender, looprules
 from benchmarks.workers import in_child
-from looprules.tuning import candidates
+from looprules.driver.tuning import candidates
 
 _FOUND: dict[str, list[Any]] = {}
 

@@ -1,10 +1,13 @@
 """Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
 
 from looprules import ops, rules, script
-from looprules.analysis.equality import assert_structural_equal, structural_equal
+from looprules.analysis.structural_equal import assert_structural_equal, structural_equal
 from looprules.analysis.verify import Report, verify
-from looprules.building import build
 from looprules.cuda_emit.program import Launch, Program
+from looprules.driver.building import build
+from looprules.driver.explaining import Explanation, explain
+from looprules.driver.scheduling import emit_cuda, schedule
+from looprules.driver.tuning import tune
 from looprules.errors import (
     ArgumentError,
     BackendError,
@@ -15,16 +18,16 @@ from looprules.errors import (
     ScheduleError,
     VerifyError,
 )
-from looprules.explaining import Explanation, explain
+from looprules.moved import forward_old_paths
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.trace import Trace
+from looprules.primitives.trace.trace import Trace
 from looprules.runtime.kernel import Kernel
-from looprules.scheduling import emit_cuda, schedule
 from looprules.target import Target
 from looprules.tir.evaluator import evaluate
 from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser import parse
-from looprules.tuning import tune
+
+forward_old_paths()
 
 __version__ = "0.1.0"
 

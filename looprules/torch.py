@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from looprules.building import build
+from looprules.driver.building import build
 from looprules.errors import Error
 from looprules.runtime.kernel import Kernel
 from looprules.tir.arguments import ArrayType, Parameters

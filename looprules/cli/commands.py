@@ -12,9 +12,9 @@ import looprules as lr
 from looprules.cli.inputs import choose_values, evaluated_arguments, safe_arguments
 from looprules.cli.job import Job
 from looprules.cli.output import show_code, show_json, show_report
-from looprules.comparing import compare_outputs, tolerance_for
 from looprules.cuda_emit.program import Size
-from looprules.explaining import Explanation, KernelExplanation
+from looprules.driver.explaining import Explanation, KernelExplanation
+from looprules.driver.tolerance import compare_outputs, tolerance_for
 from looprules.tir.build import eq
 from looprules.tir.host import Values, host_int
 from looprules.tir.visit import variables

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from looprules.analysis.facts import Facts
+from looprules.analysis.arith.facts import Facts
 from looprules.cli.job import check_decided_assumptions
 from looprules.errors import ArgumentError, Error, EvaluationError
 from looprules.tir.arguments import Parameters

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from looprules.driver.specialization import CallClass, Classifier, SizeClass
 from looprules.errors import Error, ParseError
-from looprules.size_classes import CallClass, Classifier, SizeClass
 from looprules.tir.arguments import check_assumptions
 from looprules.tir.build import conjuncts
 from looprules.tir.host import Values

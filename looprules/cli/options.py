@@ -10,7 +10,7 @@ from typing import Any
 
 from looprules import __version__, rules
 from looprules.errors import Error
-from looprules.rules.base import Rule
+from looprules.rules.engine.rule import Rule
 
 _SUMMARIES = {
     "schedule": "print the scheduled TVMScript",

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts
-from looprules.cuda_emit.helpers import with_helpers
-from looprules.cuda_emit.kernel import Axis, Kernel
+from looprules.analysis.arith.facts import Facts
+from looprules.cuda_emit.kernel_ir import Axis, Kernel
 from looprules.cuda_emit.lower import lower
-from looprules.cuda_emit.names import identifier
-from looprules.cuda_emit.positions import name_positions
-from looprules.cuda_emit.printer import print_kernel
+from looprules.cuda_emit.memory.shared_memory import lay_out_shared
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size, as_size
-from looprules.cuda_emit.shared_memory import lay_out_shared
-from looprules.cuda_emit.widths import choose_widths
+from looprules.cuda_emit.scalar.hoist_thread_indices import name_positions
+from looprules.cuda_emit.scalar.index_width import choose_widths
+from looprules.cuda_emit.text.helpers import with_helpers
+from looprules.cuda_emit.text.names import identifier
+from looprules.cuda_emit.text.printer import print_kernel
 from looprules.errors import EmitError
 from looprules.target import MAX_GRID, VECTOR_BYTES, Target
 from looprules.tir.annotations import MIN_BLOCKS

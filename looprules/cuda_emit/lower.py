@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from looprules.cuda_emit.async_copies import await_copies
-from looprules.cuda_emit.barriers import insert_barriers
-from looprules.cuda_emit.bit_fields import convert_bit_fields
-from looprules.cuda_emit.compact import compact
-from looprules.cuda_emit.convergence import check_convergence
-from looprules.cuda_emit.flatten import flatten
-from looprules.cuda_emit.kernel import Kernel
-from looprules.cuda_emit.nested_inits import store_nested_inits
-from looprules.cuda_emit.peers import await_peers
-from looprules.cuda_emit.reductions import lower_blocks
-from looprules.cuda_emit.share import share_values
-from looprules.cuda_emit.simplify import simplify
-from looprules.cuda_emit.tensor.passes import check_pipelines, lower_tiles
-from looprules.cuda_emit.tensor.persistent import share_out_tiles
-from looprules.cuda_emit.threads import find_axes, remove_thread_loops
-from looprules.cuda_emit.vectorize import vectorize
+from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.memory.async_copies import await_copies
+from looprules.cuda_emit.memory.compact import compact
+from looprules.cuda_emit.memory.flatten import flatten
+from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
+from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
+from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
+from looprules.cuda_emit.scalar.cse import share_values
+from looprules.cuda_emit.scalar.simplify import simplify
+from looprules.cuda_emit.tensor_core.passes import check_pipelines, lower_tiles
+from looprules.cuda_emit.tensor_core.persistent import share_out_tiles
+from looprules.cuda_emit.threads.barriers import insert_barriers
+from looprules.cuda_emit.threads.cluster_sync import await_peers
+from looprules.cuda_emit.threads.convergence import check_convergence
+from looprules.cuda_emit.threads.launch_axes import find_axes, remove_thread_loops
+from looprules.cuda_emit.vector.vectorize import vectorize
 
 PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
     check_pipelines,

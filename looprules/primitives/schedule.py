@@ -11,36 +11,40 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
-from looprules.primitives import binding, combine, inline, layout, marks, tensorize, tiles
-from looprules.primitives.accumulator import widen_accumulator
-from looprules.primitives.approximate import approximate
-from looprules.primitives.cache import cache_read, cache_write
-from looprules.primitives.compute_at import compute_at
-from looprules.primitives.decompose import decompose_reduction
-from looprules.primitives.epilogue import fuse_epilogue
-from looprules.primitives.flow import BufferArg
+from looprules.primitives import annotate
+from looprules.primitives.cache import tiles
+from looprules.primitives.cache.read_write import cache_read, cache_write
+from looprules.primitives.cache.reindex_read import reindex_cache_read
+from looprules.primitives.cache.reindex_write import reindex_cache_write
+from looprules.primitives.cache.sums import cache_accumulator
+from looprules.primitives.compute import horizontal_fusion, inline
+from looprules.primitives.compute.compute_at import compute_at
+from looprules.primitives.compute.fuse_epilogue import fuse_epilogue
+from looprules.primitives.compute.reverse_compute_at import reverse_compute_at
+from looprules.primitives.compute.reverse_inline import reverse_compute_inline
 from looprules.primitives.handles import BlockRef, LoopRef
-from looprules.primitives.loops import add_unit_loop, fuse, reorder, split
-from looprules.primitives.max_sum import merge_max_sum
-from looprules.primitives.merge import merge, move_before
-from looprules.primitives.names import with_unique_names
+from looprules.primitives.hardware import tensorize
+from looprules.primitives.hardware.approximate import approximate
+from looprules.primitives.loops import bind, block_layout
+from looprules.primitives.loops.merge import merge, move_before
+from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
 from looprules.primitives.normalize import normalize
-from looprules.primitives.options import (
+from looprules.primitives.reduction.decompose import decompose_reduction
+from looprules.primitives.reduction.online_softmax import merge_max_sum
+from looprules.primitives.reduction.order_ties import order_ties
+from looprules.primitives.reduction.rfactor import rfactor
+from looprules.primitives.reduction.widen_accumulator import widen_accumulator
+from looprules.primitives.support.def_use import BufferArg
+from looprules.primitives.support.names import with_unique_names
+from looprules.primitives.support.sites import block_names, find_block, find_loop
+from looprules.primitives.trace.recorder import Recorder
+from looprules.primitives.trace.trace import Trace
+from looprules.primitives.tvm_arguments import (
     load_of,
     require_default_place,
     require_no_index_map,
     require_unit_iters,
 )
-from looprules.primitives.recorder import Recorder
-from looprules.primitives.reindex_read import reindex_cache_read
-from looprules.primitives.reindex_write import reindex_cache_write
-from looprules.primitives.reverse_compute_at import reverse_compute_at
-from looprules.primitives.reverse_inline import reverse_compute_inline
-from looprules.primitives.rfactor import rfactor
-from looprules.primitives.sums import cache_accumulator
-from looprules.primitives.ties import order_ties
-from looprules.primitives.trace import Trace
-from looprules.primitives.tree import block_names, find_block, find_loop
 from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
 from looprules.tir.parser import Script, parse
 from looprules.tir.signature import buffers, symbols
@@ -185,24 +189,24 @@ class Schedule:
         """Wraps a block or a loop in a loop of one iteration."""
         return cast(LoopRef, self._apply(add_unit_loop, block_or_loop))
 
-    def bind(self, loop: LoopRef, thread_axis: ThreadAxis | binding.VirtualAxis) -> None:
+    def bind(self, loop: LoopRef, thread_axis: ThreadAxis | bind.VirtualAxis) -> None:
         """Spreads a loop over a thread axis."""
-        self._apply(binding.bind, loop, thread_axis)
+        self._apply(bind.bind, loop, thread_axis)
 
     def vectorize(self, loop: LoopRef) -> None:
-        self._apply(binding.vectorize, loop)
+        self._apply(bind.vectorize, loop)
 
     def unroll(self, loop: LoopRef) -> None:
-        self._apply(binding.unroll, loop)
+        self._apply(bind.unroll, loop)
 
     def parallel(self, loop: LoopRef) -> None:
-        self._apply(binding.parallel, loop)
+        self._apply(bind.parallel, loop)
 
     def annotate(self, block_or_loop: BlockArg | LoopRef, ann_key: str, ann_val: object) -> None:
-        self._apply(marks.annotate, block_or_loop, ann_key, ann_val)
+        self._apply(annotate.annotate, block_or_loop, ann_key, ann_val)
 
     def unannotate(self, block_or_loop: BlockArg | LoopRef, ann_key: str) -> None:
-        self._apply(marks.unannotate, block_or_loop, ann_key)
+        self._apply(annotate.unannotate, block_or_loop, ann_key)
 
     # Where a block is computed
 
@@ -236,10 +240,12 @@ class Schedule:
         """Moves a block's nest to just before another's."""
         self._apply(move_before, block, other)
 
-    def transform_block_layout(self, block: BlockArg, index_map: layout.IndexFunction) -> None:
+    def transform_block_layout(self, block: BlockArg, index_map: block_layout.IndexFunction) -> None:
         """Gives a block new iterators, `index_map(*old)`, and a loop for each."""
         self._apply(
-            layout.transform_block_layout, block, layout.index_map_of(self._func, _unwrap(block), index_map)
+            block_layout.transform_block_layout,
+            block,
+            block_layout.index_map_of(self._func, _unwrap(block), index_map),
         )
 
     # Memory
@@ -309,7 +315,7 @@ class Schedule:
 
     def set_scope(self, block: BlockArg, buffer_index: BufferArg, storage_scope: ScopeArg) -> None:
         """Moves a temporary that a block writes to global, shared or local memory."""
-        self._apply(marks.set_scope, block, buffer_index, _scope(storage_scope))
+        self._apply(annotate.set_scope, block, buffer_index, _scope(storage_scope))
 
     # Reductions
 
@@ -369,11 +375,11 @@ class Schedule:
 
     def concatenate_products(self, blocks: Sequence[BlockArg], multiple: int = 1) -> BlockRef:
         """Makes products that share an operand into one, over all their output features."""
-        return cast(BlockRef, self._apply(combine.concatenate_products, blocks, multiple))
+        return cast(BlockRef, self._apply(horizontal_fusion.concatenate_products, blocks, multiple))
 
     def pair_products(self, blocks: Sequence[BlockArg]) -> None:
         """Makes products of one shape that share an operand side by side, in the first block."""
-        self._apply(combine.pair_products, blocks)
+        self._apply(horizontal_fusion.pair_products, blocks)
 
     def tensorize(self, block_or_loop: LoopRef, tensor_intrin: str, preserve_unit_iters: bool = True) -> None:
         """Has one instruction do the work of a loop."""
@@ -400,10 +406,10 @@ class Schedule:
 
     def assume(self, condition: Expr) -> None:
         """Narrows the function to the sizes for which `condition` holds."""
-        self._apply(marks.assume, condition)
+        self._apply(annotate.assume, condition)
 
     def mark_scheduled(self) -> None:
-        self._apply(marks.mark_scheduled)
+        self._apply(annotate.mark_scheduled)
 
 
 def _scope(scope: ScopeArg) -> Scope:

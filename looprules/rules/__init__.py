@@ -1,16 +1,16 @@
 """Schedule rules. Each recognises some blocks, plans a kernel, and makes it with primitives."""
 
-from looprules.rules.base import Claim, Context, Declined, Rule
 from looprules.rules.combine_matmul import CombineParallelBatchMatmul
 from looprules.rules.conv2d import Conv2d, DirectPlan
 from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
 from looprules.rules.elementwise import Elementwise
+from looprules.rules.engine.for_block import ForBlock
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.rules.fallback import Fallback
-from looprules.rules.for_block import ForBlock
+from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.matmul import Matmul
-from looprules.rules.products.plan import ProductPlan
 from looprules.rules.reduction import Reduction
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.transpose import Transpose

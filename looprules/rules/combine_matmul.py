@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from looprules.analysis.footprint import footprint
-from looprules.analysis.stages import is_bound
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.stage import is_bound
 from looprules.errors import ScheduleError
-from looprules.primitives.combine import why_not_concatenate_products, why_not_pair_products
+from looprules.primitives.compute.horizontal_fusion import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.planner import nearby_plans
+from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.shape import shape_of
 from looprules.rules.matmul import as_matmul
-from looprules.rules.products.claim import claim_product
-from looprules.rules.products.plan import ProductPlan
-from looprules.rules.products.planner import nearby_plans
-from looprules.rules.products.product import Product, as_product
-from looprules.rules.products.shape import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.visit import blocks, buffers_read
 

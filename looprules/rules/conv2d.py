@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.loops import loops_of, split
-from looprules.rules.products.claim import claim_product
-from looprules.rules.products.epilogues import fuse_epilogues
-from looprules.rules.products.plan import ProductPlan
-from looprules.rules.products.planner import nearby_plans
-from looprules.rules.products.product import Product, as_product
-from looprules.rules.products.shape import shape_of
+from looprules.rules.engine.loop_helpers import loops_of, split
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.gemm.epilogues import fuse_epilogues
+from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.planner import nearby_plans
+from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.shape import shape_of
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
 from looprules.tir.visit import loads

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from looprules.errors import Error
-from looprules.rules.base import Context, Rule
 from looprules.rules.combine_matmul import CombineParallelBatchMatmul
 from looprules.rules.conv2d import Conv2d
-from looprules.rules.driver import NoRuleError, apply_rules
 from looprules.rules.elementwise import Elementwise
+from looprules.rules.engine.apply import NoRuleError, apply_rules
+from looprules.rules.engine.rule import Context, Rule
 from looprules.rules.fallback import Fallback
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction

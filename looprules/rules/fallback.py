@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from looprules.analysis.accesses import accesses
-from looprules.analysis.dependence import Independent, carried_dependence, dependence_between
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, carried_dependence, dependence_between
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.tree import Site, find_block, find_loop
-from looprules.rules.base import Claim, Context, Declined, Rule
+from looprules.primitives.support.sites import Site, find_block, find_loop
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.target import WARP
 from looprules.tir.build import as_int, product
 from looprules.tir.nests import loop_chain

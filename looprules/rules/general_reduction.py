@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined
-from looprules.rules.classic import schedule_classic
-from looprules.rules.rows.group import reduction_group
+from looprules.rules.dlight_classic import schedule_classic
+from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.rows.match import reduction_group
 from looprules.rules.rows.planner import plan_rows
 from looprules.rules.rows.rule import RowRule
 

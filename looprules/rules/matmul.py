@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.products.claim import claim_product
-from looprules.rules.products.plan import ProductPlan
-from looprules.rules.products.planner import nearby_plans
-from looprules.rules.products.product import Product, as_product
-from looprules.rules.products.shape import shape_of
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.planner import nearby_plans
+from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.shape import shape_of
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
 # keep up with memory for longer.

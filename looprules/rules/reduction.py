@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looprules.analysis.stages import Stage
+from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
-from looprules.rules.anchors import first_reduction
-from looprules.rules.base import Claim, Context, Declined
-from looprules.rules.rows.group import group_around, seed_of
+from looprules.rules.engine.anchors import first_reduction
+from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.rows.match import group_around, seed_of
 from looprules.rules.rows.planner import plan_columns, plan_windows
 from looprules.rules.rows.rule import RowRule
 from looprules.tir.build import as_int, product

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looprules.analysis.stages import Stage
+from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
-from looprules.rules.anchors import spatial_stage
-from looprules.rules.base import Claim, Context, Declined, Rule
-from looprules.rules.loops import lay_out, split_named
+from looprules.rules.engine.anchors import spatial_stage
+from looprules.rules.engine.loop_helpers import lay_out, split_named
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.target import BANK_BYTES, VECTOR_BYTES, WARP
 from looprules.tir.annotations import SHARED_PADDING
 from looprules.tir.build import flat_index

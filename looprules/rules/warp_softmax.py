@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined
+from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.general_reduction import GeneralReduction
-from looprules.rules.rows.group import reduction_group
+from looprules.rules.rows.match import reduction_group
 from looprules.rules.rows.planner import is_worth_staging, plan_warp_rows
 from looprules.rules.rows.rule import RowRule
 from looprules.target import VECTOR_BYTES, WARP

@@ -10,12 +10,12 @@ from typing import Protocol
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError, Error
-from looprules.runtime import driver
-from looprules.runtime.arrays import Array
+from looprules.runtime.arrays.view import Array
 from looprules.runtime.cpu import CpuBackend
-from looprules.runtime.launches import SizedProgram
-from looprules.runtime.nvrtc import NvrtcBackend
-from looprules.runtime.pycuda import PycudaBackend
+from looprules.runtime.gpu import cuda_driver
+from looprules.runtime.gpu.nvrtc import NvrtcBackend
+from looprules.runtime.gpu.pycuda import PycudaBackend
+from looprules.runtime.sized_program import SizedProgram
 from looprules.target import Target
 
 
@@ -72,6 +72,6 @@ def _first_gpu_backend() -> Backend | None:
 def present_target() -> Target | None:
     """The calling thread's GPU, or the first. None without one, or if its architecture is unknown."""
     with suppress(Error):
-        device = driver.current_device()
+        device = cuda_driver.current_device()
         return Target(f"sm_{device.sm}", device.multiprocessors)
     return None

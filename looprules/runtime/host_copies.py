@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from looprules.errors import ArgumentError
-from looprules.runtime import driver
-from looprules.runtime.arrays import Array
+from looprules.runtime.arrays.view import Array
+from looprules.runtime.gpu import cuda_driver
 from looprules.tir.dtypes import DType
 
 
@@ -21,11 +21,11 @@ def host_copy(array: Array) -> np.ndarray[Any, Any]:
     if not array.on_gpu:
         ctypes.memmove(copy.ctypes.data, array.address, array.nbytes)
         return copy
-    context = driver.context_of(array.address)
+    context = cuda_driver.context_of(array.address)
     if context is None:
         raise ArgumentError(f"a {type(array.owner).__name__} claims to be in a GPU's memory, but is not")
     with context:
-        driver.call("cuCtxSynchronize")
+        cuda_driver.call("cuCtxSynchronize")
         to, source = ctypes.c_void_p(copy.ctypes.data), ctypes.c_uint64(array.address)
-        driver.call("cuMemcpyDtoH_v2", to, source, ctypes.c_size_t(array.nbytes))
+        cuda_driver.call("cuMemcpyDtoH_v2", to, source, ctypes.c_size_t(array.nbytes))
     return copy

@@ -9,13 +9,13 @@ from typing import Any
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError, Error
-from looprules.runtime.allocation import empty_like
-from looprules.runtime.arrays import Array, dense_strides, view
+from looprules.runtime.arrays.allocation import empty_like
+from looprules.runtime.arrays.view import Array, dense_strides, view
 from looprules.runtime.backends import Backend, Executable, get_backend
-from looprules.runtime.gpu import GpuExecutable
-from looprules.runtime.launches import SizedProgram, size_program
+from looprules.runtime.gpu.backend import GpuExecutable
+from looprules.runtime.gpu.fast_path import MISS, Repeats, repeats_for
 from looprules.runtime.memo import Memo
-from looprules.runtime.repeats import MISS, Repeats, repeats_for
+from looprules.runtime.sized_program import SizedProgram, size_program
 from looprules.runtime.variants import Variants
 from looprules.target import VECTOR_BYTES
 from looprules.tir.arguments import Parameters, check_assumptions

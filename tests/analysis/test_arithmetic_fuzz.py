@@ -9,8 +9,8 @@ import random
 
 import pytest
 
-from looprules.analysis.facts import Facts
-from looprules.analysis.iter_map import complete, covers, extent_of, invert
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.index_maps.iter_map import complete, covers, extent_of, invert
 from looprules.tir.build import INTEGER_OPS, all_of, binary, ceildiv, eq, index, negate, product
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Buffer, Call, Const, PrimFunc, Select, Var

@@ -5,13 +5,13 @@ import itertools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from schedules import function
+from support.builders import function
 
-from looprules.analysis.accesses import accesses
-from looprules.analysis.affine import NoPoint, Point, Unknown, find_point
-from looprules.analysis.dependence import Conflict, Independent, carried_dependence
-from looprules.analysis.facts import Facts
-from looprules.analysis.regions import span_of
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.isl_bridge import NoPoint, Point, Unknown, find_point
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Conflict, Independent, carried_dependence
+from looprules.analysis.memory.regions import span_of
 from looprules.tir.build import as_int, binary, eq, index
 from looprules.tir.nodes import Var
 

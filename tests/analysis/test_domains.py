@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from looprules.analysis.domains import same_extent
-from looprules.analysis.facts import Facts
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.sympy_bridge import same_extent
 from looprules.tir.build import binary, cast, ceildiv, eq
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Var
@@ -33,7 +33,8 @@ def test_assumptions_count():
 
 def test_plain_extents_do_not_import_sympy():
     script = (
-        "import sys; from looprules.analysis.domains import same_extent; from looprules.tir.nodes import Var\n"
+        "import sys; from looprules.analysis.arith.sympy_bridge import same_extent\n"
+        "from looprules.tir.nodes import Var\n"
         "n = Var('n'); print(same_extent(n * 2, 2 * n), same_extent(n // 2, n), 'sympy' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -1,9 +1,9 @@
 """Structural equality ignores spelling, and nothing else."""
 
 import pytest
-from scripts import function
+from programs.scripts import function
 
-from looprules.analysis.equality import assert_structural_equal, structural_equal
+from looprules.analysis.structural_equal import assert_structural_equal, structural_equal
 from looprules.errors import Error
 from looprules.tir.nodes import IRModule
 from looprules.tir.parser import parse

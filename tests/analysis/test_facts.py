@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from looprules.analysis.facts import Facts
-from looprules.analysis.normal_form import is_index
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.normal_form import is_index
 from looprules.tir.build import binary, cast, ceildiv, eq, index, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import FALSE, TRUE, Binary, Buffer, Const, Let, Load, PrimFunc, Select, Var

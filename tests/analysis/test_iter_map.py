@@ -2,8 +2,8 @@
 
 import pytest
 
-from looprules.analysis.facts import Facts
-from looprules.analysis.iter_map import complete, covers, extent_of, invert
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.index_maps.iter_map import complete, covers, extent_of, invert
 from looprules.tir.build import all_of, ceildiv, eq, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Buffer, Load, PrimFunc, Var

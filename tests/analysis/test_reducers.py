@@ -2,11 +2,11 @@ import math
 from dataclasses import replace
 
 import pytest
-from reductions import ARG_INIT, ONLINE_SOFTMAX, PLAIN, TVM_ARGMAX, assert_same, function, nest
+from programs.reductions import ARG_INIT, ONLINE_SOFTMAX, PLAIN, TVM_ARGMAX, assert_same, function, nest
 
-from looprules.analysis.reducers import match_reduction
-from looprules.analysis.updates import assign_together
-from looprules.primitives.tree import find_block
+from looprules.analysis.patterns.assignments import assign_together
+from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.primitives.support.sites import find_block
 
 
 def match(func):

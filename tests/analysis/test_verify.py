@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from looprules.analysis.verify import verify
-from looprules.analysis.verify.sizes import SizeCheck
+from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.errors import Error, VerifyError
 from looprules.tir.parser import parse
 from looprules.tir.signature import sizes

@@ -8,10 +8,10 @@ import pytest
 
 from looprules import ops
 from looprules.analysis.verify import verify
-from looprules.building import build
+from looprules.driver.building import build
+from looprules.driver.scheduling import schedule
 from looprules.errors import EmitError, VerifyError
-from looprules.primitives.tree import find_block, find_loop
-from looprules.scheduling import schedule
+from looprules.primitives.support.sites import find_block, find_loop
 from looprules.tir.build import all_of, as_int, conjuncts
 from looprules.tir.evaluator import evaluate
 from looprules.tir.host import shape_of

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from kernels import check_kernel
-from schedules import function, nest
+from support.builders import function, nest
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules import ops

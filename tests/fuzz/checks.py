@@ -18,7 +18,7 @@ import looprules as lr
 from looprules import building
 from looprules.cuda_emit.emit import emit_program
 from looprules.rules import Context, RowPlan
-from looprules.rules.driver import Decision, apply_rules
+from looprules.rules.engine.apply import Decision, apply_rules
 from looprules.runtime.backends import get_backend
 from looprules.runtime.variants import SingleProgram
 

@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 
 import pytest
-from kernels import check_kernel
-from plans import KINDS
+from programs.row_kinds import KINDS
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules import ops

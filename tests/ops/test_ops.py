@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from looprules import ops
-from looprules.analysis.equality import assert_structural_equal
+from looprules.analysis.structural_equal import assert_structural_equal
 from looprules.errors import ArgumentError
 from looprules.tir.evaluator import evaluate
 from looprules.tir.host import shape_of

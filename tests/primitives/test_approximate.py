@@ -1,8 +1,8 @@
 import pytest
-from reductions import assert_same, function, nest
+from programs.reductions import assert_same, function, nest
 
-from looprules.analysis.precision import blocks_reaching_only_half_outputs
-from looprules.primitives.approximate import approximate
+from looprules.analysis.numerics.precision import blocks_reaching_only_half_outputs
+from looprules.primitives.hardware.approximate import approximate
 from looprules.tir.nodes import Call
 from looprules.tir.visit import subexprs
 

@@ -1,10 +1,10 @@
 """Inlining, transform_block_layout and the reindexed caches."""
 
 import pytest
-from schedules import check, function, group_norm, matmul, nest, refuses, softmax
+from support.builders import check, function, group_norm, matmul, nest, refuses, softmax
 
-from looprules.primitives.inline import why_not_compute_inline
-from looprules.primitives.reindex_write import why_not_reindex_cache_write
+from looprules.primitives.cache.reindex_write import why_not_reindex_cache_write
+from looprules.primitives.compute.inline import why_not_compute_inline
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import Load
 from looprules.tir.visit import loads, stores

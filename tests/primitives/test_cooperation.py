@@ -1,8 +1,8 @@
 """Cooperative fetches: compute_at of shared memory under thread loops, and binding an axis again."""
 
 import pytest
-from kernels import check_kernel
-from schedules import check, function, nest, refuses
+from support.builders import check, function, nest, refuses
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules.runtime.cpu import CpuBackend

@@ -1,10 +1,10 @@
 """split, fuse, reorder, merge, move_before, and the primitives that mark loops."""
 
 import pytest
-from schedules import check, function, matmul, nest, refuses, softmax
+from support.builders import check, function, matmul, nest, refuses, softmax
 
 from looprules.errors import ScheduleError
-from looprules.primitives.merge import why_not_merge
+from looprules.primitives.loops.merge import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import TRUE
 

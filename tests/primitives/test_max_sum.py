@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from reductions import PLAIN, arguments, assert_same, assert_same_on, function, nest
+from programs.reductions import PLAIN, arguments, assert_same, assert_same_on, function, nest
 
-from looprules.analysis.reducers import match_reduction
+from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.errors import ScheduleError
-from looprules.primitives.max_sum import merge_max_sum, why_not_merge_max_sum
-from looprules.primitives.rfactor import rfactor
-from looprules.primitives.tree import find_block
+from looprules.primitives.reduction.online_softmax import merge_max_sum, why_not_merge_max_sum
+from looprules.primitives.reduction.rfactor import rfactor
+from looprules.primitives.support.sites import find_block
 
 X, WIDE_X = "X[vi, vk]", "T.float32(X[vi, vk])"
 LOWEST, MINUS_INF = 'T.min_value("float32")', 'T.float32("-inf")'

@@ -4,7 +4,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from kernels import assert_close
+from support.check_kernel import assert_close
 
 import looprules as lr
 from looprules.rules import Fallback

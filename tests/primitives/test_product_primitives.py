@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import check_kernel
-from product_programs import branches, gate_and_up, matmul, program
+from programs.gemms import branches, gate_and_up, matmul, program
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules.runtime.kernel import Kernel

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from schedules import assert_same_values, check, function, nest
+from support.builders import assert_same_values, check, function, nest
 
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.tree import find_loop
+from looprules.primitives.support.sites import find_loop
 from looprules.tir.nodes import Loop
 from looprules.tir.visit import loads, statements, substitute_body
 

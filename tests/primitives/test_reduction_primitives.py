@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from reductions import (
+from programs.reductions import (
     ARG_INIT,
     ONLINE_SOFTMAX,
     PLAIN,
@@ -14,13 +14,13 @@ from reductions import (
     nest,
 )
 
-from looprules.analysis.reducers import match_reduction
+from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.errors import ScheduleError
-from looprules.primitives.accumulator import widen_accumulator
-from looprules.primitives.decompose import decompose_reduction
-from looprules.primitives.rfactor import rfactor
-from looprules.primitives.ties import order_ties, why_not_order_ties
-from looprules.primitives.tree import find_block
+from looprules.primitives.reduction.decompose import decompose_reduction
+from looprules.primitives.reduction.order_ties import order_ties, why_not_order_ties
+from looprules.primitives.reduction.rfactor import rfactor
+from looprules.primitives.reduction.widen_accumulator import widen_accumulator
+from looprules.primitives.support.sites import find_block
 from looprules.tir.nodes import TRUE, Var
 
 SUM = "A[vi] += X[vi, vk]"

@@ -1,9 +1,9 @@
 """compute_at, reverse_compute_at, cache_read, cache_write and set_scope."""
 
 import pytest
-from schedules import check, function, group_norm, matmul, nest, refuses, softmax
+from support.builders import check, function, group_norm, matmul, nest, refuses, softmax
 
-from looprules.analysis.equality import assert_structural_equal
+from looprules.analysis.structural_equal import assert_structural_equal
 from looprules.primitives.schedule import Schedule
 
 

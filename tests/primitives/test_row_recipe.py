@@ -1,7 +1,7 @@
 """The sequences of primitives that the row rules use, from end to end."""
 
 import pytest
-from schedules import check, function, group_norm, nest, refuses, softmax
+from support.builders import check, function, group_norm, nest, refuses, softmax
 
 from looprules.primitives.schedule import Schedule
 from looprules.tir.visit import loads

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
-from schedules import check, function, nest, refuses, softmax
+from support.builders import check, function, nest, refuses, softmax
 
 from looprules.errors import Error, ScheduleError
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.trace import Trace
+from looprules.primitives.trace.trace import Trace
 from looprules.tir.build import all_of, binary, cast, eq, negate
 from looprules.tir.dtypes import DType
 

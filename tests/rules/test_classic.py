@@ -1,7 +1,7 @@
 """`classic=True` on shapes that dlight's goldens do not cover. The comparison with dlight itself needs TVM."""
 
 import pytest
-from kernels import check_kernel
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules import ops

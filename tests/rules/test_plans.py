@@ -5,11 +5,11 @@ import subprocess
 from functools import cache
 
 import pytest
-from kernels import check_kernel
-from plans import KINDS
+from programs.row_kinds import KINDS
+from support.check_kernel import check_kernel
 
 import looprules as lr
-from looprules.primitives.trace import Trace
+from looprules.primitives.trace.trace import Trace
 from looprules.runtime.cpu import CpuBackend
 
 every_kind = pytest.mark.parametrize("name", KINDS)

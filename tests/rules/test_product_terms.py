@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import check_kernel, random_arguments
-from product_programs import program
+from programs.gemms import program
+from support.check_kernel import check_kernel, random_arguments
 
 import looprules as lr
 from looprules.rules import CombineParallelBatchMatmul, Matmul, ProductPlan

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 
 import pytest
-from kernels import check_kernel
-from product_programs import ACTIVATIONS, branches, conv2d, dequantized, gate_and_up, matmul, program
+from programs.gemms import ACTIVATIONS, branches, conv2d, dequantized, gate_and_up, matmul, program
+from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules import ops
 from looprules.rules import CombineParallelBatchMatmul, Conv2d, DirectPlan, Matmul, ProductPlan, default_rules
-from looprules.rules.products.plan import Shape, why_unfit
-from looprules.rules.products.planner import nearby_plans, plan_product
+from looprules.rules.gemm.plan import Shape, why_unfit
+from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.runtime.backends import present_target
 
 # With so few multiprocessors, a persistent block takes several tiles.

@@ -1,18 +1,19 @@
 """Choosing a back end, and what is said when one cannot work."""
 
 import pytest
-from runtime import handmade
+from support import handmade
 
 from looprules.errors import BackendError
-from looprules.runtime import backends, driver
-from looprules.runtime.nvrtc import compile_cubin
+from looprules.runtime import backends
+from looprules.runtime.gpu import cuda_driver
+from looprules.runtime.gpu.nvrtc import compile_cubin
 from looprules.target import Target
 
 
 @pytest.fixture
 def no_driver(monkeypatch):
-    monkeypatch.setattr(driver, "_LIBRARY", "no-such-driver.so")
-    monkeypatch.setattr(driver, "_load", driver._load.__wrapped__)
+    monkeypatch.setattr(cuda_driver, "_LIBRARY", "no-such-driver.so")
+    monkeypatch.setattr(cuda_driver, "_load", cuda_driver._load.__wrapped__)
     monkeypatch.setattr(backends, "_first_gpu_backend", backends._first_gpu_backend.__wrapped__)
 
 
@@ -25,7 +26,7 @@ def test_without_a_driver(no_driver):
 
 
 def test_a_gpu_that_cannot_be_used_is_pointed_out(no_driver, monkeypatch):
-    monkeypatch.setattr(driver, "current_device", lambda: driver.Device(0, 86, 28, 101376))
+    monkeypatch.setattr(cuda_driver, "current_device", lambda: cuda_driver.Device(0, 86, 28, 101376))
     assert backends.present_target() == Target("sm_86", 28)
     with pytest.warns(UserWarning, match=r"looprules\[nvrtc\]"):
         assert backends.get_backend().name == "cpu"

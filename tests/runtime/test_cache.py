@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import looprules
-from looprules.runtime import cache
-from looprules.runtime.cache import cache_directory, cached
+from looprules.runtime import disk_cache
+from looprules.runtime.disk_cache import cache_directory, cached
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
 
 
 def test_processes_share_it(folder):
-    script = """from looprules.runtime.cache import cached
+    script = """from looprules.runtime.disk_cache import cached
 for key in range(50):
     assert cached([str(key)], ".bin", lambda: bytes([key]) * 200_000) == bytes([key]) * 200_000"""
     root = Path(looprules.__file__).parents[1]
@@ -61,14 +61,14 @@ def test_a_full_cache_drops_the_entries_unused_longest_and_no_other_files(folder
     for entry in folder.iterdir():
         os.utime(entry, (1, 1))
     cached(["b"], ".cubin", lambda: b"not built")
-    monkeypatch.setattr(cache, "MAX_BYTES", 200)
-    cache.prune(folder)
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 200)
+    disk_cache.prune(folder)
     assert (folder / "notes.cubin").exists()
     assert [cached([key], ".cubin", lambda: b"again") for key in "bac"] == [bytes(100), b"again", b"again"]
 
 
 def test_writing_prunes(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 1000)
     for key in range(300):
         cached([str(key)], ".cubin", lambda: bytes(100))
     assert len(list(folder.iterdir())) < 100

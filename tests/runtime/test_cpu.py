@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from runtime.handmade import BACKENDS, kernel, one_block, scale
+from support.handmade import BACKENDS, kernel, one_block, scale
 
 from looprules.errors import BackendError, EvaluationError
 from looprules.runtime.cpu import CpuBackend

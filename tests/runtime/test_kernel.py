@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from runtime import handmade
-from runtime.handmade import BACKENDS, kernel, need
+from support import handmade
+from support.handmade import BACKENDS, kernel, need
 
 from looprules.errors import ArgumentError, BackendError, Error, VerifyError
 from looprules.runtime import memo

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from scalar_interpreter import interpret
+from support.scalar_interpreter import interpret
 
 from looprules.errors import EvaluationError
 from looprules.tir import nodes as n

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from scripts import ROW_SUM, SCHEDULED, function
+from programs.scripts import ROW_SUM, SCHEDULED, function
 
-from looprules.analysis.equality import assert_structural_equal
+from looprules.analysis.structural_equal import assert_structural_equal
 from looprules.tir.evaluator import evaluate
 from looprules.tir.nodes import Alloc, Assert, Let, Load
 from looprules.tir.parser import parse

@@ -6,9 +6,9 @@ import re
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripts import ROW_SUM, SCHEDULED, exact, function
+from programs.scripts import ROW_SUM, SCHEDULED, exact, function
 
-from looprules.analysis.equality import structural_equal
+from looprules.analysis.structural_equal import structural_equal
 from looprules.errors import ParseError
 from looprules.tir import limits
 from looprules.tir.parser import parse

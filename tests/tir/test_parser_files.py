@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from scripts import ROW_SUM, exact
+from programs.scripts import ROW_SUM, exact
 
 from looprules.errors import ParseError
 from looprules.tir.nodes import IRModule, PrimFunc

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripts import ROW_SUM, SCHEDULED, exact, function
+from programs.scripts import ROW_SUM, SCHEDULED, exact, function
 
 from looprules.tir import nodes as ir
 from looprules.tir.attrs import Attrs

@@ -11,10 +11,10 @@ from itertools import chain
 
 from looprules.analysis.verify.bounds import bounds_claims
 from looprules.analysis.verify.coverage import coverage_claims
-from looprules.analysis.verify.definitions import definitions
-from looprules.analysis.verify.events import Events
+from looprules.analysis.verify.initialization import output_claims, read_claims
+from looprules.analysis.verify.model.events import Events
+from looprules.analysis.verify.model.single_valued import definitions
 from looprules.analysis.verify.races import race_claims
-from looprules.analysis.verify.reads import output_claims, read_claims
 from looprules.analysis.verify.report import Claim, Report
 from looprules.errors import VerifyError
 from looprules.tir.nodes import PrimFunc

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from looprules.analysis.affine import Point
-from looprules.analysis.verify.events import Division, Event, Events, in_block
+from looprules.analysis.arith.isl_bridge import Point
+from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
+from looprules.analysis.verify.model.events import Division, Event, Events, in_block
+from looprules.analysis.verify.model.witnesses import Instance, conclude, doubt_about, show_indices
 from looprules.analysis.verify.report import Claim, worst
-from looprules.analysis.verify.search import Instances, search, valid_sizes
-from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, show_indices
 from looprules.tir.build import all_of, binary, eq, in_range, negate, select, within_type
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.host import host_int

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
-from looprules.analysis.affine import NoPoint, Point, Unknown
-from looprules.analysis.footprint import footprint
-from looprules.analysis.iter_map import invert
-from looprules.analysis.normal_form import is_index
-from looprules.analysis.verify.events import Events
-from looprules.analysis.verify.frames import Frame
-from looprules.analysis.verify.places import Place, covers_once, mentions
-from looprules.analysis.verify.reads import gap_in
+from looprules.analysis.arith.isl_bridge import NoPoint, Point, Unknown
+from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.index_maps.iter_map import invert
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.verify.initialization import gap_in
+from looprules.analysis.verify.model.block_bindings import Frame
+from looprules.analysis.verify.model.context import Place, covers_once, mentions
+from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
+from looprules.analysis.verify.model.events import Events
+from looprules.analysis.verify.model.witnesses import Instance, conclude, precedes
 from looprules.analysis.verify.report import Claim, Finding, worst
-from looprules.analysis.verify.search import Instances, search, valid_sizes
-from looprules.analysis.verify.witnesses import Instance, conclude, precedes
 from looprules.tir.build import all_of, eq, index, negate
 from looprules.tir.host import host_int
 from looprules.tir.nodes import TRUE, Expr, Var

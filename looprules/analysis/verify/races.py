@@ -10,13 +10,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import reduce
 
-from looprules.analysis.affine import Point
-from looprules.analysis.verify.events import Event, Events
-from looprules.analysis.verify.links import agreeing
+from looprules.analysis.arith.isl_bridge import Point
+from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
+from looprules.analysis.verify.model.events import Event, Events
+from looprules.analysis.verify.model.ownership import agreeing
+from looprules.analysis.verify.model.threads import PRIVATE_AXES, launch_axes, loop_on, threads_of
+from looprules.analysis.verify.model.witnesses import (
+    Instance,
+    conclude,
+    doubt_about,
+    same_element,
+    show_indices,
+)
 from looprules.analysis.verify.report import Claim, Finding, worst
-from looprules.analysis.verify.search import Instances, search, valid_sizes
-from looprules.analysis.verify.threads import PRIVATE_AXES, launch_axes, loop_on, threads_of
-from looprules.analysis.verify.witnesses import Instance, conclude, doubt_about, same_element, show_indices
 from looprules.tir.build import binary, index
 from looprules.tir.nodes import GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 

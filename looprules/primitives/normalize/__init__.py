@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts, function_facts
-from looprules.analysis.footprint import joint_footprint
-from looprules.analysis.stages import is_bound
-from looprules.primitives.normalize.conditions import branches, under
-from looprules.primitives.normalize.cuts import cut_into_stages
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.memory.read_write_sets import joint_footprint
+from looprules.analysis.patterns.stage import is_bound
+from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
-from looprules.primitives.normalize.locals import name_locals
 from looprules.primitives.normalize.loops import distribute, without_hints
-from looprules.primitives.normalize.starts import fold_starts
+from looprules.primitives.normalize.reduction_init import fold_starts
+from looprules.primitives.normalize.sink_conditions import branches, under
+from looprules.primitives.normalize.ssa import name_locals
 from looprules.primitives.normalize.storage import lift_declarations, lift_large_buffers, privatize_scratch
-from looprules.primitives.tree import block_names
+from looprules.primitives.support.sites import block_names
 from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
 from looprules.tir.visit import replace_buffers, rewrite_stmts
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts
-from looprules.analysis.reducers import match_reduction
-from looprules.analysis.stages import Stage, as_stage
-from looprules.primitives.instances import visits_domain
-from looprules.primitives.names import unique_name
-from looprules.primitives.nests import plain_nest
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.support.build_nest import plain_nest
+from looprules.primitives.support.names import unique_name
+from looprules.primitives.support.reorder_checks import visits_domain
 from looprules.tir.build import index
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import TRUE, Block, BlockIter, Const, If, Loop, Stmt, Var

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.dependence import Independent, carried_dependence
-from looprules.analysis.facts import Facts
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.memory.dependence import Independent, carried_dependence
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.tir.attrs import Attrs
 from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store, Var

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.facts import Facts
-from looprules.analysis.reducers import match_reduction
-from looprules.analysis.stages import Stage, as_stage
-from looprules.primitives.reduction_nest import accumulate
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.support.reduction_nest import accumulate
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import Block, Stmt
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import reduce
 from itertools import takewhile
 
-from looprules.analysis.dependence import Independent, carried_dependence
-from looprules.analysis.facts import Facts
-from looprules.analysis.footprint import footprint, joint_footprint
-from looprules.analysis.stages import is_bound
-from looprules.primitives.exemptions import scratch
-from looprules.primitives.tree import find_loop
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.memory.dependence import Independent, carried_dependence
+from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.patterns.stage import is_bound
+from looprules.primitives.support.privatization import scratch
+from looprules.primitives.support.sites import find_loop
 from looprules.tir.build import index, product
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal, TypeAlias
 
-from looprules.analysis.footprint import footprint
-from looprules.primitives.reindex_write import why_not_reindex_cache_write
-from looprules.rules.rows.lined_up import LinedUp, Step
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.cache.reindex_write import why_not_reindex_cache_write
+from looprules.rules.rows.aligned_group import LinedUp, Step
 from looprules.rules.rows.plan import RowPlan
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Buffer, Load, Scope

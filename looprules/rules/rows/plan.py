@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
 from looprules.errors import Error
-from looprules.rules.base import short_repr
+from looprules.rules.engine.rule import short_repr
 
 Hold: TypeAlias = Literal["registers", "shared", "stream"]
 

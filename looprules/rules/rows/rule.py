@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.base import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.rows.group import RowGroup
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.rows.aligned_group import LinedUp
 from looprules.rules.rows.limits import why_not_fit
-from looprules.rules.rows.lined_up import LinedUp
+from looprules.rules.rows.match import RowGroup
 from looprules.rules.rows.plan import RowPlan, RowShape
 from looprules.rules.rows.planner import nearby_plans
-from looprules.rules.rows.recipe import schedule_rows, split_reductions
+from looprules.rules.rows.schedule import schedule_rows, split_reductions
 from looprules.target import Target
 
 

@@ -1,0 +1,1 @@
+"""Integer arithmetic on indices: a polynomial normal form and its prover, and the bridges to sympy and isl."""

@@ -1,0 +1,107 @@
+"""A few points at which all the facts hold. They tell the prover what is not worth trying to prove.
+
+Most questions put to the prover have the answer no, and a counterexample is much cheaper than a search
+that fails. Samples only ever stop a search, so no proof rests on them.
+"""
+
+from __future__ import annotations
+
+from math import inf, lcm
+from operator import mul
+from typing import TYPE_CHECKING, TypeAlias
+
+from looprules.analysis.arith.polynomial import Atom, Leaf, Monomial, Poly, leaf
+from looprules.tir.build import INTEGER_OPS
+
+if TYPE_CHECKING:
+    from looprules.analysis.arith.ranges import Ranges
+
+Point: TypeAlias = dict[Atom, int]
+
+# Stands for a size that has no bound. A prime, so that its remainders are not special.
+LARGE = 1_000_003
+
+
+class Samples:
+    """Starts with every variable at its lowest, then raises them one at a time as far as the facts allow."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._columns: dict[Monomial, list[int]] = {}
+        self._extents = {leaf(var): extent for var, extent in ranges.extents.items()}
+        self._rules = [extent - 1 - Poly.of(atom) for atom, extent in self._extents.items() if extent.terms]
+        self._rules += ranges.inequalities
+        for atom, (low, high) in ranges.limits.items():
+            if not isinstance(atom, Leaf) or atom.expr not in ranges.order:
+                self._rules += [Poly.of(atom) - int(low)] if low != -inf else []
+                self._rules += [Poly.of(int(high)) - Poly.of(atom)] if high != inf else []
+
+        atoms = [leaf(var) for var in ranges.order]
+        point: Point = {atom: self._lowest(atom) for atom in atoms}
+        self._points = [point] if _hold(self._rules, point) else []
+        sizes = [atom for atom in atoms if atom not in self._extents]
+        if not self._points:
+            point = point | {atom: self._high_values(atom, point)[0] for atom in sizes}
+            self._points = [point] if _hold(self._rules, point) else []
+        if self._points:
+            for atom in (*sizes, *reversed(self._extents)):
+                self._raise(atom)
+
+    def least(self, poly: Poly) -> float:
+        """The lowest value of `poly` among the samples."""
+        try:
+            rows = zip(*map(self._column, poly.terms), strict=True)
+        except (KeyError, ZeroDivisionError):  # it holds a load, or is not defined everywhere
+            return inf
+        coefficients = poly.terms.values()
+        return min((sum(map(mul, coefficients, row)) for row in rows), default=inf) + poly.constant
+
+    def _column(self, monomial: Monomial) -> list[int]:
+        column = self._columns.get(monomial)
+        if column is None:
+            term = Poly.term(monomial)
+            column = self._columns[monomial] = [_value(term, point) for point in self._points]
+        return column
+
+    def _step(self, atom: Leaf) -> int:
+        return lcm(*(k for monomial, k in self._ranges.multiples.items() if atom in monomial))
+
+    def _lowest(self, atom: Leaf) -> int:
+        low, high = self._ranges.atom_interval(atom)
+        value = int(low if low != -inf else min(high, 0))
+        raised = value + -value % self._step(atom)
+        return raised if raised <= high else value
+
+    def _high_values(self, atom: Leaf, point: Point) -> list[int]:
+        high = self._ranges.atom_interval(atom)[1]
+        if atom in self._extents:
+            high = min(high, _value(self._extents[atom], point) - 1)
+        top, step = int(high if high != inf else point[atom] + LARGE), self._step(atom)
+        return [max(value - value % step, point[atom]) for value in (top, top - step, top // 2, top // 1024)]
+
+    def _raise(self, atom: Leaf) -> None:
+        point = self._points[-1]
+        rules = [rule for rule in self._rules if atom.expr in rule.variables]
+        for value in dict.fromkeys(self._high_values(atom, point)):
+            if value > point[atom] and _hold(rules, raised := point | {atom: value}):
+                self._points.append(raised)
+                return
+
+
+def _hold(rules: list[Poly], point: Point) -> bool:
+    try:
+        return all(_value(rule, point) >= 0 for rule in rules)
+    except (KeyError, ZeroDivisionError):
+        return False
+
+
+def _value(poly: Poly, point: Point) -> int:
+    total = poly.constant
+    for monomial, term in poly.terms.items():
+        for atom in monomial:
+            if isinstance(atom, Leaf):
+                term *= point[atom]
+            else:
+                term *= INTEGER_OPS[atom.op](_value(atom.a, point), _value(atom.b, point))
+        total += term
+    return total

@@ -1,0 +1,1 @@
+"""Indices as maps from loops to elements: injective, surjective, and their inverses."""

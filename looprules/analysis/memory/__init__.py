@@ -1,0 +1,1 @@
+"""Accesses, regions, dependence analysis and ownership."""

@@ -1,0 +1,1 @@
+"""What rounding and integer overflow allow."""

@@ -1,0 +1,1 @@
+"""Pattern matching on IR: stages, reductions, contractions, intrinsics and software pipelines."""

@@ -1,0 +1,1 @@
+"""A function as the verifier sees it, and the search for counterexamples."""

@@ -1,0 +1,1 @@
+"""Passes that lay out registers and shared memory."""

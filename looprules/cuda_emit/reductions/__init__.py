@@ -1,0 +1,1 @@
+"""Passes that lower blocks, and reductions across threads."""

@@ -1,0 +1,91 @@
+"""A thread's partial result of a reduction, and the statements that update it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from looprules.analysis.patterns.reducer import Reducer
+from looprules.tir.build import binary, cast, const
+from looprules.tir.nests import wrap
+from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Expr, Let, Load, Loop, Store, Var
+
+
+@dataclass(frozen=True)
+class Partial:
+    """One local buffer for each output of `reducer`, indexed by `lanes`: the spatial loops that a thread runs.
+
+    `loops` are the lanes that `for_each` repeats; it is all of them unless the code is inside some.
+    """
+
+    reducer: Reducer
+    buffers: tuple[Buffer, ...]
+    lanes: tuple[Loop, ...]
+    loops: tuple[Loop, ...] | None = None
+    keeps_nan: bool = False
+
+    @property
+    def elements(self) -> tuple[Load, ...]:
+        return tuple(Load(buffer, tuple(lane.var for lane in self.lanes)) for buffer in self.buffers)
+
+    @property
+    def identity(self) -> tuple[Expr, ...]:
+        if not self.keeps_nan:
+            return self.widen(self.reducer.identity)
+        # `min` and `max` pass over a NaN, so it is their identity even for an init that is NaN itself.
+        is_nan = [slot.kind in ("min", "max") and slot.dtype.is_float for slot in self.reducer.slots]
+        pairs = zip(self.reducer.identity, is_nan, strict=True)
+        return self.widen(tuple(const(math.nan, value.dtype) if nan else value for value, nan in pairs))
+
+    @property
+    def is_exp_pair(self) -> bool:
+        """Whether this is a maximum with its sum of exponentials, in that order."""
+        return tuple(self.reducer.kinds) == ("exp_max", "exp_sum")
+
+    def widen(self, values: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(cast(buffer.dtype, value) for buffer, value in zip(self.buffers, values, strict=True))
+
+    def for_each(self, body: Body) -> Body:
+        return wrap(self.lanes if self.loops is None else self.loops, body)
+
+    def assign(self, values: tuple[Expr, ...]) -> Body:
+        """Sets all outputs at once: each new value sees the old ones."""
+        lets: Body = ()
+        if len(values) > 1 and not all(isinstance(value, Const) for value in values):
+            lets, values = self.named("next", values)
+        return (*lets, *(store(element, value) for element, value in zip(self.elements, values, strict=True)))
+
+    def include(self, values: tuple[Expr, ...]) -> Body:
+        return self.assign(self.reducer.combine(self.elements, values))
+
+    def named(self, prefix: str, values: tuple[Expr, ...]) -> tuple[Body, tuple[Expr, ...]]:
+        """`values` as variables, and the statements that define those."""
+        names = (f"{prefix}_{buffer.name.removesuffix('_part')}" for buffer in self.buffers)
+        lets = tuple(Let(Var(name, value.dtype), value) for name, value in zip(names, values, strict=True))
+        return lets, tuple(let.var for let in lets)
+
+    def raising_maximum(self, raise_maximum: Body) -> Body:
+        """For an exponential pair: runs `raise_maximum`, then rescales the sum to the new maximum."""
+        top, total = self.elements
+        before = Load(replace(top.buffer, name=f"{top.buffer.name}_before"), top.indices)
+        rescale = store(total, total * self.exp_below_maximum(before))
+        return (Alloc(before.buffer), *self.for_each((store(before, top),)), *raise_maximum,
+                *self.for_each((rescale,)))  # fmt: skip
+
+    def exp_below_maximum(self, value: Expr) -> Expr:
+        # A maximum of -inf would make this exp(NaN); the lowest finite number makes it 0.
+        top = binary("max", self.elements[0], const(value.dtype.lowest, value.dtype))
+        return Call(self.reducer.exp, (value - top,), value.dtype)
+
+    def in_two_passes(self, values: tuple[Expr, ...], over_chunk: Callable[[Body], Body]) -> Body:
+        """For an exponential pair: takes a chunk's maximum first, so an element costs one exponential."""
+        (top, total), (value, weight) = self.elements, values
+        term = self.exp_below_maximum(value)
+        term = term if weight == const(1, weight.dtype) else weight * term
+        raise_maximum = over_chunk((store(top, binary("max", top, value)),))
+        return (*self.raising_maximum(raise_maximum), *over_chunk((store(total, total + term),)))
+
+
+def store(element: Load, value: Expr) -> Store:
+    return Store(element.buffer, element.indices, value)

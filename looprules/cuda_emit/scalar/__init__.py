@@ -1,0 +1,1 @@
+"""Scalar optimisations: simplification, common subexpression elimination and index narrowing."""

@@ -1,0 +1,39 @@
+"""Names the digits of a thread's position, which would otherwise be spelled out in every index."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from looprules.analysis.arith.normal_form import is_index
+from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.tir.build import as_int
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import DIVISIONS, Binary, Cast, Expr, Let, Var
+from looprules.tir.visit import divisors, map_exprs, map_operands, subexprs, variables
+
+# One that is used less often reads better in place.
+MIN_NAMED_USES = 3
+
+
+def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
+    """Names the quotients and remainders that are made of `fixed` variables alone, and appear again and again."""
+
+    def is_position(expr: Expr) -> bool:
+        inner = expr.value if isinstance(expr, Cast) and expr.dtype is DType.INT32 else expr
+        if not (isinstance(inner, Binary) and inner.op in DIVISIONS and is_index(inner)):
+            return False
+        by_constants = all(map(as_int, divisors(inner)))
+        return by_constants and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
+
+    counts = Counter[Expr](e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
+    names: dict[Expr, Var] = {}
+
+    def name(expr: Expr) -> Expr:
+        if counts[expr] < MIN_NAMED_USES or not is_position(expr):
+            return map_operands(expr, name)
+        is_rest = next(e.op for e in subexprs(expr) if isinstance(e, Binary)) in ("%", "truncmod")
+        return names.setdefault(expr, Var("remainder" if is_rest else "quotient", expr.dtype))
+
+    body = map_exprs(kernel.body, name)
+    return replace(kernel, body=(*(Let(var, value) for value, var in names.items()), *body))

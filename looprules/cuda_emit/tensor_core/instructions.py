@@ -1,0 +1,240 @@
+"""Replaces each tensorized loop by its instruction, and brings the operands to where that wants them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_intrinsic import (
+    ARCHITECTURES,
+    MMA,
+    WGMMA,
+    BoxSource,
+    Copy,
+    MatrixProduct,
+    Operand,
+    VectorSource,
+    match_intrinsic,
+)
+from looprules.cuda_emit.kernel_ir import Kernel, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.program import TensorMapArg, as_size
+from looprules.cuda_emit.tensor_core.swizzle import Swizzle
+from looprules.cuda_emit.text.expressions import C_TYPES
+from looprules.cuda_emit.threads.launch_axes import first_thread
+from looprules.errors import EmitError
+from looprules.tir.annotations import STAGES, TENSORIZE
+from looprules.tir.attrs import Attrs
+from looprules.tir.build import as_int, index, product
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import (
+    BLOCK_AXES,
+    TRUE,
+    Alloc,
+    Body,
+    Buffer,
+    Call,
+    Expr,
+    If,
+    Load,
+    Loop,
+    Stmt,
+    Var,
+    While,
+)
+from looprules.tir.visit import buffers_written, loads, variables
+
+COPY_BOX = "lr_copy_box"
+COPY_ASYNC = "lr_copy_async"
+AWAIT_PRODUCTS = effect("lr_wgmma_wait<0>")
+
+
+def select_instructions(kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> Kernel:
+    selector = _Selector(kernel, swizzles)
+    body = selector.body(kernel.body, kernel.facts, ())
+    return replace(kernel, body=body, tensor_maps={var: arg for arg, var in selector.maps.items()})
+
+
+def intrinsic_of(stmt: Stmt) -> object:
+    return stmt.annotations.get(TENSORIZE) if isinstance(stmt, Loop) else None
+
+
+def _holds_only(stmt: Stmt, intrinsic: str) -> bool:
+    """Whether `stmt` is nothing but that instruction, in unrolled loops."""
+    if intrinsic_of(stmt) is not None or not isinstance(stmt, Loop):
+        return intrinsic_of(stmt) == intrinsic
+    return stmt.kind == "unroll" and all(_holds_only(inner, intrinsic) for inner in stmt.body)
+
+
+class _Selector:
+    def __init__(self, kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> None:
+        self.kernel, self.swizzles = kernel, swizzles
+        self.threads = {
+            str(name): (axis.var, axis.extent) for name, axis in kernel.axes.items() if name in BLOCK_AXES
+        }
+        self.maps: dict[TensorMapArg, Var] = {}
+        # Fragments on their way out to the loop before which they are loaded, with the loops that they span.
+        self.fragments: dict[tuple[Operand, bool], Load] = {}
+        self.fetches: list[tuple[int, Body]] = []
+
+    def body(self, body: Body, facts: Facts, path: tuple[Stmt, ...]) -> Body:
+        result: Body = ()
+        for stmt in body:
+            if isinstance(stmt, Loop) and intrinsic_of(stmt) is not None:
+                new = self._instruction(stmt, facts, path)
+            else:
+                new = (map_bodies_with_facts(stmt, facts, partial(self.body, path=(*path, stmt))),)
+            result += tuple(s for depth, fetch in self.fetches if depth == len(path) for s in fetch)
+            self.fetches = [(depth, fetch) for depth, fetch in self.fetches if depth < len(path)]
+            self.fragments = self.fragments if self.fetches else {}
+            if _holds_only(stmt, WGMMA) and not (path and _holds_only(path[-1], WGMMA)):
+                pins = tuple(map(_pin, buffers_written(stmt)))
+                new = (
+                    *pins,
+                    effect("lr_wgmma_begin"),
+                    *new,
+                    effect("lr_wgmma_commit"),
+                    AWAIT_PRODUCTS,
+                    *pins,
+                )
+            result += new
+        return result
+
+    def _instruction(self, loop: Loop, facts: Facts, path: tuple[Stmt, ...]) -> Body:
+        name = str(intrinsic_of(loop))
+        found = match_intrinsic(name, loop, facts, self.threads)
+        if isinstance(found, str):
+            raise _refusal(loop, found)
+        first, last = ARCHITECTURES[name]
+        if not first <= self.kernel.target.sm <= last:
+            raise _refusal(loop, f"{self.kernel.target.arch} has no such instruction")
+        if isinstance(found, Copy):
+            return self._copy(loop, found, path)
+        ours = {var for var, _ in self.threads.values()}
+        controls = [
+            s.extent if isinstance(s, Loop) else s.condition for s in path if isinstance(s, Loop | If | While)
+        ]
+        if any(ours & set(variables(control)) or loads(control) for control in controls):
+            raise _refusal(loop, "not all threads may reach it together")
+        each = (self._mma(one, path) if name == MMA else self._wgmma(loop, one, facts) for one in found)
+        return tuple(stmt for body in each for stmt in body)
+
+    def _mma(self, found: MatrixProduct, path: tuple[Stmt, ...]) -> Body:
+        """Each fragment is loaded once, ahead of the unrolled loops over the accumulators that share it."""
+        depth = len(path)
+        while depth and _holds_only(outer := path[depth - 1], MMA) and _moves(outer, found.sums):
+            depth -= 1
+        a, b = (self._fragment(x, x is found.a, path, depth) for x in (found.a, found.b))
+        kind = "f16" if found.a.origin.dtype is DType.FLOAT16 else "bf16"
+        return (effect(f"lr_mma_{kind}", write_to(found.sums), read_from(a), read_from(b)),)
+
+    def _fragment(self, operand: Operand, is_left: bool, path: tuple[Stmt, ...], depth: int) -> Load:
+        if (operand, is_left) not in self.fragments:
+            lane, origin, count = self.threads["threadIdx.x"][0], operand.origin, 4 if is_left else 2
+            # Lane 8 * i + r points at row r of matrix i. Those of the left operand go down, then along the sum.
+            across, along = (lane // 8 % 2 * 8, lane // 16 * 8) if is_left else (index(0), lane // 8 % 2 * 8)
+            row, column = (along, across) if operand.transposed else (across, along)
+            *outer, top, left = origin.indices
+            source = Load(origin.buffer, (*outer, top + row + lane % 8, left + column))
+            loops = [loop for loop in path[depth:] if isinstance(loop, Loop) and _moves(loop, origin)]
+            name = f"{origin.buffer.name.removesuffix('_shared')}_fragment"
+            buffer = Buffer(name, (*(loop.extent for loop in loops), index(count)), DType.UINT32, "local")
+            first = Load(buffer, (*(loop.var for loop in loops), index(0)))
+            helper = f"lr_load_matrices<{count}, {str(operand.transposed).lower()}>"
+            fetch: Stmt = effect(helper, write_to(first), read_from(source))
+            for loop in reversed(loops):
+                fetch = replace(loop, body=(fetch,), annotations=Attrs())
+            self.fetches.append((depth, (Alloc(buffer), fetch)))
+            self.fragments[operand, is_left] = first
+        return self.fragments[operand, is_left]
+
+    def _wgmma(self, loop: Loop, found: MatrixProduct, facts: Facts) -> Body:
+        descriptors = []
+        for operand in (found.a, found.b):
+            origin, swizzle = operand.origin, self.swizzles.get(operand.origin.buffer)
+            if swizzle is None:
+                raise _refusal(loop, f"`{origin.buffer.name}` must be swizzled, in rows of 32 bytes or more")
+            if not facts.divides(swizzle.columns if operand.transposed else 16, origin.indices[-1]):
+                raise _refusal(loop, f"its part of `{origin.buffer.name}` starts in the middle of a panel")
+            helper = f"lr_describe_tile<{swizzle.width}, {swizzle.width * swizzle.rows}>"
+            # The descriptors of a tile's parts differ by constants, which saves computing each.
+            *outer, row, column = origin.indices
+            tile = read_from(Load(origin.buffer, (*outer, index(0), index(0))))
+            offset = (
+                column // swizzle.columns * swizzle.rows + row
+            ) * swizzle.columns + column % swizzle.columns
+            descriptors.append(Call(helper, (tile, offset), DType.UINT64))
+        flags = ", ".join(str(operand.transposed).lower() for operand in (found.a, found.b))
+        helper = f"lr_wgmma<{C_TYPES[found.a.origin.dtype]}, {2 * found.registers}, {flags}>"
+        return (effect(helper, write_to(found.sums), *descriptors),)
+
+    def _copy(self, loop: Loop, copy: Copy, path: tuple[Stmt, ...]) -> Body:
+        pipelined = [isinstance(stmt, Loop) and STAGES in stmt.annotations for stmt in path]
+        body: Body = ()
+        for source in reversed(copy.sources):
+            move = (
+                _vector(copy, source) if isinstance(source, VectorSource) else self._box(loop, copy, source)
+            )
+            body = (If(source.chosen, move, body),) if body else move
+        if isinstance(copy.sources[0], BoxSource):
+            if pipelined[-1:] != [True] or copy.guard not in (TRUE, self._first_thread):
+                raise _refusal(loop, "it must lie directly in a pipelined loop, and run in each iteration")
+            return body
+        if not any(pipelined):
+            body += (effect("lr_commit_copies"), effect("lr_wait_copies<0>"))
+        return (If(copy.guard, body),)
+
+    @property
+    def _first_thread(self) -> Expr:
+        return self.kernel.facts.simplify(first_thread(self.kernel, set(BLOCK_AXES)))
+
+    def _box(self, loop: Loop, copy: Copy, source: BoxSource) -> Body:
+        """A copy for each panel of the tile."""
+        buffer, swizzle = source.first.buffer, self.swizzles.get(copy.to.buffer)
+        if swizzle is None:
+            raise _refusal(loop, f"`{copy.to.buffer.name}` must be swizzled, in rows of 32 bytes or more")
+        extents = [axis.extent for axis in source.corner]
+        strides = (product(extents[:n]) * buffer.dtype.bytes for n in range(1, len(extents)))
+        box = (
+            swizzle.columns,
+            *(n * step for n, step in zip(source.counts[1:], source.steps[1:], strict=True)),
+        )
+        arg = TensorMapArg(
+            buffer,
+            tuple(map(as_size, extents)),
+            tuple(map(as_size, strides)),
+            box,
+            source.steps,
+            swizzle.width,
+        )
+        tensor_map = self.maps.setdefault(arg, Var(f"{buffer.name}_map", DType.UINT64))
+        panel = Var("panel")
+        to = Load(copy.to.buffer, (*copy.to.indices[:-1], panel * swizzle.columns))
+        corner = (
+            source.corner[0].index + panel * swizzle.columns,
+            *(axis.index for axis in source.corner[1:]),
+        )
+        move = effect(COPY_BOX, write_to(to), tensor_map, *corner)
+        return (Loop(panel, index(source.counts[0] // swizzle.columns), (move,), "unroll"),)
+
+
+def _vector(copy: Copy, source: VectorSource) -> Body:
+    ends, size = (write_to(copy.to), read_from(source.first)), copy.count * copy.to.dtype.bytes
+    if source.valid == TRUE:
+        return (effect(f"{COPY_ASYNC}<{size}>", *ends),)
+    return (effect(f"{COPY_ASYNC}_or_zero<{size}>", *ends, source.valid),)
+
+
+def _pin(sums: Buffer) -> Stmt:
+    return effect(
+        f"lr_pin<{as_int(product(sums.shape))}>", write_to(Load(sums, (index(0),) * len(sums.shape)))
+    )
+
+
+def _moves(loop: Stmt, element: Load) -> bool:
+    return isinstance(loop, Loop) and loop.var in variables(element)
+
+
+def _refusal(loop: Loop, why: str) -> EmitError:
+    return EmitError(f"loop `{loop.var.name}` cannot run as `{intrinsic_of(loop)}`: {why}")

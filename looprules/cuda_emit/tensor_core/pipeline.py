@@ -1,0 +1,85 @@
+"""Runs the copies of a pipelined loop ahead of its arithmetic, into a ring of tiles. All threads do both."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS, COPY_ASYNC
+from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
+from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
+from looprules.tir.annotations import STAGES, UNROLL_FACTOR
+from looprules.tir.attrs import Attrs
+from looprules.tir.build import index
+from looprules.tir.nodes import Body, Buffer, Effect, Expr, If, Loop, Stmt, Var
+from looprules.tir.visit import rewrite_stmts, statements, substitute_body
+
+# Unrolling a pipeline only lengthens the code: its stages already overlap.
+NOT_UNROLLED = Attrs({UNROLL_FACTOR: 1})
+
+
+class Stages:
+    """The body of a pipelined loop, without its barriers, in two parts: filling the tiles, and using them."""
+
+    def __init__(self, loop: Loop) -> None:
+        count = loop.annotations[STAGES]
+        self.count = count if isinstance(count, int) else 2
+        body = rewrite_stmts(loop.body, lambda stmt: () if stmt in (BLOCK_SYNC, WARP_SYNC) else (stmt,))
+        cut = max((n + 1 for n, stmt in enumerate(body) if shared_written((stmt,))), default=0)
+        self.filling, self.using = body[:cut], body[cut:]
+        self.rings = replicas(shared_written(body), self.count)
+        # Products that run in the background need not be waited for where they are started.
+        last = max(
+            (n for n, stmt in enumerate(self.using) if stmt == AWAIT_PRODUCTS), default=len(self.using)
+        )
+        self.finishing: Body = ()
+        if all(calls(stmt, "lr_pin") and isinstance(stmt, Effect) for stmt in self.using[last + 1 :]):
+            self.using, self.finishing = self.using[:last], self.using[last:]
+
+
+def is_pipelined(stmt: Stmt) -> bool:
+    return isinstance(stmt, Loop) and STAGES in stmt.annotations
+
+
+def calls(code: Stmt | Body, helper: str) -> bool:
+    return any(isinstance(stmt, Effect) and stmt.call.op.startswith(helper) for stmt in statements(code))
+
+
+def pipeline_loops(kernel: Kernel) -> Kernel:
+    rings: dict[Buffer, Buffer] = {}
+
+    def lower(stmt: Stmt) -> Body:
+        if not (isinstance(stmt, Loop) and is_pipelined(stmt)):
+            return (stmt,)
+        stages = Stages(stmt)
+        rings.update(stages.rings)
+        # A loop that runs again would begin to refill tiles that slower threads still read.
+        return _pipeline(stmt, stages) + (() if stmt in kernel.body else (BLOCK_SYNC,))
+
+    body = rewrite_stmts(kernel.body, lower)
+    return replace(kernel, body=in_replica(body, rings, index(0)))
+
+
+def _pipeline(loop: Loop, stages: Stages) -> Body:
+    ahead, first = stages.count - 1, Var("ahead")
+
+    def fill(body: Body, step: Expr) -> Body:
+        body = in_replica(substitute_body(body, {loop.var: step}), stages.rings, step % stages.count)
+        return (If(step < loop.extent, body),)
+
+    # Loads to registers start before the arithmetic, and are stored after it, when they have arrived.
+    loads = tuple(stmt for stmt in stages.filling if not shared_written((stmt,)))
+    copies = tuple(stmt for stmt in stages.filling if calls(stmt, COPY_ASYNC))
+    stores = tuple(stmt for stmt in stages.filling if stmt not in loads + copies)
+    commit = (effect("lr_commit_copies"),) if copies else ()
+    wait = (effect(f"lr_wait_copies<{ahead - 1}>"),) if copies else ()
+    start = Loop(first, index(ahead), (*fill(stages.filling, first), *commit), "unroll")
+
+    step = loop.var + ahead
+    copying, using = (
+        (*fill(copies, step), *commit),
+        in_replica(stages.using, stages.rings, loop.var % stages.count),
+    )
+    middle = using + copying if stages.finishing else copying + using
+    body = (*wait, BLOCK_SYNC, *fill(loads, step), *middle, *fill(stores, step), *stages.finishing)
+    return (start, replace(loop, body=body, annotations=NOT_UNROLLED))

@@ -1,0 +1,1 @@
+"""Passes that map loops to a launch's threads and synchronise them."""

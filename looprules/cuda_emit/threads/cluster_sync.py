@@ -1,0 +1,30 @@
+"""Makes a block wait for the others of its cluster before it writes their shared memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.threads.barriers import CLUSTER_SYNC
+from looprules.tir.nodes import Stmt
+from looprules.tir.visit import rewrite_stmts, statements
+
+# Marks where a block is about to write its peers' shared memory.
+PEERS_READY = effect("peers_ready")
+
+
+def await_peers(kernel: Kernel) -> Kernel:
+    """A block may write a peer's shared memory once the peer has started and has read what was there."""
+    body: list[Stmt] = []
+    met = maybe_met = False
+    for stmt in kernel.body:
+        if stmt != PEERS_READY:
+            body += rewrite_stmts((stmt,), lambda inner: (CLUSTER_SYNC if inner == PEERS_READY else inner,))
+            met |= stmt == CLUSTER_SYNC
+            maybe_met |= CLUSTER_SYNC in statements(body[-1])
+        elif not maybe_met:
+            # Arriving at the very start lets this barrier's latency hide behind the loads.
+            body = [effect("lr_cluster_arrive"), *body, effect("lr_cluster_wait")]
+        elif not met:
+            body.append(CLUSTER_SYNC)
+    return replace(kernel, body=tuple(body))

@@ -1,0 +1,1 @@
+"""Vectorization of loads and stores."""

@@ -1,0 +1,1 @@
+"""The entry points that join the other packages: schedule, build, explain and tune."""

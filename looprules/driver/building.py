@@ -1,0 +1,115 @@
+"""`build`: from a function to something that can be called."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+
+from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.patterns.stage import is_bound
+from looprules.analysis.verify.call_bounds import SizeCheck
+from looprules.cuda_emit.emit import emit_program
+from looprules.cuda_emit.program import Program
+from looprules.driver.scheduling import Rules, TargetName, check_hand_schedule, context_for
+from looprules.driver.specialization import CallClass, Classifier
+from looprules.primitives.support.sites import find_block
+from looprules.rules.defaults import rule_list
+from looprules.rules.engine.apply import Decision, NoRuleError, apply_rules
+from looprules.rules.engine.rule import Context, Rule
+from looprules.rules.fallback import Fallback
+from looprules.runtime.backends import Backend
+from looprules.runtime.kernel import Kernel
+from looprules.tir.build import product
+from looprules.tir.nests import loop_chain
+from looprules.tir.nodes import PrimFunc, Var
+from looprules.tir.parser import Script, one_function
+from looprules.tir.visit import blocks
+
+# One thread takes tens of microseconds over this many terms, which is longer than a whole good kernel.
+LARGE_REDUCTION = 1024
+# Sizes at which an explicit list of rules is tried before it is found to take nothing.
+_TYPICAL_SIZES = (1024, 8)
+
+
+def build(
+    func: Script,
+    rules: Rules = None,
+    target: TargetName = None,
+    backend: Backend | str | None = None,
+    fast_math: bool | None = None,
+) -> Kernel:
+    """A kernel that takes arrays in parameter order. It compiles a variant for each class of sizes it meets."""
+    one = one_function(func)
+    check_hand_schedule(one)
+    variants = _Variants(one, rule_list(rules), context_for(target, fast_math))
+    kernel = Kernel(one, variants, backend)
+    variants.fail_early(typical=rules is not None)
+    return kernel
+
+
+class _Variants:
+    def __init__(self, func: PrimFunc, rules: list[Rule], context: Context) -> None:
+        self._func, self._rules, self._context = func, rules, context
+        self._classifier = Classifier(func)
+        self._is_scheduled = func.is_scheduled or all(map(is_bound, func.body))
+        self._programs: dict[CallClass | None, Program] = {}
+        self._checks: dict[CallClass | None, SizeCheck] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Variants, (self._func, self._rules, self._context)
+
+    def fail_early(self, *, typical: bool) -> None:
+        """Raises now what would be raised by every call."""
+        if self._is_scheduled or not self._classifier.sizes:
+            self.program(self.classify({}, frozenset()))
+        elif typical:
+            for size in _TYPICAL_SIZES:
+                key = self._classifier.classify(dict.fromkeys(self._classifier.sizes, size))
+                with suppress(NoRuleError):
+                    apply_rules(self._classifier.specialize(key), self._rules, self._context)
+                    return
+            apply_rules(self._func, self._rules, self._context)
+
+    def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> CallClass | None:
+        return None if self._is_scheduled else self._classifier.classify(values, misaligned)
+
+    def program(self, key: CallClass | None) -> Program:
+        if key not in self._programs:
+            func = self._func if key is None else self._classifier.specialize(key)
+            try:
+                sch, decisions = apply_rules(func, self._rules, self._context)
+            except NoRuleError as declined:
+                # A rule may not know its pattern at a degenerate size, but its schedule for all sizes holds there too.
+                try:
+                    sch, decisions = apply_rules(self._func, self._rules, self._context)
+                except NoRuleError:
+                    raise declined from None
+            _warn_of_serial_reductions(sch.func, decisions)
+            self._programs[key] = emit_program(sch.func, self._context.target)
+        return self._programs[key]
+
+    def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
+        if key not in self._checks:
+            self._checks[key] = SizeCheck(self._func if key is None else self._classifier.specialize(key))
+        self._checks[key].check(values)
+
+
+def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> None:
+    facts = function_facts(func)
+    for decision in decisions:
+        if not isinstance(decision.rule, Fallback):
+            continue
+        nest = find_block(func, decision.launches[0]).ancestor(0).stmt
+        serial = product(loop.extent for loop in loop_chain(nest)[0] if not loop.thread)
+        for block in blocks(nest):
+            moving = [it.extent for it in block.iters if it.kind != "spatial"]
+            if moving and any(
+                (facts.bounds(n)[1] or 0) >= LARGE_REDUCTION for n in (serial, product(moving))
+            ):
+                reasons = "".join(f"\n  {type(rule).__name__}: {why}" for rule, why in decision.declined)
+                warnings.warn(
+                    f"block `{block.name}` of `{func.name}` is a large reduction, and Fallback gives each of its "
+                    f"results to one thread, which is slow{reasons}",
+                    stacklevel=5,
+                )

@@ -1,0 +1,88 @@
+"""`explain`: what the rules decided, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.memory.traffic import bytes_moved
+from looprules.cuda_emit.program import Size, as_size
+from looprules.driver.scheduling import Rules, TargetName, context_for
+from looprules.primitives.trace.trace import Trace
+from looprules.rules.defaults import rule_list
+from looprules.rules.engine.apply import Decision, apply_rules
+from looprules.rules.engine.rule import Rule
+from looprules.target import Target
+from looprules.tir.nodes import PrimFunc
+from looprules.tir.parser import Script, one_function
+from looprules.tir.visit import blocks
+
+
+@dataclass(frozen=True)
+class KernelExplanation:
+    """One launch. `rule` is None if it came already scheduled; `declined` pairs earlier rules with reasons."""
+
+    blocks: tuple[str, ...]
+    rule: Rule | None
+    plan: object
+    declined: tuple[tuple[Rule, str], ...]
+    bytes_read: Size
+    bytes_written: Size
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """`func` is the scheduled function, and `trace` the primitives that made it.
+
+    `splits` are the decisions that made no kernel themselves, but cut blocks into ones that did.
+    """
+
+    func: PrimFunc
+    target: Target
+    trace: Trace
+    kernels: tuple[KernelExplanation, ...]
+    splits: tuple[Decision, ...]
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        count = len(self.kernels)
+        yield f"{self.func.name} on {self.target.arch}: {count} kernel{'s' * (count != 1)}"
+        for split in self.splits:
+            yield f"first, {type(split.rule).__name__} splits {', '.join(split.claim.blocks)}: {split.claim.plan!r}"
+        for i, kernel in enumerate(self.kernels):
+            yield f"kernel {i}: {'already scheduled' if kernel.rule is None else type(kernel.rule).__name__}"
+            yield f"  blocks: {', '.join(kernel.blocks)}"
+            if kernel.plan is not None:
+                yield f"  plan: {kernel.plan!r}"
+            yield f"  bytes: {_amount(kernel.bytes_read)} read, {_amount(kernel.bytes_written)} written"
+            for rule, reason in kernel.declined:
+                yield f"  not {type(rule).__name__}: {reason}"
+
+
+def explain(
+    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+) -> Explanation:
+    """For each kernel: its blocks, its rule and plan, the bytes it must move, and why earlier rules declined."""
+    context = context_for(target, fast_math)
+    sch, decisions = apply_rules(one_function(func), rule_list(rules), context)
+    made = {name: decision for decision in decisions for name in decision.launches}
+    kernels = []
+    for nest in sch.func.body:
+        names = tuple(block.name for block in blocks(nest))
+        moved = map(as_size, bytes_moved(nest, function_facts(sch.func)))
+        if names and (decision := made.get(names[0])):
+            claimed = decision.claim.blocks if len(decision.launches) == 1 else names
+            kernels.append(
+                KernelExplanation(claimed, decision.rule, decision.claim.plan, decision.declined, *moved)
+            )
+        else:
+            kernels.append(KernelExplanation(names, None, None, (), *moved))
+    splits = tuple(decision for decision in decisions if not decision.launches)
+    return Explanation(sch.func, context.target, sch.trace, tuple(kernels), splits)
+
+
+def _amount(size: Size) -> str:
+    return f"{size} ({size / 2**20:.1f} MiB)" if isinstance(size, int) and size >= 2**20 else str(size)

@@ -1,0 +1,94 @@
+"""`schedule` and `emit_cuda`, and the checks on the options that all entry points share."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias, overload
+
+from looprules.analysis.patterns.stage import is_bound
+from looprules.analysis.verify import verify_threads
+from looprules.cuda_emit.emit import emit_program
+from looprules.cuda_emit.program import Program
+from looprules.errors import Error
+from looprules.rules.defaults import is_for_the_host, rule_list
+from looprules.rules.engine.apply import apply_rules
+from looprules.rules.engine.rule import Context, Rule
+from looprules.runtime.backends import present_target
+from looprules.target import DEFAULT_TARGET, Target, TvmTarget
+from looprules.tir.nodes import IRModule, PrimFunc
+from looprules.tir.parser import Script, one_function, parse
+
+Rules: TypeAlias = Iterable[Rule] | Rule | None
+TargetName: TypeAlias = Target | TvmTarget | str | None
+
+# The latest results of `schedule`, whose every binding was proved as it was made.
+_made_by_rules: deque[PrimFunc] = deque(maxlen=16)
+
+
+@overload
+def schedule(
+    func: PrimFunc, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+) -> PrimFunc: ...
+@overload
+def schedule(
+    func: Script, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+) -> PrimFunc | IRModule: ...
+def schedule(
+    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+) -> PrimFunc | IRModule:
+    """Schedules a function, or each function of a module, for all values of its sizes.
+
+    With no `rules` this always succeeds. With a list, a block that none takes is an error.
+    """
+    parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
+
+    def scheduled(one: PrimFunc) -> PrimFunc:
+        with _collector_paused():
+            result = apply_rules(one, listed, context)[0].func
+        if not any(map(is_bound, one.body)):
+            _made_by_rules.append(result)
+        return result
+
+    if isinstance(parsed, PrimFunc):
+        return scheduled(parsed)
+    return IRModule({name: one if is_for_the_host(one) else scheduled(one) for name, one in parsed.items()})
+
+
+def emit_cuda(func: Script, target: TargetName = None) -> Program:
+    """The CUDA for a scheduled function. What is not scheduled yet gets the default rules."""
+    one, context = one_function(func), context_for(target, None)
+    check_hand_schedule(one)
+    with _collector_paused():
+        return emit_program(apply_rules(one, rule_list(None), context)[0].func, context.target)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many small nodes and few cycles, so collecting meanwhile would only cost time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def check_hand_schedule(func: PrimFunc) -> None:
+    """Looks for races among threads that arrive already bound, since no primitive may have checked them."""
+    if any(map(is_bound, func.body)) and not any(func is made for made in tuple(_made_by_rules)):
+        for claim in verify_threads(func).unknown:
+            if claim.kind == "races":
+                warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {claim}", stacklevel=3)
+
+
+def context_for(target: TargetName, fast_math: bool | None) -> Context:
+    if not isinstance(fast_math, bool | None):
+        raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
+    if target is None or (isinstance(target, str) and target == "cuda"):
+        target = Target.current() or present_target() or DEFAULT_TARGET
+    return Context(target if isinstance(target, Target) else Target(target), fast_math)

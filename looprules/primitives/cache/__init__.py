@@ -1,0 +1,1 @@
+"""Primitives that stage a buffer in registers or shared memory."""

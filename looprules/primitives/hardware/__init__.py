@@ -1,0 +1,1 @@
+"""Primitives that choose instructions: tensor cores, TMA, software pipelines and approximations."""

@@ -1,0 +1,71 @@
+"""Checked annotations that choose instructions, layouts and timing. The loops stay as their meaning."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_intrinsic import match_intrinsic
+from looprules.analysis.patterns.match_pipeline import why_not_pipelined
+from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.sites import Site, find_loop
+from looprules.tir.annotations import PERSISTENT, STAGES, SWIZZLE, TEAMS, TENSORIZE
+from looprules.tir.attrs import AttrValue
+from looprules.tir.nodes import BLOCK_AXES, Loop, PrimFunc, Var
+
+
+def why_not_tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> str | None:
+    site = find_loop(func, loop)
+    bound = [each for each in site.loops if each.thread in BLOCK_AXES]
+    threads = {str(each.thread): (each.var, each.extent) for each in bound}
+    found = match_intrinsic(intrinsic, site.stmt, site.facts, threads)
+    return f"It is not what `{intrinsic}` does: {found}." if isinstance(found, str) else None
+
+
+def tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> PrimFunc:
+    """Has one instruction do the work of `loop`. Legal when they mean the same: see `analysis.intrinsics`."""
+    site = find_loop(func, loop)
+    if why := why_not_tensorize(func, loop, intrinsic):
+        raise refusal("tensorize", site, why)
+    return site.replace(_annotated(site, TENSORIZE, intrinsic))
+
+
+def pipeline(func: PrimFunc, loop: Var, stages: int) -> PrimFunc:
+    """Fills the shared tiles of `loop` up to `stages - 1` iterations ahead of their use.
+
+    Legal when each iteration has tiles of its own, which come from memory that the launch does not write.
+    """
+    site = find_loop(func, loop)
+    new = _annotated(site, STAGES, stages)
+    if why := why_not_pipelined(new, (site.ancestor(0).stmt,)):
+        raise refusal("pipeline", site, why)
+    return site.replace(new)
+
+
+def swizzle(func: PrimFunc, loop: Var) -> PrimFunc:
+    """Permutes the 16-byte pieces in each row of the shared tiles that `loop` fills, against bank conflicts."""
+    site = find_loop(func, loop)
+    if not any(buffer.scope == "shared" for buffer in footprint(site.stmt).writes):
+        raise refusal("swizzle the tiles of", site, "It writes no shared memory.")
+    return site.replace(_annotated(site, SWIZZLE, 1))
+
+
+def persist(func: PrimFunc, loop: Var, blocks: int, teams: int = 1) -> PrimFunc:
+    """Shares the iterations of a loop on blockIdx.x among at most `blocks` thread blocks.
+
+    A pipeline of bulk copies then runs on from one iteration into the next. With `teams` copies of its
+    threads, which take the iterations in turn, one team's epilogue overlaps the next team's products.
+    """
+    site = find_loop(func, loop)
+    if site.stmt.thread != "blockIdx.x" or site.parents:
+        raise refusal("persist", site, "It must be the outermost loop, and bound to blockIdx.x.")
+    if not all(type(count) is int and count > 0 for count in (blocks, teams)):
+        raise refusal("persist", site, "`blocks` and `teams` must be positive integers.")
+    annotations = site.stmt.annotations.set(PERSISTENT, blocks).without(TEAMS)
+    return site.replace(
+        replace(site.stmt, annotations=annotations.set(TEAMS, teams) if teams > 1 else annotations)
+    )
+
+
+def _annotated(site: Site[Loop], key: str, value: AttrValue) -> Loop:
+    return replace(site.stmt, annotations=site.stmt.annotations.set(key, value))

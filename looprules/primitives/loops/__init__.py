@@ -1,0 +1,1 @@
+"""Loop transformations: split, fuse, reorder, loop fusion and thread binding."""

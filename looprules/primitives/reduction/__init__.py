@@ -1,0 +1,1 @@
+"""Primitives that restructure reductions, such as rfactor, which is behind split-K."""

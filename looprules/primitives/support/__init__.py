@@ -1,0 +1,1 @@
+"""What primitives share: finding statements, refusing, and legality checks."""

@@ -1,0 +1,86 @@
+"""Offers each unscheduled block to the rules in turn, until every nest is a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import filterfalse
+
+from looprules.analysis.memo import by_identity
+from looprules.analysis.patterns.stage import is_bound
+from looprules.errors import ScheduleError
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import handle_keys
+from looprules.rules.engine.prepare import prepare
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule
+from looprules.tir.nodes import PrimFunc, Stmt
+from looprules.tir.visit import blocks
+
+
+@dataclass(frozen=True)
+class Decision:
+    """`rule` made `claim` after the rules in `declined` gave their reasons. It bound the blocks in `launches`."""
+
+    rule: Rule
+    claim: Claim
+    declined: tuple[tuple[Rule, str], ...]
+    launches: tuple[str, ...]
+
+
+class NoRuleError(ScheduleError):
+    """Every rule declined a block."""
+
+
+def apply_rules(func: PrimFunc, rules: Sequence[Rule], context: Context) -> tuple[Schedule, list[Decision]]:
+    sch = Schedule(func)
+    decisions: list[Decision] = []
+    if func.is_scheduled:
+        return sch, decisions
+    exact = context.fast_math is None and not all(rule.approximates_unasked for rule in rules)
+    prepare(sch, False if exact else context.fast_math)
+    while free := next(filterfalse(is_bound, sch.func.body), None):
+        sch, decision = _offer(sch, _first_block(free), rules, context)
+        decisions.append(decision)
+    sch.mark_scheduled()
+    return sch, decisions
+
+
+def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) -> tuple[Schedule, Decision]:
+    declined: list[tuple[Rule, str]] = []
+    for i, rule in enumerate(rules):
+        trial = sch.copy()
+        try:
+            answer = rule.claim(trial, anchor, replace(context, later=tuple(rules[i + 1 :])))
+        except ScheduleError as refusal:
+            # A rule should know that its primitives will succeed. If it was wrong, the next rule is still right.
+            lines = str(refusal).splitlines()
+            answer = Declined(": ".join(["a primitive refused", lines[0], *lines[1:][-1:]]))
+        if isinstance(answer, Declined):
+            declined.append((rule, answer.reason))
+        elif not isinstance(answer, Claim) or trial.func is sch.func:
+            raise ScheduleError(f"{rule!r} must schedule `{anchor}` and return a Claim, or return Declined")
+        else:
+            _check_blocks(rule, answer, handle_keys(sch.func) | handle_keys(trial.func))
+            before = set(_launches(sch))
+            made = tuple(name for name in _launches(trial) if name not in before)
+            return trial, Decision(rule, answer, tuple(declined), made)
+    reasons = "".join(f"\n  {type(rule).__name__}: {reason}" for rule, reason in declined)
+    raise NoRuleError(
+        f"no rule takes block `{anchor}` of `{sch.func.name}`{reasons}\n"
+        "Add Fallback() to the rules, or leave them out to get the default list."
+    )
+
+
+def _check_blocks(rule: Rule, claim: Claim, known: Collection[object]) -> None:
+    if not isinstance(claim.blocks, tuple | list) or not all(name in known for name in claim.blocks):
+        raise ScheduleError(f"{rule!r} must claim a tuple of its blocks' names, not {claim.blocks!r}")
+
+
+def _launches(sch: Schedule) -> list[str]:
+    """Each nest that has threads, by its first block."""
+    return list(map(_first_block, filter(is_bound, sch.func.body)))
+
+
+@by_identity
+def _first_block(nest: Stmt) -> str:
+    return next((block.name for block in blocks(nest)), "")

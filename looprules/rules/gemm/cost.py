@@ -1,0 +1,60 @@
+"""A rough model of a plan's time, by which the planner ranks plans."""
+
+from __future__ import annotations
+
+import math
+
+from looprules.rules.gemm.plan import ProductPlan, Shape, step_bytes
+from looprules.target import Target
+
+# The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
+_RATES = {"wgmma": 2130, "mma": 1300, "fma": 128}  # products in a cycle, for an endless tile
+_REUSE = 14  # an operand's way to the arithmetic costs as much as this many products
+_BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by each kind of copy
+_BOXED = 0.1
+_SHORTEST_STEP, _STEP_START = 200, 23
+_MISSING_ROW = 7  # for each row past the end that all blocks ask the copy engine for
+_STORE, _NARROW_STORE, _INSTRUCTION = 0.06, 0.095, 0.008  # for each output
+_FEW_WARPS = 1.3  # four warps cannot hide the latencies of an epilogue
+_CROWDED = 1.01  # sixteen warps get in one another's way
+_OVERLAP = 0.35  # of an epilogue is free when another team's products run beside it
+_SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
+
+
+def box_count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
+    return math.prod(-(-extent // side) for extent, side in zip(extents, box, strict=True))
+
+
+def step_count(plan: ProductPlan, shape: Shape) -> int:
+    window = math.prod(shape.window)
+    return window * -(-shape.depth // window // plan.depth)
+
+
+def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
+    """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
+    down = box_count(shape.pixels, plan.patch) if plan.patch else -(-shape.rows // plan.rows)
+    across = sum(-(-width // plan.columns) for width in shape.widths or (shape.columns,))
+    rounds = -(-shape.batch * down * across * plan.splits // target.multiprocessors)
+    summing = step_count(plan, shape) // plan.splits * _step_cycles(plan, shape)
+    store = _STORE if plan.chunk == 64 else _NARROW_STORE
+    finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
+    alone = summing + finishing * (_FEW_WARPS if plan.warp_count <= 4 else 1)
+    sharers = plan.teams * plan.resident
+    each = alone if sharers == 1 else max(summing + finishing * (1 - _OVERLAP), alone / sharers)
+    total = alone + (rounds - 1) * each
+    if plan.splits > 1:
+        total += _SECOND_KERNEL + shape.batch * shape.rows * shape.columns * plan.splits * 4 / _PARTIAL_BYTES
+    return total
+
+
+def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
+    rows, columns = plan.rows, plan.columns * shape.terms
+    arithmetic = (rows * columns + _REUSE * (rows + columns)) * plan.depth / _RATES[plan.engine]
+    arithmetic *= _CROWDED if plan.warp_count * plan.teams > 8 else 1
+    speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
+    fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
+    # Rows that are a box of pixels come in shorter runs than rows of a matrix.
+    fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
+    missing = max(0, rows - shape.rows) + max(0, plan.columns - shape.columns)
+    shortest = _SHORTEST_STEP + _MISSING_ROW * missing * plan.bulk
+    return max(arithmetic, fetching, shortest) + _STEP_START

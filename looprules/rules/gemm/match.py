@@ -1,0 +1,134 @@
+"""Sees a stage as a batch of matrix products, from which iterators index which operand."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
+from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.support.sites import find_block
+from looprules.tir.build import as_int, cast
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Binary, Expr, Load, PrimFunc, Select, Var
+from looprules.tir.visit import loads, variables
+
+# Plans take a size with no bound to be this large: a small one costs little, whatever the plan.
+TYPICAL_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`is_left` if it has the product's rows; `along_sum` if its neighbours in memory are summed together."""
+
+    value: Expr
+    is_left: bool
+    along_sum: bool
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is stored as it is used, so that a copy engine could fetch it."""
+        return _is_plain(self.value)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The iterators of each kind, in the order of memory and without those of extent 1."""
+
+    stage: Stage
+    terms: tuple[Term, ...]
+    operands: tuple[Operand, ...]
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    depth: tuple[Var, ...]
+
+    def size(self, iterators: Iterable[Var]) -> int:
+        """How many points there are, or typically are within what is assumed of the sizes."""
+        known, unbounded = 1, False
+        for var in iterators:
+            low, high = self.stage.outside.bounds(self.stage.ranges[var])
+            if high is None or high >= 1 << 30:
+                unbounded = True
+            else:
+                known *= min(high, 4 * (low - 1)) if low and low > 2 else high
+        return max(1, known * (TYPICAL_SIZE if unbounded else 1))
+
+    def is_constant(self, iterators: Iterable[Var]) -> bool:
+        return all(as_int(self.stage.ranges[var]) is not None for var in iterators)
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        """Whether it multiplies 16-bit floats of one type exactly, or may do so by contraction."""
+        dtype = self.terms[0].a.dtype
+
+        def suits(term: Term) -> bool:
+            forms = [Binary("*", cast(to, term.a), cast(to, term.b)) for to in (dtype, DType.FLOAT32)]
+            return term.a.dtype is term.b.dtype is dtype and term.value in forms
+
+        return dtype.is_half and all(map(suits, self.terms))
+
+    @property
+    def slides(self) -> bool:
+        """Whether an operand is read through a window that moves with the output, or in strides."""
+        spatial, facts = {*self.batch, *self.rows, *self.columns}, self.stage.facts
+        subscripts = [i for operand in self.operands for load in loads(operand.value) for i in load.indices]
+        for subscript in filter(is_index, subscripts):
+            steps = {term: step for term, step in facts.terms(subscript)[0].items() if isinstance(term, Var)}
+            moving, summed = (
+                [abs(steps[var]) for var in steps if var in group] for group in (spatial, self.depth)
+            )
+            # In `head * 64 + k` the iterators are digits of one number, and no window overlaps the next.
+            window = max((self.size([var]) for var in steps if var in self.depth), default=1)
+            if moving and (
+                min(moving) < window * max(summed) if summed else len(steps) == 1 and moving[0] > 1
+            ):
+                return True
+        return False
+
+
+def as_product(func: PrimFunc, block: str) -> Product | str:
+    """Block `block` as a product, or why it is none."""
+    stage = as_stage(find_block(func, block).ancestor(0).stmt, function_facts(func))
+    if isinstance(stage, str):
+        return stage
+    terms = match_product(stage.block, stage.outside)
+    if isinstance(terms, str):
+        return terms
+    spatial = [var for var, extent in stage.spatial.items() if as_int(extent) != 1]
+    spatial = stage.in_memory_order(spatial, terms[0].target)
+    sides = [set(variables(operand)) & set(spatial) for operand in (terms[0].a, terms[0].b)]
+    # The columns are the side that is contiguous in the output.
+    last = next((var for var in reversed(spatial) if (var in sides[0]) != (var in sides[1])), None)
+    left, right = reversed(sides) if last in sides[0] else sides
+    rows, columns = ([var for var in spatial if var in a - b] for a, b in ((left, right), (right, left)))
+
+    operands = []
+    for value in operands_of(terms):
+        used = set(variables(value)) & set(spatial)
+        is_left = used == left and (left != right or value == terms[0].a)
+        if used != (left if is_left else right):
+            return "its sums are products of different shapes"
+        subscripts = [i for i in _principal(value).indices if variables(i)]
+        operands.append(Operand(value, is_left, not subscripts or used.isdisjoint(variables(subscripts[-1]))))
+    depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
+    if not stage.moving(depth):
+        return "its sums have one term"
+    guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
+    depth = stage.in_memory_order(depth, _principal(guide.value))
+    batch = [var for var in spatial if var not in (*rows, *columns)]
+    return Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
+
+
+def _principal(value: Expr) -> Load:
+    """The load that most of an operand's bytes come from."""
+    return max(loads(value), key=lambda load: len(variables(load)))
+
+
+def _is_plain(value: Expr) -> bool:
+    value = peel_zeros(value)[1]
+    if isinstance(value, Select):
+        return not loads(value.condition) and _is_plain(value.then) and _is_plain(value.otherwise)
+    return isinstance(value, Load) and all(map(is_index, value.indices))

@@ -1,0 +1,142 @@
+"""How a product is cut into tiles, what that depends on, and whether it fits the target."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from looprules.analysis.patterns.match_intrinsic import WARPGROUP
+from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
+
+Engine = Literal["wgmma", "mma", "fma"]
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    """A thread block computes `rows` x `columns` outputs, and takes `depth` terms of their sums at a step."""
+
+    engine: Engine
+    rows: int
+    columns: int
+    depth: int
+    warps: tuple[int, int]  # down the rows, and across the columns
+    stages: int  # steps whose operands are in shared memory at once
+    bulk: bool = False  # the copy engine fetches the operands, for blocks that stay for many tiles
+    teams: int = 1  # sets of `warps` that take tiles in turn, so that epilogues overlap products
+    patch: tuple[int, ...] | None = None  # the rows as a box of pixels, where they are no run in memory
+    splits: int = 1  # parts of each sum, which a second kernel adds up
+    chunk: int = 32  # columns that a warp passes through shared memory at a time; 0 stores from registers
+    resident: int = 1  # blocks on one multiprocessor
+    window: int = 0  # leading summed iterators that stay put during a step; with a patch, all but the last
+
+    @property
+    def warp_count(self) -> int:
+        return self.warps[0] * self.warps[1]
+
+    @property
+    def registers(self) -> int:
+        """About how many a thread can have."""
+        quarter = QUARTER_REGISTERS // self.resident - 32 * self.bulk
+        return min(240, quarter * QUARTERS // (self.warp_count * self.teams) - 8 * self.bulk)
+
+    @property
+    def sums_per_thread(self) -> int:
+        return self.rows * self.columns // (self.warp_count * WARP)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a plan depends on.
+
+    For a convolution, `pixels` are the extents of its rows, and `window` those of the summed iterators that
+    jump about in the image. The rest of the sum is one run in memory.
+    """
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    item_bytes: int  # of an operand
+    sum_bytes: int  # of a finished sum
+    terms: int = 1  # sums that share their left operand, and are made side by side
+    tensor_cores: bool = False
+    bulk: bool = False  # the operands are boxes of tensors
+    by_registers: bool = False  # an operand is computed or misaligned, so no copy can be asynchronous
+    can_split: bool = False
+    pixels: tuple[int, ...] = ()
+    window: tuple[int, ...] = ()
+    work: int = 0  # instructions of the epilogue, for each output
+    straddles: bool = False  # the operands' rows start in the middle of cache lines
+    widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
+
+
+def step_bytes(plan: ProductPlan, shape: Shape) -> int:
+    return (plan.rows + plan.columns * shape.terms) * plan.depth * shape.item_bytes
+
+
+def shared_room(plan: ProductPlan, target: Target) -> int:
+    """The driver keeps a kilobyte for each block."""
+    return (target.shared_bytes + 1024) // plan.resident - 1024
+
+
+def shared_bytes(plan: ProductPlan, shape: Shape) -> int:
+    ring = plan.stages * step_bytes(plan, shape)
+    sum_bytes = 4 if plan.splits > 1 else shape.sum_bytes
+    return ring + plan.teams * plan.warp_count * 16 * plan.chunk * sum_bytes * shape.terms + _BARRIER_BYTES
+
+
+def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
+    """Why `plan`, which may be a user's, cannot run."""
+    if not isinstance(plan.warps, tuple) or not all(
+        type(n) is int for n in (plan.stages, plan.window, plan.chunk)
+    ):
+        return "its warps must be a pair, and its numbers integers"
+    numbers = (
+        plan.rows,
+        plan.columns,
+        plan.depth,
+        *plan.warps,
+        plan.stages - 1,
+        plan.teams,
+        plan.splits,
+        plan.window + 1,
+        plan.resident,
+    )
+    if (
+        plan.engine not in _GRAINS
+        or len(plan.warps) != 2
+        or not all(type(n) is int and n > 0 for n in numbers)
+    ):
+        return (
+            f"its engine must be one of {', '.join(_GRAINS)}, its numbers positive, and its stages 2 or more"
+        )
+    if plan.engine != "fma" and not (shape.tensor_cores and target.has_async_copy):
+        return "tensor cores take float16 or bfloat16 operands, from sm_80 on"
+    if (plan.engine == "wgmma" and (target.sm != 90 or plan.warps[0] % WARPGROUP)) or (
+        plan.bulk and target.sm < 90
+    ):
+        return f"wgmma needs sm_90 and warps in groups of {WARPGROUP} down the rows; bulk copies need sm_90 or later"
+    rows, columns, depth = _GRAINS[plan.engine]
+    if plan.rows % (rows * plan.warps[0]) or plan.columns % (columns * plan.warps[1]) or plan.depth % depth:
+        return f"each warp needs a multiple of {rows} rows and {columns} columns, and a depth of {depth}"
+    if plan.chunk and (plan.engine == "fma" or plan.chunk % 16 or plan.columns // plan.warps[1] % plan.chunk):
+        return "its chunk must be 0, or on tensor cores a multiple of 16 that divides a warp's columns"
+    if plan.patch is not None and (
+        len(plan.patch) != len(shape.pixels) or math.prod(plan.patch) != plan.rows
+    ):
+        return f"its patch must have {len(shape.pixels)} extents, whose product is its rows"
+    if (plan.teams > 1 and not plan.bulk) or (plan.warp_count * plan.teams + WARPGROUP) * WARP > MAX_THREADS:
+        return "its warps must fit a block, and teams need bulk copies"
+    sums = plan.sums_per_thread * shape.terms
+    if sums > min(MAX_SUMS, plan.registers - 32) or shared_bytes(plan, shape) > shared_room(plan, target):
+        return "its tiles do not fit in registers and shared memory"
+    if plan.splits > 1 and not shape.can_split:
+        return "this sum cannot be split"
+    return None
+
+
+# What a warp's share of a tile must be a multiple of: rows, columns, depth.
+_GRAINS = {"wgmma": (16, 16, 16), "mma": (16, 8, 16), "fma": (4, 8, 4)}
+_BARRIER_BYTES = 256
+MAX_SUMS = 128

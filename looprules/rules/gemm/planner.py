@@ -1,0 +1,155 @@
+"""Chooses a product's plan, as a pure function of its shape and the target."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import TypeAlias
+
+from looprules.rules.gemm.cost import box_count, cycles, step_count
+from looprules.rules.gemm.plan import (
+    Engine,
+    ProductPlan,
+    Shape,
+    shared_bytes,
+    shared_room,
+    step_bytes,
+    why_unfit,
+)
+from looprules.target import QUARTER_REGISTERS, QUARTERS, Target
+
+# Rows, columns, warps and teams.
+Tile: TypeAlias = tuple[int, int, tuple[int, int], int]
+
+# The tiles worth trying, by engine and by whether the copies are in bulk.
+# fmt: off
+_TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
+    ("wgmma", True): (
+        (128, 256, (8, 1), 1), (256, 128, (8, 1), 1), (128, 192, (8, 1), 1), (128, 160, (8, 1), 1),
+        (128, 128, (8, 1), 1), (128, 96, (8, 1), 1), (64, 256, (4, 1), 1), (64, 128, (4, 1), 1),
+        (128, 64, (8, 1), 1), (64, 64, (4, 1), 1), (64, 32, (4, 1), 1),
+        (128, 128, (4, 1), 2), (128, 128, (8, 1), 2), (128, 96, (8, 1), 2), (256, 64, (8, 1), 2),
+        (64, 128, (4, 1), 2), (128, 64, (8, 1), 2), (128, 32, (4, 1), 2),
+    ),
+    # For fewer rows than one wgmma has.
+    ("mma", True): (
+        (16, 128, (1, 4), 1), (16, 64, (1, 4), 1), (16, 32, (1, 4), 1),
+        (32, 128, (1, 4), 1), (32, 64, (1, 4), 1), (32, 32, (1, 4), 1),
+    ),
+    ("wgmma", False): (
+        (128, 256, (8, 1), 1), (128, 128, (8, 1), 1), (128, 64, (8, 1), 1), (64, 128, (4, 1), 1),
+        (64, 64, (4, 1), 1), (64, 32, (4, 1), 1),
+    ),
+    ("mma", False): (
+        (128, 256, (2, 4), 1), (128, 128, (2, 2), 1), (128, 64, (2, 2), 1), (64, 128, (2, 2), 1),
+        (64, 64, (2, 2), 1), (32, 64, (2, 2), 1), (16, 128, (1, 4), 1), (16, 64, (1, 4), 1),
+        (64, 32, (4, 1), 1), (64, 16, (4, 1), 1), (64, 8, (4, 1), 1),
+    ),
+    ("fma", False): (
+        (128, 128, (4, 2), 1), (64, 128, (2, 2), 1), (64, 64, (2, 2), 1), (32, 64, (2, 2), 1),
+        (32, 32, (2, 2), 1), (16, 64, (1, 4), 1), (8, 128, (1, 4), 1), (64, 8, (4, 1), 1),
+    ),
+}
+# fmt: on
+_MAX_SPLITS = 16
+_MAX_BULK_STAGES, _MAX_STAGES = 8, 4
+# A smaller step of bulk copies spends more time starting than moving.
+_MIN_STEP_BYTES = 20 * 1024
+# Besides its sums, for a thread that carries operands through its registers.
+_CARRYING_REGISTERS = 48
+
+
+def plan_product(shape: Shape, target: Target) -> ProductPlan:
+    return candidate_plans(shape, target)[0]
+
+
+def candidate_plans(shape: Shape, target: Target) -> list[ProductPlan]:
+    """The plans that fit, the likeliest first."""
+    plans = (plan for plan in _plans(shape, target) if why_unfit(plan, shape, target) is None)
+    return sorted(plans, key=lambda plan: cycles(plan, shape, target))
+
+
+def nearby_plans(plan: object, target: Target) -> list[ProductPlan]:
+    """Other tiles for the same engine and the same copies. A rule declines those that do not fit."""
+    if not isinstance(plan, ProductPlan):
+        return []
+    shape = Shape(1, plan.rows, plan.columns, 64 * plan.depth, 4 if plan.engine == "fma" else 2, 4)
+    others = [replace(plan, splits=splits) for splits in (1, plan.splits // 2, plan.splits * 2) if splits]
+    for rows, columns, warps, teams in _TILES.get((plan.engine, plan.bulk), ()):
+        patch = plan.patch and _resized(plan.patch, rows)
+        other = replace(plan, rows=rows, columns=columns, warps=warps, teams=teams, patch=patch, resident=1)
+        others.append(_filling_shared_memory(other, shape, target))
+    return [other for other in dict.fromkeys(others) if other != plan]
+
+
+def _resized(patch: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """`patch` with its longest side scaled, so that it has `rows` pixels."""
+    longest = patch.index(max(patch))
+    return (*patch[:longest], patch[longest] * rows // math.prod(patch), *patch[longest + 1 :])
+
+
+def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
+    engines: list[Engine] = ["mma" if shape.tensor_cores and target.has_async_copy else "fma"]
+    if engines == ["mma"] and target.sm == 90:
+        engines = ["wgmma", "mma"]
+    bulk = shape.bulk and "wgmma" in engines
+    for engine in engines:
+        for rows, columns, warps, teams in _TILES[engine, bulk]:
+            if bulk and engine == "mma" and rows < shape.rows:
+                continue
+            patch = _patch(shape.pixels, rows) if bulk and shape.pixels else None
+            plan = ProductPlan(
+                engine, rows, columns, 16, warps, 2, bulk, teams, patch, window=len(shape.window)
+            )
+            plan = replace(plan, depth=_depth(plan, shape, target))
+            if shape.by_registers and engine != "fma":
+                # Only other blocks can hide the latency of loads that pass through registers.
+                needed = plan.sums_per_thread * shape.terms + _CARRYING_REGISTERS
+                fitting = (
+                    QUARTERS * QUARTER_REGISTERS // (plan.warp_count * needed),
+                    target.shared_bytes // (3 * step_bytes(plan, shape)),
+                )
+                plan = replace(plan, resident=max(1, min(4, *fitting)))
+            steps = step_count(plan, shape)
+            for splits in range(1, _MAX_SPLITS + 1 if shape.can_split else 2):
+                if splits == 1 or (steps % splits == 0 and steps >= 4 * splits):
+                    yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
+
+
+def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:
+    """A step is a row of 128 bytes where shared memory is plentiful, unless that wastes much of the last."""
+    row = (64 if plan.engine == "fma" or target.shared_bytes < 1 << 17 else 128) // max(2, shape.item_bytes)
+    run = shape.depth // math.prod(shape.window)
+    depths = (depth for depth in (row, row // 2, 16) if 16 <= depth <= row or depth == row)
+    depth = min(depths, key=lambda depth: -(-run // depth) * (depth + 8))
+    while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < _MIN_STEP_BYTES:
+        if depth < row or depth >= 4 * row or run % (2 * depth) or shape.depth < 8 * depth:
+            break
+        depth *= 2
+    return depth
+
+
+def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> ProductPlan:
+    """With the widest chunk that leaves enough stages, and then as many stages as help."""
+    room = shared_room(plan, target)
+    if not plan.bulk and plan.warp_count <= 4:
+        room = min(room, target.shared_bytes // 2 - 1024)  # Small blocks leave room for a second.
+    most = _MAX_BULK_STAGES if plan.bulk else min(_MAX_STAGES, step_count(plan, shape) // plan.splits + 1)
+    most = 2 if shape.by_registers and not plan.bulk else most
+    share = plan.columns // plan.warps[1]
+    for chunk in (64, 32, 0):
+        if chunk and (plan.engine == "fma" or share % chunk or plan.rows < 64):
+            continue
+        plan = replace(plan, chunk=chunk, stages=2)
+        stages = 2 + (room - shared_bytes(plan, shape)) // step_bytes(plan, shape)
+        if stages >= min(most, 4 if chunk == 64 else 3):
+            break
+    return replace(plan, stages=max(2, min(stages, most)))
+
+
+def _patch(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """The box of `rows` pixels that wastes least at the edges, and then has the longest runs."""
+    boxes = (box for box in product([1 << n for n in range(8)], repeat=len(pixels)) if math.prod(box) == rows)
+    return min(boxes, key=lambda box: (box_count(pixels, box), box), default=(rows,))

@@ -1,0 +1,113 @@
+"""Turns a product into a kernel, as a plan says: tiles for blocks, shares for threads, then the stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.primitives.handles import LoopRef
+from looprules.primitives.hardware.tensorize import why_not_tensorize
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.loop_helpers import extent, loops_of, split
+from looprules.rules.gemm.epilogues import fuse_epilogues, prefetch
+from looprules.rules.gemm.match import Product
+from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
+from looprules.target import Target
+from looprules.tir.annotations import MIN_BLOCKS
+
+# Tiles that run together should share operands in the L2 cache, so they go in bands this many outputs wide.
+BAND = 2048
+# Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
+WORKING_REGISTERS = (72, 20)
+
+
+def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target: Target) -> list[str]:
+    """Returns the epilogues that it fused."""
+    tiles = _cut_into_tiles(sch, product, plan)
+    for copy, operand in zip(tiles.copies, product.operands, strict=True):
+        if plan.bulk:
+            sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
+        else:
+            copy_by_threads(sch, copy, tiles.step, plan.warp_count, target)
+    share = share_among_lanes if plan.engine == "fma" else share_among_tensor_cores
+    store = share(sch, tiles, product, plan)
+    sch.swizzle(tiles.step)
+    sch.pipeline(tiles.step, plan.stages)
+    holders, fused = fuse_epilogues(sch, store)
+    if plan.engine == "wgmma" or plan.bulk:
+        working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
+        prefetch(
+            sch, holders, tiles.tile, plan.registers - plan.sums_per_thread * len(product.terms) - working
+        )
+    if plan.bulk:
+        sch.persist(tiles.tile, target.multiprocessors * plan.resident, plan.teams)
+    if plan.resident > 1:
+        sch.annotate(tiles.tile, MIN_BLOCKS, plan.resident)
+    return fused
+
+
+def suits_bulk_copies(trial: Schedule, product: Product, plan: ProductPlan) -> bool:
+    """Finds out by cutting the tiles in `trial`, which is of no further use."""
+    pairs = zip(_cut_into_tiles(trial, product, plan).copies, product.operands, strict=True)
+    boxes = [box_loop(trial, copy, plan.patch if operand.is_left else None) for copy, operand in pairs]
+    return not any(why_not_tensorize(trial.func, box.var, BULK_COPY) for box in boxes)
+
+
+def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles:
+    block = sch.get_block(product.stage.name)
+    batch, rows, columns, depth = loops_of(
+        sch, block, product.batch, product.rows, product.columns, product.depth
+    )
+
+    # A step stays within one run of memory, at the price of zeros after the run's end.
+    fixed = len(depth) - 1 if plan.patch else min(plan.window, len(depth) - 1)
+    window, run = depth[:fixed], depth[fixed:]
+    step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth)
+    step = _fuse(sch, [*window, step], "step")
+    if plan.splits > 1:
+        part, step = split(sch, step, part=plan.splits, step=None)
+        block, batch = sch.rfactor(part, 0), [part, *batch]
+
+    down, box = _tile(sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows,), "row")
+    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns,), "column")
+    tiles = _in_bands(sch, down, across, plan, product.size(product.rows) < product.size(product.columns))
+    sch.reorder(*batch, *tiles, step, *box, column, inner)
+    tile, row = _fuse(sch, [*batch, *tiles], "tile"), _fuse(sch, box, "row")
+    sch.bind(tile, "blockIdx.x")
+
+    sides = [(row if operand.is_left else column, operand.along_sum) for operand in product.operands]
+    copies = sch.cache_operands(
+        block, step, [[side, inner] if along else [inner, side] for side, along in sides]
+    )
+    return Tiles(block, tile, step, (row, column, inner), copies)
+
+
+def _fuse(sch: Schedule, loops: Sequence[LoopRef], name: str | None = None) -> LoopRef:
+    return sch.fuse(*loops, name=name) if len(loops) > 1 else loops[0]
+
+
+def _tile(
+    sch: Schedule, loops: list[LoopRef], sides: Sequence[int], name: str
+) -> tuple[list[LoopRef], list[LoopRef]]:
+    pairs = [
+        sch.split(loop, [None, side], names=[f"tile_{name}", name])
+        for loop, side in zip(loops, sides, strict=True)
+    ]
+    return [outer for outer, _ in pairs], [inner for _, inner in pairs]
+
+
+def _in_bands(
+    sch: Schedule, down: list[LoopRef], across: list[LoopRef], plan: ProductPlan, is_wide: bool
+) -> list[LoopRef]:
+    """The loops over tiles, in the order in which tiles should start."""
+    for outer, cut, side in ((down, across, plan.columns), (across, down, plan.rows)):
+        count = extent(sch, cut[0]) if len(cut) == 1 else None
+        if count is not None and count * side <= BAND:
+            return [*outer, *cut]
+        band = next((n for n in range(BAND // side, BAND // side // 3, -1) if count and count % n == 0), 1)
+        if band > 1:
+            bands, within = sch.split(cut[0], [None, band])
+            return [bands, *outer, within]
+    return [*across, *down] if is_wide else [*down, *across]

@@ -1,0 +1,130 @@
+"""Shares a block's tile of sums among its threads, and stores the sums."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_intrinsic import DEPTH, MMA, WARPGROUP, WGMMA
+from looprules.primitives.handles import BlockRef, LoopRef
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll
+from looprules.rules.gemm.epilogues import epilogues
+from looprules.rules.gemm.match import Product
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.target import VECTOR_BYTES, WARP
+from looprules.tir.annotations import UNROLL_FACTOR
+from looprules.tir.nodes import Select
+
+# The lanes of a warp as rows and columns, without tensor cores.
+LANES = (4, 8)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """`block` runs under `tile` and `step`, in loops over a tile's rows, columns and depth, after `copies`."""
+
+    block: BlockRef
+    tile: LoopRef
+    step: LoopRef
+    inner: tuple[LoopRef, LoopRef, LoopRef]
+    copies: list[BlockRef]
+
+
+def share_among_tensor_cores(sch: Schedule, tiles: Tiles, product: Product, plan: ProductPlan) -> BlockRef:
+    """Lays the sums out as the instructions have them. Returns the block that stores them."""
+    group = WARPGROUP if plan.engine == "wgmma" else 1
+    warp_row, i, member, half, lane_row = split(
+        sch, tiles.inner[0], warp_row=plan.warps[0] // group, i=None, member=group, h=2, lane_row=8
+    )
+    warp_column, j, lane_column, pair = split(
+        sch, tiles.inner[1], warp_column=plan.warps[1], j=None, lane_column=4, e=2
+    )
+    slab, k = split(sch, tiles.inner[2], slab=None, k=DEPTH)
+    sch.reorder(warp_row, warp_column, member, lane_row, lane_column, slab, i, j, half, pair, k)
+    warp, lane = (
+        sch.fuse(warp_row, warp_column, member, name="warp"),
+        sch.fuse(lane_row, lane_column, name="lane"),
+    )
+    clear, store = sch.cache_accumulator(tiles.block, tiles.step)
+    bind_warps(sch, warp, lane)
+    unroll(sch, slab, i, j)
+    sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
+    _by_each_thread(sch, clear)
+    if plan.chunk:
+        _store_through_shared(sch, store, plan.chunk)
+    else:
+        _by_each_thread(sch, store, vectorized=True)
+    return store
+
+
+def share_among_lanes(sch: Schedule, tiles: Tiles, product: Product, plan: ProductPlan) -> BlockRef:
+    """Gives each thread a small tile of sums, and reads the operands in vectors. Returns the storing block."""
+    width = min(4, VECTOR_BYTES // max(operand.value.dtype.bytes for operand in product.operands))
+    shares = []
+    for loop, is_left, warps, lanes in zip(tiles.inner[:2], (True, False), plan.warps, LANES, strict=True):
+        names = ("warp_row", "i", "lane_row", "u") if is_left else ("warp_column", "j", "lane_column", "v")
+        strided = any(operand.along_sum for operand in product.operands if operand.is_left == is_left)
+        vector = 1 if strided else math.gcd(width, (extent(sch, loop) or 1) // (warps * lanes))
+        shares.append(sch.split(loop, [warps, None, lanes, vector], names=names))
+    (warp_row, i, lane_row, rows), (warp_column, j, lane_column, columns) = shares
+    slab, k = split(
+        sch, tiles.inner[2], slab=None, k=width if any(x.along_sum for x in product.operands) else 1
+    )
+    sch.reorder(warp_row, warp_column, lane_row, lane_column, slab, k, i, rows, j, columns)
+    warp, lane = sch.fuse(warp_row, warp_column, name="warp"), sch.fuse(lane_row, lane_column, name="lane")
+    clear, store = sch.cache_accumulator(tiles.block, tiles.step)
+    sides = [([i, rows] if x.is_left else [j, columns], x.along_sum) for x in product.operands]
+    copies = sch.cache_operands(
+        tiles.block, slab, [[*side, k] if along else [k, *side] for side, along in sides], "local"
+    )
+    bind_warps(sch, warp, lane)
+    if any(isinstance(term.value, Select) or not term.vanishes for term in product.terms):
+        # A whole step of terms that each have a test takes the compiler minutes.
+        sch.annotate(slab, UNROLL_FACTOR, 1)
+        sch.unroll(k)
+    else:
+        unroll(sch, slab, k)
+    unroll(sch, i, rows, j, columns)
+    for copy in copies:
+        *outer, last = sch.get_loops(copy)[-3:]
+        unroll(sch, *outer)
+        sch.vectorize(last)
+    _by_each_thread(sch, clear)
+    _by_each_thread(sch, store, vectorized=True)
+    return store
+
+
+def _by_each_thread(sch: Schedule, block: BlockRef, vectorized: bool = False) -> None:
+    _, warp, lane, *own, last = sch.get_loops(block)
+    bind_warps(sch, warp, lane)
+    unroll(sch, *own)
+    (sch.vectorize if vectorized else sch.unroll)(last)
+
+
+def _store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
+    """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
+    _, warp, lane, *_, i, j, half, pair = sch.get_loops(store)
+    lane_row, lane_column = sch.split(lane, [8, 4])
+    part, j = split(sch, j, chunk=None, j=chunk // 8)
+    sch.reorder(part, i, half, lane_row, j, lane_column, pair)
+    row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
+    results = (
+        b for block in (sch.get(store), *epilogues(sch.func, store.name)) for b in footprint(block).writes
+    )
+    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in results))
+    for copy in sch.cache_loads(store, i, "local", "shared"):
+        own_row, own_column = sch.get_loops(copy)[-2:]
+        half, lane_row = split(sch, own_row, h=2, lane_row=8)
+        j, lane_column, pair = split(sch, own_column, j=None, lane_column=4, e=2)
+        sch.reorder(lane_row, lane_column, j, half, pair)
+        sch.bind(sch.fuse(lane_row, lane_column, name="lane"), "threadIdx.x")
+        unroll(sch, j, half)
+        sch.vectorize(pair)
+    turn, lane, element = split(sch, sch.fuse(row, column), turn=None, lane=WARP, element=vector)
+    sch.reorder(lane, turn)
+    bind_warps(sch, warp, lane)
+    unroll(sch, part, i, turn)
+    sch.vectorize(element)
+    sch.swizzle(i)

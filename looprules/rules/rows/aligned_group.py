@@ -1,0 +1,223 @@
+"""A group after its blocks have been given the same iterators: (row, column), or (row) alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.reduction.online_softmax import why_not_merge_max_sum
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import block_names
+from looprules.rules.engine.loop_helpers import lay_out
+from looprules.rules.rows.match import RowGroup
+from looprules.rules.rows.plan import RowShape
+from looprules.target import VECTOR_BYTES
+from looprules.tir.build import flat_index, index, product
+from looprules.tir.nodes import Block, Expr, Load, Var
+from looprules.tir.signature import symbols
+from looprules.tir.visit import loads, stores, substitute, variables
+
+# An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
+MIN_UNCACHED_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A lined-up block. Its accesses are written over the group's variables, so that blocks can compare them."""
+
+    block: Block
+    length: Expr | None
+    reads: dict[Load, Load]
+    writes: list[Load]
+
+    @property
+    def name(self) -> str:
+        return self.block.name
+
+    @property
+    def reduces(self) -> bool:
+        return any(it.kind == "reduce" for it in self.block.iters)
+
+
+class LinedUp:
+    """Rewrites the blocks of `group`, and answers questions about them as further primitives add blocks.
+
+    With `across`, neighbouring rows are neighbours in memory, so vectors run across the rows and the
+    iterators are (column, row).
+    """
+
+    def __init__(self, sch: Schedule, group: RowGroup, *, across: bool) -> None:
+        self.sch, self.across, self.rows, self.length = sch, across, group.rows, group.seed.length
+        self.outside = function_facts(sch.func)
+        self.row = tuple(Var("row", extent.dtype) for extent in group.rows)
+        self.column = Var("column", (self.length if self.length is not None else index(0)).dtype)
+        self._others = set(block_names(sch.func)) - set(group.names)
+        self._sizes = symbols(sch.func)
+        self._steps: dict[str, Step] = {}
+        for member in group.members:
+            order = member.coordinates[::-1] if across else member.coordinates
+            lay_out(sch, member.stage, order)
+            if member.stage.reduction and any(
+                slot.is_half_sum for slot in member.stage.reduction.reducer.slots
+            ):
+                sch.widen_accumulator(member.stage.name)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.step(name) for name in block_names(self.sch.func) if name not in self._others]
+
+    def step(self, name: str) -> Step:
+        block = self.sch.get(name)
+        if name not in self._steps or self._steps[name].block is not block:
+            iters = block.iters[::-1] if self.across else block.iters
+            ours = dict(zip((it.var for it in iters), (*self.row, self.column), strict=False))
+            length = iters[-1].extent if len(iters) > len(self.row) else None
+            facts = self.facts(length)
+
+            def common(load: Load) -> Load:
+                return Load(
+                    load.buffer, tuple(facts.simplify_index(substitute(i, ours)) for i in load.indices)
+                )
+
+            writes = [common(store.target) for store in stores(block.body)]
+            reads = {common(load): load for load in loads(block.init + block.body)}
+            self._steps[name] = Step(block, length, reads, list(dict.fromkeys(writes)))
+        return self._steps[name]
+
+    def facts(self, length: Expr | None) -> Facts:
+        facts = self.outside.with_loops(dict(zip(self.row, self.rows, strict=True)))
+        return facts if length is None else facts.with_loop(self.column, length)
+
+    def is_full(self, step: Step) -> bool:
+        """Whether `step` visits every element of the group's rows."""
+        if step.length is None or self.length is None:
+            return step.length is self.length
+        return self.outside.equal(step.length, self.length)
+
+    def is_stream(self, element: Load) -> bool:
+        """Whether `element` is another one for each row and column, at an address that can be known early."""
+        axes = [(self.row[0], self.rows[0]), *([] if self.length is None else [(self.column, self.length)])]
+        used = set(variables(element))
+        moving = [var for var, extent in axes if not self.outside.prove(extent <= 1)]
+        known = {self.column, *self.row, *self._sizes}
+        return bool(moving) and set(moving) <= used <= known and element.buffer.scope == "global"
+
+    def position(self, element: Load) -> Expr:
+        return flat_index(element.indices, element.buffer.shape)
+
+    def is_dense(self, element: Load, lanes: int) -> bool:
+        """Whether each `lanes` steps along the vector's direction give consecutive elements."""
+        var, extent = (self.row[0], self.rows[0]) if self.across else (self.column, self.length)
+        if extent is None or var not in variables(element):
+            return False
+        tile, lane = Var("tile", var.dtype), Var("lane")
+        facts = (
+            self.facts(self.length).with_loop(tile, (extent + (lanes - 1)) // lanes).with_loop(lane, lanes)
+        )
+        facts = facts.assuming(tile * lanes + lane < extent)
+        first, any_lane = (facts.simplify(substitute(element, {var: tile * lanes + at})) for at in (0, lane))
+        if not (isinstance(first, Load) and isinstance(any_lane, Load)):
+            return False
+        # Subscripts that the lanes share cancel here, even those that are loaded from memory.
+        moves = [index(0) if a == b else b - a for a, b in zip(first.indices, any_lane.indices, strict=True)]
+        return facts.equal(flat_index(moves, element.buffer.shape), lane)
+
+    def traffic(self, steps: Sequence[Step] | None = None) -> tuple[list[Load], list[Load]]:
+        """The full-size elements that `steps`, by default all, store, and those that they load from before."""
+        steps = [step for step in (self.steps if steps is None else steps) if self.is_full(step)]
+        stored = [e for step in steps if not step.reduces for e in step.writes if self.is_stream(e)]
+        loaded: dict[Load, None] = {}
+        for i, step in enumerate(steps):
+            made = {e.buffer for earlier in steps[: i + step.reduces] for e in earlier.writes}
+            loaded |= {e: None for e in step.reads if self.is_stream(e) and e.buffer not in made}
+        return stored, list(loaded)
+
+    def start_of_row(self, lanes: int) -> Expr | None:
+        """Where each row starts in the buffer whose alignment matters most, if it is contiguous there."""
+        stored, loaded = self.traffic()
+        facts = self.facts(self.length)
+        for element in (e for e in (*stored, *loaded) if self.is_dense(e, lanes)):
+            start = facts.simplify_index(self.position(element) - self.column)
+            return start if is_index(start) and {*variables(start)} <= {self.row[0], *self._sizes} else None
+        return None
+
+    def broadcast_period(self) -> Expr | None:
+        """After how many elements a group with no columns reads an operand again, if the cache will have lost it."""
+        for element in self.traffic()[1] if self.length is None else ():
+            size = self.outside.simplify_index(product(element.buffer.shape))
+            is_large = self.outside.prove(size * element.dtype.bytes >= MIN_UNCACHED_BYTES)
+            recurs = is_large and self.outside.prove(size * 2 <= self.rows[0])
+            if recurs and self.facts(None).equal(self.position(element), self.row[0] % size):
+                return size
+        return None
+
+    def passes(self, steps: Sequence[Step]) -> list[list[Step]]:
+        """Runs of blocks that can take a row's columns together, a chunk at a time."""
+        runs: list[list[Step]] = []
+        for step in steps:
+            if runs and self.is_full(step) and all(self._streams_into(earlier, step) for earlier in runs[-1]):
+                runs[-1].append(step)
+            else:
+                runs.append([step])
+        return runs
+
+    def _streams_into(self, earlier: Step, later: Step) -> bool:
+        shared = footprint(earlier.block).clashes(footprint(later.block))
+        elements = {e for step in (earlier, later) for e in (*step.reads, *step.writes) if e.buffer in shared}
+        return self.is_full(earlier) and len(elements) == len(shared) and all(map(self.is_stream, elements))
+
+    def max_sum_pairs(self) -> list[tuple[str, str]]:
+        """The maxima that can merge with their sums of exponentials."""
+        reductions = [step for step in self.steps if step.reduces]
+        return [
+            (top.name, total.name)
+            for top, total in pairwise(reductions)
+            if {e.buffer for e in top.writes} & {e.buffer for e in total.reads}
+            and why_not_merge_max_sum(self.sch.func, top.name, total.name) is None
+        ]
+
+    def _lanes(self, elements: list[Load]) -> int | None:
+        """The longest vector that suits all those of `elements` that are contiguous at all."""
+        dense = [e for e in elements if self.is_dense(e, 2)]
+        if not dense:
+            return None
+        lanes = VECTOR_BYTES // max(e.dtype.bytes for e in dense)
+        while lanes > 2 and not any(self.is_dense(e, lanes) for e in dense):
+            lanes //= 2
+        return lanes
+
+    def shape(self, merged: Sequence[tuple[str, str]] = ()) -> RowShape:
+        """What a planner needs to know, were the `merged` pairs one block each."""
+        stored, loaded = self.traffic()
+        # Packed weights are no vectors of elements; then what they are multiplied with sets the width.
+        others = (
+            [e for step in self.steps for e in step.reads] if any(e.dtype.is_integer for e in loaded) else []
+        )
+        lanes = self._lanes([*stored, *loaded]) or self._lanes(others) or 1
+        start = None if self.across or lanes == 1 else self.start_of_row(lanes)
+        facts, length = self.facts(self.length), self.length if self.length is not None else index(1)
+        aligned = start is None or (facts.divides(lanes, start) and facts.divides(lanes, length))
+        place = self.row[0] * length + self.column
+        flat = all(facts.equal(self.position(e), place) for e in (*stored, *loaded))
+
+        runs = self.passes([step for step in self.steps if step.name not in dict(merged).values()])
+        uses = [{e for step in run for e in (*step.reads, *step.writes)} for run in runs]
+        held = [e for e in dict.fromkeys((*stored, *loaded)) if sum(e in used for used in uses) > 1]
+        low, high = self.outside.bounds(self.rows[0])
+        shortest, longest = self.outside.bounds(length)
+        return RowShape(
+            rows=None if high is None else math.isqrt(max(low or 0, 1) * high),
+            length=longest,
+            typical_length=None if longest is None else ((shortest or 0) + longest) // 2,
+            vector=lanes,
+            aligned=aligned,
+            flat=flat,
+            read_bytes=sum(e.dtype.bytes for e in loaded if lanes == 1 or self.is_dense(e, 2)),
+            moved_bytes=sum(e.dtype.bytes for e in (*stored, *loaded)),
+            held_bytes=sum(e.dtype.bytes for e in held if lanes == 1 or self.is_dense(e, 2)),
+        )

@@ -1,0 +1,1 @@
+"""Arrays of any library: viewing, allocating and copying them."""

@@ -1,0 +1,1 @@
+"""The GPU back ends, over the CUDA driver API."""

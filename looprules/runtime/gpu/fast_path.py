@@ -1,0 +1,171 @@
+"""The short way for a call with PyTorch's or CuPy's GPU arrays that is like an earlier one.
+
+Such a call has a few microseconds to spend. All that was checked and decided the first time depends only on
+a key that is quick to make, so what is left is to allocate, rule out overlaps and launch.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from threading import get_ident
+from typing import Any
+
+from looprules.runtime.arrays.view import Array, Library, dense_strides
+from looprules.runtime.gpu import cuda_driver
+from looprules.runtime.gpu.backend import GpuExecutable
+from looprules.runtime.memo import Memo
+from looprules.runtime.sized_program import SizedProgram
+from looprules.target import VECTOR_BYTES
+from looprules.tir.dtypes import DType
+
+# What `run` gives for a call that must go the long way, which is also the one that reports errors.
+MISS = object()
+
+
+@dataclass(frozen=True, slots=True)
+class _Repeat:
+    launch: Callable[[Sequence[int], int], None]
+    device: int
+    allocators: tuple[Callable[[], Any], ...]  # for the outputs left out, then the workspace
+    outputs: int
+    apart: tuple[tuple[int, int, int, int], ...]  # two arrays that must not overlap, and the bytes of each
+
+
+class Repeats(ABC):
+    """One kernel's earlier calls with one library's arrays."""
+
+    _array_types: frozenset[type]
+    _address: Callable[[Any], int]
+    _current_stream: Callable[[int], int]
+
+    def __init__(self) -> None:
+        self._memo: Memo[Hashable, _Repeat] = Memo()
+
+    @abstractmethod
+    def _describe(self, array: Any) -> Hashable:
+        """The shape, dtype, device and density of an array."""
+
+    @abstractmethod
+    def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]: ...
+
+    def _key(self, args: Sequence[Any], addresses: list[int]) -> Hashable:
+        """None for a call that has no short way. The arrays' addresses are added to `addresses`."""
+        key: list[Hashable] = [get_ident()]
+        for arg in args:
+            kind = type(arg)
+            if kind in self._array_types:
+                addresses.append(address := self._address(arg))
+                key += (self._describe(arg), address % VECTOR_BYTES)
+            elif kind is int or kind is bool:
+                key.append(arg)
+            elif kind is float:
+                key.append(arg.hex())
+            else:
+                return None
+        return tuple(key)
+
+    def run(self, args: Sequence[Any]) -> Any:
+        addresses: list[int] = []
+        try:
+            repeat = self._memo.get(self._key(args, addresses))
+            if repeat is None:
+                return MISS
+            made = []
+            for allocate in repeat.allocators:
+                made.append(array := allocate())
+                addresses.append(self._address(array))
+        except (RuntimeError, MemoryError):  # A tensor with no storage, or a full GPU.
+            return MISS
+        for first, second, first_bytes, second_bytes in repeat.apart:
+            if -second_bytes < addresses[second] - addresses[first] < first_bytes:
+                return MISS
+        repeat.launch(addresses, self._current_stream(repeat.device))
+        return made[0] if repeat.outputs == 1 else tuple(made[: repeat.outputs]) or None
+
+    def remember(
+        self,
+        args: Sequence[Any],
+        executable: GpuExecutable,
+        sized: SizedProgram,
+        arrays: Sequence[Array],
+        written: Sequence[bool],
+    ) -> None:
+        """Notes a call that went well. `arrays` has those of `args`, then the outputs that were made."""
+        addresses: list[int] = []
+        if (key := self._key(args, addresses)) is None:
+            return
+        given, device = len(addresses), arrays[0].device or 0
+        wanted = [(array.type.shape, DType(array.type.dtype)) for array in arrays[given:]]
+        wanted += [((slot.nbytes,), DType.UINT8) for slot in sized.workspace]
+        apart = tuple(
+            (first, second, arrays[first].nbytes, arrays[second].nbytes)
+            for first, second in combinations(range(given), 2)
+            if (written[first] or written[second]) and arrays[first].nbytes and arrays[second].nbytes
+        )
+        launcher = executable.launcher(cuda_driver.primary_context(device), sized)
+        allocators = tuple(self._allocator(shape, dtype, device) for shape, dtype in wanted)
+        self._memo.remember(key, _Repeat(launcher.launch, device, allocators, len(arrays) - given, apart))
+
+
+class _TorchRepeats(Repeats):
+    def __init__(self) -> None:
+        super().__init__()
+        self._torch = torch = sys.modules["torch"]
+        self._array_types = frozenset({torch.Tensor, torch.nn.Parameter})
+        self._address = torch.Tensor.data_ptr
+        self._current_stream = torch._C._cuda_getCurrentRawStream
+
+    def _describe(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.device, array.is_contiguous()
+
+    def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+        torch, strides = self._torch, dense_strides(shape, 1)
+        # What torch.compile's own code allocates with: twice as quick, but it cannot be told the device.
+        direct = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if direct and torch.cuda.device_count() == 1:
+            return partial(direct, shape, strides, getattr(torch, dtype))
+        place = torch.device("cuda", device)
+        return partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=place)
+
+
+class _CupyRepeats(Repeats):
+    def __init__(self) -> None:
+        super().__init__()
+        self._cupy = cupy = sys.modules["cupy"]
+        self._array_types = frozenset({cupy.ndarray})
+        self._address = lambda array: array.data.ptr
+        self._current_stream = lambda device: cupy.cuda.get_current_stream(device).ptr
+
+    def _describe(self, array: Any) -> Hashable:
+        return array.shape, array.dtype, array.data.device_id, array.flags.c_contiguous
+
+    def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
+        cupy = self._cupy
+
+        def allocate() -> Any:
+            if cupy.cuda.runtime.getDevice() == device:
+                return cupy.ndarray(shape, dtype.numpy)
+            with cupy.cuda.Device(device):
+                return cupy.ndarray(shape, dtype.numpy)
+
+        return allocate
+
+
+_BY_LIBRARY: dict[Library, type[Repeats]] = {"torch": _TorchRepeats, "cupy": _CupyRepeats}
+
+
+def repeats_for(sized: SizedProgram, arrays: Sequence[Array]) -> type[Repeats] | None:
+    """The class that can repeat this call: it must have used one library's GPU arrays, where they lie."""
+    in_place = all(
+        array.on_gpu
+        and array.library == arrays[0].library
+        and slot.alignment <= VECTOR_BYTES
+        and array.address % slot.alignment == 0
+        for slot, array in zip(sized.arrays, arrays, strict=True)
+    )
+    return _BY_LIBRARY.get(arrays[0].library) if arrays and sized.launches and in_place else None

@@ -1,0 +1,100 @@
+"""Each package imports only from those below it."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import looprules
+
+PACKAGE = Path(looprules.__file__).parent
+FREE_FOR_ALL = {"errors", "target"}
+MAY_IMPORT = {
+    "errors": set(),
+    "target": set(),
+    "tir": set(),
+    "script": {"tir"},
+    "ops": {"tir", "script"},
+    "analysis": {"tir"},
+    "primitives": {"tir", "analysis"},
+    "rules": {"tir", "analysis", "primitives"},
+    "cuda_emit": {"tir", "analysis"},
+    "runtime": {"tir", "cuda_emit"},
+    "driver": {"tir", "analysis", "primitives", "rules", "cuda_emit", "runtime"},
+}
+
+
+def imports_of(path: Path) -> set[str]:
+    """The full name of all that a file imports, inside functions too."""
+    package = path.relative_to(PACKAGE.parent).parent.parts
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else ()
+            names |= {".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names}
+    return names
+
+
+def files_of(room: str) -> list[Path]:
+    return sorted((PACKAGE / room).rglob("*.py")) or [PACKAGE / f"{room}.py"]
+
+
+@pytest.mark.parametrize("room", MAY_IMPORT)
+def test_a_package_imports_only_those_below_it(room):
+    allowed = {room} | MAY_IMPORT[room] | FREE_FOR_ALL
+    wrong = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in files_of(room)
+        for name in imports_of(path)
+        if (parts := name.split("."))[0] == "looprules" and not allowed & set(parts[1:2])
+    ]
+    assert not wrong
+
+
+def test_every_package_has_its_place():
+    packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
+    assert packages - set(MAY_IMPORT) <= {"cli"}
+
+
+def test_sympy_and_isl_stay_inside_analysis():
+    users = {
+        path.relative_to(PACKAGE).parts[0]
+        for path in PACKAGE.rglob("*.py")
+        if any(name.split(".")[0] in ("sympy", "islpy") for name in imports_of(path))
+    }
+    assert users == {"analysis"}
+
+
+def test_no_module_hides_a_public_function():
+    modules = {path.stem for path in PACKAGE.iterdir()}
+    assert not [name for name in looprules.__all__ if name in modules and callable(getattr(looprules, name))]
+
+
+def test_importing_loads_no_heavy_or_optional_library():
+    code = "import sys, looprules; print(*sys.modules)"
+    run = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True, cwd=PACKAGE.parent
+    )
+    assert not set(run.stdout.split()) & {
+        "torch",
+        "tvm",
+        "cupy",
+        "pycuda",
+        "cuda",
+        "sympy",
+        "tqdm",
+        "pygments",
+    }
+
+
+def test_a_fresh_import_has_every_public_name():
+    check = """
+import looprules as lr
+for module in (lr, lr.ops, lr.rules, lr.script):
+    assert not [name for name in module.__all__ if name not in vars(module)], module
+"""
+    subprocess.run([sys.executable, "-c", check], check=True)
