@@ -1,4 +1,4 @@
-"""Remembers answers about statements, which primitives ask again after each step."""
+"""Memoises analyses of statements, which primitives ask for again after each step."""
 
 from __future__ import annotations
 

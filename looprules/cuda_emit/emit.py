@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Axis, Kernel
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.cuda_emit.lower import lower
 from looprules.cuda_emit.memory.shared_memory import lay_out_shared
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size, as_size
@@ -47,7 +47,7 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
     alignment: dict[Buffer, int] = {}
     for i, nest in enumerate(nests):
         name = f"{identifier(func.name).rstrip('_')}_kernel" + (f"_{i}" if len(nests) > 1 else "")
-        kernel = lower(Kernel(name, nest, facts, target, min_blocks=_min_blocks(nest)))
+        kernel = lower(KernelIR(name, nest, facts, target, min_blocks=_min_blocks(nest)))
         source, launch = _finish(kernel, arrays, scalars)
         sources.append(source)
         launches.append(launch)
@@ -97,7 +97,7 @@ def _min_blocks(nest: Body) -> int | None:
     return next((int(hint) for hint in hints if isinstance(hint, int)), None)
 
 
-def _finish(kernel: Kernel, arrays: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
+def _finish(kernel: KernelIR, arrays: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
     offsets, shared_bytes = lay_out_shared(kernel)
     grid = (
         kernel.extent("blockIdx.x") * kernel.threads("clusterRank"),

@@ -23,7 +23,7 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelIR:
     """`facts` hold everywhere in `body`. Local and shared buffers are declared by `Alloc` once compacted.
 
     `written_once` are the buffers in which no element is stored twice, so that a store which would

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.memory.async_copies import await_copies
 from looprules.cuda_emit.memory.compact import compact
 from looprules.cuda_emit.memory.flatten import flatten
@@ -21,7 +21,7 @@ from looprules.cuda_emit.threads.convergence import check_convergence
 from looprules.cuda_emit.threads.launch_axes import find_axes, remove_thread_loops
 from looprules.cuda_emit.vector.vectorize import vectorize
 
-PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
+PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     check_pipelines,
     store_nested_inits,
     find_axes,
@@ -42,7 +42,7 @@ PASSES: tuple[Callable[[Kernel], Kernel], ...] = (
 )
 
 
-def lower(kernel: Kernel) -> Kernel:
+def lower(kernel: KernelIR) -> KernelIR:
     for run_pass in PASSES:
         kernel = run_pass(kernel)
     return kernel

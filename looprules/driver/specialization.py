@@ -1,4 +1,4 @@
-"""Sorts calls into a few classes by their sizes, so that a symbolic function is planned as a constant one is."""
+"""Specialisation: sorts calls into a few size classes, so a symbolic function is planned as a constant one is."""
 
 from __future__ import annotations
 

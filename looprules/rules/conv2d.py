@@ -1,4 +1,4 @@
-"""Conv2d: a convolution as a product whose left or right operand is read through a sliding window."""
+"""Conv2d: a convolution as an implicit GEMM, in which one operand is read through a sliding window."""
 
 from __future__ import annotations
 

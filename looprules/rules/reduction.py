@@ -32,7 +32,7 @@ class Reduction(RowRule):
             return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
         if (
             not window
-            and not any(map(stage.runs_across_rows, stage.streams[:1]))
+            and not any(map(stage.runs_across_rows, stage.full_size_loads[:1]))
             and not stage.outside.prove(product(stage.reduce.values()) <= 1)
         ):
             return Declined(f"`{stage.name}` reduces along the contiguous axis")
@@ -46,10 +46,10 @@ def _is_window(stage: Stage) -> bool:
     """Whether each output has a small patch of its input, rather than a row or a column."""
     if not stage.outside.prove(product(stage.reduce.values()) <= MAX_WINDOW):
         return False
-    if not stage.streams:
+    if not stage.full_size_loads:
         return stage.is_product
     spatial = set(stage.moving(stage.spatial))
-    subscripts = [set(variables(subscript)) for subscript in stage.streams[0].indices]
+    subscripts = [set(variables(subscript)) for subscript in stage.full_size_loads[0].indices]
     slides = any(used & spatial and used & set(stage.reduce) for used in subscripts)
     return slides and len(stage.reduce) > 1 and not any(map(_is_symbolic, stage.reduce.values()))
 

@@ -41,7 +41,7 @@ class Transpose(Rule):
         if isinstance(stage, Declined):
             return stage
         stored = _contiguous(stage, stage.writes[0])
-        turned = [load for load in stage.streams if _contiguous(stage, load) not in (None, stored)]
+        turned = [load for load in stage.full_size_loads if _contiguous(stage, load) not in (None, stored)]
         loaded = _contiguous(stage, turned[0]) if turned else None
         if stored is None or loaded is None:
             return Declined(f"`{anchor}` reads and writes along the same axis")
@@ -57,7 +57,7 @@ class Transpose(Rule):
         lined_up = spatial_stage(sch.func, anchor)
         if isinstance(lined_up, Declined):
             return lined_up
-        inputs = [load for load in lined_up.streams if load.buffer in buffers]
+        inputs = [load for load in lined_up.full_size_loads if load.buffer in buffers]
         plan = TransposePlan()
         inputs = inputs[: MAX_TILES if inputs[0].dtype.bytes <= BANK_BYTES else 1]
         copies = [sch.reindex_cache_read(anchor, load, "shared").name for load in inputs]

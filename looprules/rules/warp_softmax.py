@@ -34,16 +34,20 @@ class WarpSoftmax(RowRule):
             return Declined(f"{self.plan} does not keep a row within a warp")
         stage, length = group.seed.stage, group.length
         longest, most_rows = stage.outside.bounds(length)[1], stage.outside.bounds(group.rows[0])[1]
-        has_heir = any(isinstance(rule, GeneralReduction) for rule in context.later)
+        general_reduction_follows = any(isinstance(rule, GeneralReduction) for rule in context.later)
         # A symbolic row may well be short: unless a rule for long rows follows, a warp streams it.
-        if (longest is None or longest > MAX_LENGTH) and (has_heir or as_int(length) is not None):
+        if (longest is None or longest > MAX_LENGTH) and (
+            general_reduction_follows or as_int(length) is not None
+        ):
             return Declined(
                 f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
             )
-        is_odd = any(not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.streams)
+        is_odd = any(
+            not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.full_size_loads
+        )
         if (
             is_odd
-            and has_heir
+            and general_reduction_follows
             and not self.plan
             and is_worth_staging(most_rows, longest or 0, context.target)
         ):

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,15 @@ MAY_IMPORT = {
     "cuda_emit": {"tir", "analysis"},
     "runtime": {"tir", "cuda_emit"},
     "driver": {"tir", "analysis", "primitives", "rules", "cuda_emit", "runtime"},
+}
+# Within a package, a part imports only from those before it. "*" is any file that is not named.
+ORDER = {
+    "analysis": "memo arith index_maps numerics memory patterns verify *",
+    "analysis/verify": "report model *",
+    "primitives": "handles support annotate loops compute cache reduction hardware normalize trace *",
+    "rules": "engine rows gemm * defaults",
+    "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
+    "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
 }
 
 
@@ -53,6 +63,41 @@ def test_a_package_imports_only_those_below_it(room):
         if (parts := name.split("."))[0] == "looprules" and not allowed & set(parts[1:2])
     ]
     assert not wrong
+
+
+@pytest.mark.parametrize("package", ORDER)
+def test_a_subpackage_imports_only_those_before_it(package):
+    order, root, prefix = ORDER[package].split(), PACKAGE / package, f"looprules.{package.replace('/', '.')}."
+    assert {path.parent.name for path in root.glob("*/__init__.py")} <= set(order)
+
+    def rank(part):
+        return order.index(part if part in order else "*")
+
+    wrong = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in files_of(package)
+        for name in imports_of(path)
+        if name.startswith(prefix)
+        and path != root / "__init__.py"
+        and rank(name.removeprefix(prefix).split(".")[0])
+        > rank(path.relative_to(root).with_suffix("").parts[0])
+    ]
+    assert not wrong
+
+
+def test_no_files_import_one_another():
+    modules = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_of(path)}
+        for module, path in modules.items()
+    }
+    # Nodes print themselves and overload operators, through imports inside those methods.
+    graph["looprules.tir.nodes"].remove("looprules.tir.printer")
+    graph["looprules.tir.operators"].clear()
+    TopologicalSorter(graph).prepare()
 
 
 def test_every_package_has_its_place():

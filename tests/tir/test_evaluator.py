@@ -36,7 +36,7 @@ def ints(*values, dtype="int32"):
 
 @pytest.fixture
 def stores_run(monkeypatch):
-    """Each store that the machine ran, for however many lanes: a measure of work that is not a time."""
+    """Each store that the machine ran, for however many instances: a measure of work that is not a time."""
     seen, store = [], Machine._store
     monkeypatch.setattr(Machine, "_store", lambda *args: seen.append(store(*args)))
     return seen

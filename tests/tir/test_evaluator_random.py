@@ -107,10 +107,10 @@ def check(seed):
 
 
 @pytest.mark.parametrize(
-    ("lanes", "min_array", "first_seed"), [(1 << 17, 8, 0), (16, 1, 1000), (64, 0, 2000)]
+    ("instances", "min_array", "first_seed"), [(1 << 17, 8, 0), (16, 1, 1000), (64, 0, 2000)]
 )
-def test_agrees_with_the_scalar_interpreter(monkeypatch, lanes, min_array, first_seed):
-    monkeypatch.setattr(machine, "MAX_LANES", lanes)
+def test_agrees_with_the_scalar_interpreter(monkeypatch, instances, min_array, first_seed):
+    monkeypatch.setattr(machine, "MAX_INSTANCES", instances)
     monkeypatch.setattr(machine, "EPOCHS", 5)
     monkeypatch.setattr(chains, "MIN_ARRAY", min_array)
     monkeypatch.setattr(chains, "STRETCH", 1)

@@ -7,7 +7,6 @@ from math import gcd, inf
 from typing import Any, TypeAlias
 
 from looprules.analysis.arith.polynomial import ZERO, Atom, Compound, Leaf, Monomial, Poly, without
-from looprules.analysis.arith.sample_points import Samples
 from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import subexprs
 
@@ -19,7 +18,7 @@ UNBOUNDED: Interval = (-inf, inf)
 
 @dataclass(eq=False)
 class Ranges:
-    """The state behind a `Facts`. Only `learning.py` changes one, and only a fresh copy."""
+    """The state behind a `Facts`. Only `assume.py` changes one, and only a fresh copy."""
 
     order: dict[Var, int] = field(default_factory=dict)  # when each variable became known
     extents: dict[Var, Poly] = field(default_factory=dict)  # of loop variables and block iterators
@@ -35,7 +34,7 @@ class Ranges:
     def forget_answers(self) -> None:
         self._intervals: dict[Atom, Interval] = {}
         self._product_intervals: dict[Monomial, Interval] = {}
-        self._samples: Samples | None = None
+        self.samples: Any = None  # `sample_points` makes them when they are first asked for
         self.lower_bounds: dict[tuple[Poly, float], float] = {}
         self.ceilings: dict[Atom, list[Poly]] = {}
         self.divisions: dict[tuple[Poly, Poly], tuple[Poly, Poly]] = {}
@@ -46,11 +45,6 @@ class Ranges:
         other.inequalities = self.inequalities
         other._ranks = self._ranks.copy()
         return other
-
-    @property
-    def samples(self) -> Samples:
-        self._samples = self._samples or Samples(self)
-        return self._samples
 
     def rank(self, atom: Atom) -> Rank:
         """Sorts atoms by their latest variable, and an atom after its parts. Alike in every run."""

@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from math import inf, lcm
 from operator import mul
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from looprules.analysis.arith.polynomial import Atom, Leaf, Monomial, Poly, leaf
+from looprules.analysis.arith.ranges import Ranges
 from looprules.tir.build import INTEGER_OPS
-
-if TYPE_CHECKING:
-    from looprules.analysis.arith.ranges import Ranges
 
 Point: TypeAlias = dict[Atom, int]
 
@@ -86,6 +84,11 @@ class Samples:
             if value > point[atom] and _hold(rules, raised := point | {atom: value}):
                 self._points.append(raised)
                 return
+
+
+def samples_of(ranges: Ranges) -> Samples:
+    ranges.samples = samples = ranges.samples or Samples(ranges)
+    return samples
 
 
 def _hold(rules: list[Poly], point: Point) -> bool:

@@ -1,4 +1,4 @@
-"""From an element to the loop variables or iterators at which some indices name it."""
+"""Inverts an access: from an element to the loop variables or iterators that touch it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recovers loop variables from the values of indices, as one reads digits off a number.
+"""Inverts a mixed-radix index: from `x = i * 8 + j` and `j < 8`, finds `i = x // 8` and `j = x % 8`.
 
 Three steps, repeated until none applies, undo any nest of splits and fuses:
 

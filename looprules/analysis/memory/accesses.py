@@ -31,7 +31,7 @@ from looprules.tir.visit import loads, operands, own_exprs, substitute, variable
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Context:
+class AccessScope:
     """Where an access stands within the statement that was searched.
 
     It happens in the iterations of `loops` where all `guards` hold; if `exact`, in each of them once.
@@ -59,7 +59,7 @@ class Context:
         """Whether a resolved expression is the same whatever the buffers hold."""
         return not loads(expr) and (not self.opaque or self.opaque.isdisjoint(variables(expr)))
 
-    def under(self, condition: Expr) -> Context:
+    def under(self, condition: Expr) -> AccessScope:
         if condition == TRUE:
             return self
         parts = conjuncts(self.resolve(condition))
@@ -74,7 +74,7 @@ class Access:
     buffer: Buffer
     indices: tuple[Expr, ...]
     is_write: bool
-    context: Context
+    context: AccessScope
     written: tuple[Expr, ...]
 
     @property
@@ -113,7 +113,7 @@ class Access:
 def accesses(stmt: Stmt) -> tuple[Access, ...]:
     """The accesses of `stmt` in the order of the text, but for those to buffers allocated inside it."""
     found: list[Access] = []
-    _in_body((stmt,), Context(), found)
+    _in_body((stmt,), AccessScope(), found)
     return tuple(found)
 
 
@@ -128,7 +128,7 @@ def by_buffer(found: Iterable[Access]) -> dict[Buffer, list[Access]]:
     return groups
 
 
-def _in_body(body: Body, context: Context, found: list[Access]) -> None:
+def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
     for stmt in body:
         if isinstance(stmt, Block):
             _in_block(stmt, context, found)
@@ -160,14 +160,14 @@ def _in_body(body: Body, context: Context, found: list[Access]) -> None:
                 _in_body(stmt.otherwise, context.under(negate(stmt.condition)), found)
 
 
-def _define(context: Context, var: Var, value: Expr) -> Context:
+def _define(context: AccessScope, var: Var, value: Expr) -> AccessScope:
     value = context.resolve(value)
     if context.is_static(value) and is_index(value):
         return replace(context, values={**context.values, var: value})
     return replace(context, opaque=context.opaque | {var})
 
 
-def _in_block(block: Block, context: Context, found: list[Access]) -> None:
+def _in_block(block: Block, context: AccessScope, found: list[Access]) -> None:
     _in_expr(block.predicate, context, found)
     local = {it.var: it.extent for it in block.iters}
     context = replace(context.under(block.predicate), blocks=(*context.blocks, block), local=local)
@@ -180,7 +180,7 @@ def _in_block(block: Block, context: Context, found: list[Access]) -> None:
     _in_body(block.body, context, found)
 
 
-def _in_expr(expr: Expr, context: Context, found: list[Access]) -> None:
+def _in_expr(expr: Expr, context: AccessScope, found: list[Access]) -> None:
     if isinstance(expr, Select):
         _in_expr(expr.condition, context, found)
         for arm, condition in ((expr.then, expr.condition), (expr.otherwise, negate(expr.condition))):
@@ -198,7 +198,7 @@ def _in_expr(expr: Expr, context: Context, found: list[Access]) -> None:
 
 
 def _record(
-    buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, context: Context, found: list[Access]
+    buffer: Buffer, indices: tuple[Expr, ...], is_write: bool, context: AccessScope, found: list[Access]
 ) -> None:
     if buffer not in context.private:
         written = tuple(substitute(index, context.lets) for index in indices) if context.lets else indices

@@ -1,4 +1,4 @@
-"""Whether iterations of loops depend on one another: proved not to, shown to with a witness, or unknown.
+"""Dependence analysis: loop iterations are proved independent, shown to conflict by a witness, or unknown.
 
 Each question first tries the cheap proof of `owners.py` on a whole buffer, and then asks isl about each pair
 of accesses. `facts` are those that hold just outside the statement that the accesses come from.

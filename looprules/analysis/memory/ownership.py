@@ -1,4 +1,4 @@
-"""Which iteration owns an element: the one that a write's indices, inverted, lead back to.
+"""Ownership analysis: an element's owner is the iteration that its store's indices, inverted, lead back to.
 
 If every access to a buffer leads back to the iteration that makes it, no two iterations share an element.
 This needs only the simplifier, so it is quick, and it works where isl cannot: `f // n` with a symbolic `n`,

@@ -1,4 +1,4 @@
-"""Which buffers a statement reads and writes."""
+"""Read and write sets: which buffers a statement loads and stores."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The box of values that indices take as the loops around them run."""
+"""Bounds inference: the box of values that indices take as the loops around them run."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps a stored integer data when a primitive hands it over without the store.
+"""Keeps an integer's wraparound when a primitive forwards it from a store to a load.
 
 Arithmetic on data wraps, and index arithmetic does not. So `A[k] * c` may differ from `(k + 1) * c`, even
 where `A[k]` is `k + 1`.

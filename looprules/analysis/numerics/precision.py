@@ -1,4 +1,4 @@
-"""Which blocks may be a few float32 bits off without anyone being able to tell."""
+"""Precision analysis: the blocks whose last float32 bits are lost when their outputs are rounded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Recognises a block as a sum of products, or of any other function of two operands."""
+"""Recognises a block as a contraction: a sum of products, or of any other function of two operands."""
 
 from __future__ import annotations
 

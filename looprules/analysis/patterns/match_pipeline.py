@@ -1,4 +1,4 @@
-"""Whether the copies at the top of a loop may run some iterations ahead of the rest of it."""
+"""Software pipelining's legality: whether the copies at the top of a loop may run some iterations ahead."""
 
 from __future__ import annotations
 

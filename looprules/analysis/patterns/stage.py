@@ -68,7 +68,7 @@ class Stage:
         return [load for load in dict.fromkeys(loads(self._body)) if load not in own]
 
     @cached_property
-    def streams(self) -> list[Load]:
+    def full_size_loads(self) -> list[Load]:
         """The loads that change with every iterator, widest first. They, not reused data, set the speed."""
         moving = set(self.moving(self.ranges))
         found = [load for load in self.reads if moving <= set(variables(load))]
@@ -78,7 +78,7 @@ class Stage:
     def is_product(self) -> bool:
         """Whether this is a reduction whose operands each serve many outputs, as in a matrix product."""
         operands = [load for load in self.reads if set(self.reduce) & set(variables(load))]
-        return not self.streams and len(operands) > 1
+        return not self.full_size_loads and len(operands) > 1
 
     def runs_across_rows(self, element: Load) -> bool:
         """Whether `element` is closer in memory to that of the next output than to its own next term."""

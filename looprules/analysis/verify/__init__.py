@@ -15,12 +15,12 @@ from looprules.analysis.verify.initialization import output_claims, read_claims
 from looprules.analysis.verify.model.events import Events
 from looprules.analysis.verify.model.single_valued import definitions
 from looprules.analysis.verify.races import race_claims
-from looprules.analysis.verify.report import Claim, Report
+from looprules.analysis.verify.report import Obligation, Report
 from looprules.errors import VerifyError
 from looprules.tir.nodes import PrimFunc
 from looprules.tir.parser import Script, one_function
 
-__all__ = ["Claim", "Report", "verify"]
+__all__ = ["Obligation", "Report", "verify"]
 
 
 def verify(func: Script) -> Report:
@@ -39,7 +39,7 @@ def verify_threads(func: PrimFunc) -> Report:
     return _report(func, chain(race_claims(events, fixed), read_claims(events, private, fixed)))
 
 
-def _claims(events: Events) -> Iterator[Claim]:
+def _claims(events: Events) -> Iterator[Obligation]:
     yield from bounds_claims(events)
     yield from coverage_claims(events)
     fixed = definitions(events)
@@ -48,7 +48,7 @@ def _claims(events: Events) -> Iterator[Claim]:
     yield from output_claims(events)
 
 
-def _report(func: PrimFunc, claims: Iterable[Claim]) -> Report:
+def _report(func: PrimFunc, claims: Iterable[Obligation]) -> Report:
     checked = []
     for claim in claims:
         if claim.status == "refuted":

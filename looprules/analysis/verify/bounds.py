@@ -1,4 +1,4 @@
-"""Claims that every subscript is within its buffer, and that no index is divided by zero."""
+"""Bounds check: every subscript is within its buffer, and no index is divided by zero."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.isl_bridge import Point
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
-from looprules.analysis.verify.model.events import Division, Event, Events, in_block
+from looprules.analysis.verify.model.events import CheckedAccess, Division, Events, in_block
 from looprules.analysis.verify.model.witnesses import Instance, conclude, doubt_about, show_indices
-from looprules.analysis.verify.report import Claim, worst
+from looprules.analysis.verify.report import Obligation, worst
 from looprules.tir.build import all_of, binary, eq, in_range, negate, select, within_type
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.host import host_int
@@ -27,11 +27,11 @@ class Hazard:
     doubt: str | None
 
 
-def bounds_claims(events: Events) -> Iterator[Claim]:
+def bounds_claims(events: Events) -> Iterator[Obligation]:
     func, valid = events.func, valid_sizes(events.func)
     for text, found in hazards(events).items():
         findings = (conclude(func, search(valid, h.runs), h.explain, h.doubt) for h in found)
-        yield Claim.of("bounds", text, worst(findings))
+        yield Obligation.of("bounds", text, worst(findings))
 
 
 def hazards(events: Events) -> dict[str, list[Hazard]]:
@@ -57,7 +57,7 @@ def _zero_divisor(division: Division) -> Iterator[Hazard]:
     yield Hazard(runs, lambda point: f"{subject} divides by zero at {run.describe(point)}", doubt)
 
 
-def _outside(event: Event, events: Events) -> Iterator[Hazard]:
+def _outside(event: CheckedAccess, events: Events) -> Iterator[Hazard]:
     place, buffer, run = event.place, event.buffer, Instance.at(event.place)
 
     def explain(point: Point) -> str:
@@ -76,7 +76,7 @@ def _outside(event: Event, events: Events) -> Iterator[Hazard]:
             yield Hazard(runs, explain, doubt_about(event) if place.choices else None)
 
 
-def _is_checked(event: Event, subscript: Expr, extent: Expr, events: Events) -> bool:
+def _is_checked(event: CheckedAccess, subscript: Expr, extent: Expr, events: Events) -> bool:
     """Whether the program itself keeps a loaded index in range, by a condition, a clamp or a remainder."""
     place, unknowns = event.place, dict[Expr, Expr]()
 

@@ -1,4 +1,4 @@
-"""Claims about each block's domain: its bindings stay inside it, and miss and repeat no point that matters.
+"""Coverage check: a block's bindings stay inside its domain, and miss and repeat no point that matters.
 
 A block that only fills a temporary may skip points or compute them twice, as tiles that overlap do:
 `reads.py` checks that what is read has been written. Outputs, updates and reductions have no such freedom.
@@ -18,7 +18,7 @@ from looprules.analysis.verify.model.context import Place, covers_once, mentions
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
 from looprules.analysis.verify.model.events import Events
 from looprules.analysis.verify.model.witnesses import Instance, conclude, precedes
-from looprules.analysis.verify.report import Claim, Finding, worst
+from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import all_of, eq, index, negate
 from looprules.tir.host import host_int
 from looprules.tir.nodes import TRUE, Expr, Var
@@ -26,7 +26,7 @@ from looprules.tir.signature import sizes
 from looprules.tir.visit import buffers_read, buffers_written, stores, substitute, variables
 
 
-def coverage_claims(events: Events) -> Iterator[Claim]:
+def coverage_claims(events: Events) -> Iterator[Obligation]:
     for frame in events.frames:
         if frame.block.iters:
             yield from _Domain(frame, events).claims()
@@ -46,17 +46,17 @@ class _Domain:
         self.subject = f"block `{frame.block.name}`"
         self.doubt = f"Whether {self.subject} runs depends on a value loaded from data."
 
-    def claims(self) -> Iterator[Claim]:
+    def claims(self) -> Iterator[Obligation]:
         frame, block = self.frame, self.frame.block
-        yield Claim.of("coverage", f"{self.subject} stays within its declared domain", self._strays())
+        yield Obligation.of("coverage", f"{self.subject} stays within its declared domain", self._strays())
         if not frame.has_domain:
             return
         if frame.reduce:
-            yield Claim.of(
+            yield Obligation.of(
                 "coverage", f"{self.subject} takes each step of its reduction once", worst(self._steps())
             )
         if frame.reduce and block.init:
-            yield Claim.of("coverage", f"the init of {self.subject} runs first", self._late_init())
+            yield Obligation.of("coverage", f"the init of {self.subject} runs first", self._late_init())
 
         written = [b for b in buffers_written(block) if b not in self.events.allocated_in]
         is_output = any(buffer in self.events.func.params for buffer in written)
@@ -73,7 +73,7 @@ class _Domain:
                 finding = Finding(
                     "unknown", f"{finding.reason} That may be right if tiles overlap or are unused."
                 )
-            yield Claim.of("coverage", f"{self.subject} computes each point of its domain once", finding)
+            yield Obligation.of("coverage", f"{self.subject} computes each point of its domain once", finding)
 
     def _conclude(self, answer: NoPoint | Point | Unknown, explain: Callable[[Point], str]) -> Finding | None:
         return conclude(self.events.func, answer, explain, self.doubt if self.place.choices else None)

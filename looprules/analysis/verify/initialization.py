@@ -1,4 +1,4 @@
-"""Claims that a temporary is written before it is read, by a thread whose memory the reader can see.
+"""Initialisation check: a temporary is written before it is read, in memory that the reader can see.
 
 The caller counts as one last reader, of every element of each output.
 """
@@ -14,7 +14,7 @@ from functools import lru_cache
 from looprules.analysis.arith.isl_bridge import Point
 from looprules.analysis.verify.model.context import mentions
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
-from looprules.analysis.verify.model.events import Event, Events, always_stored, in_block
+from looprules.analysis.verify.model.events import CheckedAccess, Events, always_stored, in_block
 from looprules.analysis.verify.model.ownership import agreeing
 from looprules.analysis.verify.model.reaching_stores import provides
 from looprules.analysis.verify.model.threads import PRIVATE_AXES, holder, launch_axes, loop_on, threads_of
@@ -26,7 +26,7 @@ from looprules.analysis.verify.model.witnesses import (
     same_element,
     show_indices,
 )
-from looprules.analysis.verify.report import Claim, Finding, worst
+from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import all_of, eq, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int
@@ -34,20 +34,20 @@ from looprules.tir.nodes import Buffer, Expr, Load, Loop, Var
 from looprules.tir.signature import outputs
 
 
-def read_claims(events: Events, buffers: Iterable[Buffer], definitions: set[Buffer]) -> Iterator[Claim]:
+def read_claims(events: Events, buffers: Iterable[Buffer], definitions: set[Buffer]) -> Iterator[Obligation]:
     """The elements of `definitions` have one value, whoever computes them."""
     for buffer in buffers:
-        reads: dict[str, dict[object, Event]] = defaultdict(dict)
+        reads: dict[str, dict[object, CheckedAccess]] = defaultdict(dict)
         for event in events.by_buffer[buffer]:
             if not event.is_write and buffer not in events.func.params and not _follows_its_init(event):
                 text = f"`{buffer.name}` is written before it is read{in_block(event.frame)}"
                 reads[text].setdefault((event.element, event.place), event)
         for text, found in reads.items():
             findings = (_Read(event, events).check(buffer in definitions) for event in found.values())
-            yield Claim.of("reads", text, worst(findings))
+            yield Obligation.of("reads", text, worst(findings))
 
 
-def output_claims(events: Events) -> Iterator[Claim]:
+def output_claims(events: Events) -> Iterator[Obligation]:
     """Leaving part of an output alone may be meant, so that is never refuted, and is no claim if it is read."""
     for buffer in outputs(events.func):
         finding = gap_in(buffer, events)
@@ -56,7 +56,7 @@ def output_claims(events: Events) -> Iterator[Claim]:
             if any(_Read(event, events).provider() is None for event in reads):
                 continue
             finding = replace(finding, status="unknown")
-        yield Claim.of("coverage", f"every element of `{buffer.name}` is written", finding)
+        yield Obligation.of("coverage", f"every element of `{buffer.name}` is written", finding)
 
 
 @lru_cache(maxsize=8)
@@ -66,11 +66,13 @@ def gap_in(output: Buffer, events: Events) -> Finding | None:
     for var, extent in zip(indices, output.shape, strict=True):
         place = place.inside(Loop(var, extent, ()))
     end = len(events.func.body)
-    caller = Event(Load(output, indices), False, place, sys.maxsize, end, "global", frame=None, in_init=False)
+    caller = CheckedAccess(
+        Load(output, indices), False, place, sys.maxsize, end, "global", frame=None, in_init=False
+    )
     return _Read(caller, events).check(is_definition=True)
 
 
-def _follows_its_init(read: Event) -> bool:
+def _follows_its_init(read: CheckedAccess) -> bool:
     """Whether a reduction reads its own accumulator. `coverage.py` shows that the init comes first."""
     frame = read.frame
     if frame is None or read.in_init or not frame.has_domain or not read.is_static:
@@ -85,7 +87,7 @@ def _follows_its_init(read: Event) -> bool:
 
 
 class _Read:
-    def __init__(self, read: Event, events: Events) -> None:
+    def __init__(self, read: CheckedAccess, events: Events) -> None:
         self.events = events
         self.event = read = _in_bounds(read)
         private = PRIVATE_AXES[read.buffer.scope]
@@ -105,20 +107,20 @@ class _Read:
             findings += [self._overwritten(write, provider) for write in self.writes]
         return worst(findings)
 
-    def provider(self) -> Event | None:
+    def provider(self) -> CheckedAccess | None:
         """A store that the simplifier proves to write all that is read."""
         for write in self.candidates:
             if provides(write, self.event, self._pins(write), self.facts):
                 return write
         return None
 
-    def _can_see(self, write: Event) -> bool:
+    def _can_see(self, write: CheckedAccess) -> bool:
         """Local and shared memory do not outlive a launch."""
         if write.launch == self.event.launch or write.buffer.scope == "global":
             return True
         return not (self.events.func.is_scheduled or self.axes or launch_axes(self.events, write.launch))
 
-    def _is_certain(self, write: Event) -> bool:
+    def _is_certain(self, write: CheckedAccess) -> bool:
         """Whether `write` happens, and to a known element, whenever the read does."""
         choices, frame = write.place.choices, write.frame
         skipped = frame.place.ranges.keys() - write.place.ranges.keys() if frame and write.in_init else set()
@@ -128,17 +130,17 @@ class _Read:
             write.is_static and self._can_see(write) and self.event.place.choices[: len(choices)] == choices
         )
 
-    def _pins(self, write: Event) -> dict[Var, Expr]:
+    def _pins(self, write: CheckedAccess) -> dict[Var, Expr]:
         """The values that the loops of `write` have in the reader's thread."""
         loops = {axis: holder(write, axis) for axis in self.axes}
         return {loop.var: self.thread[axis] for axis, loop in loops.items() if loop}
 
-    def _earlier(self, write: Event, run: Instance) -> Instances:
+    def _earlier(self, write: CheckedAccess, run: Instance) -> Instances:
         """The runs of `write` that store the reader's element before it is read."""
         before = precedes(run, self.run, on_a_tie=write.serial < self.event.serial)
         return run.all(self.fresh_in).where(same_element(write, run, self.event, self.run), before)
 
-    def _same_thread(self, write: Event, run: Instance) -> Expr:
+    def _same_thread(self, write: CheckedAccess, run: Instance) -> Expr:
         return all_of(eq(run.names[var], value) for var, value in self._pins(write).items())
 
     def _describe(self, point: Point) -> str:
@@ -168,7 +170,7 @@ class _Read:
             self.events.func, answer, lambda point: f"{self._describe(point)}, but {who} written it", doubt
         )
 
-    def _overwritten(self, write: Event, provider: Event | None) -> Finding | None:
+    def _overwritten(self, write: CheckedAccess, provider: CheckedAccess | None) -> Finding | None:
         """Whether another thread's `write` comes last, so that the program means a value that this one lacks."""
         read = self.event
         around = provider.place.common_loops(read.place) if provider else self.fresh_in
@@ -196,7 +198,7 @@ class _Read:
         return conclude(self.events.func, answer, explain, doubt_about(read, *self.writes))
 
 
-def _in_bounds(read: Event) -> Event:
+def _in_bounds(read: CheckedAccess) -> CheckedAccess:
     """`read`, with a loop over the whole dimension in place of each index that comes from data."""
     place, indices = read.place, list(read.element.indices)
     for n, extent in enumerate(read.buffer.shape):

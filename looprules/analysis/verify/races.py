@@ -1,4 +1,4 @@
-"""Claims that no two threads touch an element, one of them to write it, with no barrier in between.
+"""Data-race check: no two threads touch an element, one of them to write it, with no barrier in between.
 
 Lowering puts barriers between the thread loops of a block or a cluster, so there only the iterations of one
 loop can race. Nothing orders the blocks of a grid, so any two accesses of a launch can race across it.
@@ -12,7 +12,7 @@ from functools import reduce
 
 from looprules.analysis.arith.isl_bridge import Point
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
-from looprules.analysis.verify.model.events import Event, Events
+from looprules.analysis.verify.model.events import CheckedAccess, Events
 from looprules.analysis.verify.model.ownership import agreeing
 from looprules.analysis.verify.model.threads import PRIVATE_AXES, launch_axes, loop_on, threads_of
 from looprules.analysis.verify.model.witnesses import (
@@ -22,15 +22,15 @@ from looprules.analysis.verify.model.witnesses import (
     same_element,
     show_indices,
 )
-from looprules.analysis.verify.report import Claim, Finding, worst
+from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import binary, index
 from looprules.tir.nodes import GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 
 
-def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Claim]:
+def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Obligation]:
     """The elements of `definitions` have one value, whoever computes them."""
     for buffer, everywhere in events.by_buffer.items():
-        launches: dict[int, list[Event]] = defaultdict(list)
+        launches: dict[int, list[CheckedAccess]] = defaultdict(list)
         for event in everywhere:
             launches[event.launch].append(event)
         for launch, group in launches.items():
@@ -38,9 +38,9 @@ def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Claim]:
                 yield from _claims(events, buffer, launch, _distinct(group), buffer in definitions)
 
 
-def _distinct(group: Sequence[Event]) -> list[Event]:
+def _distinct(group: Sequence[CheckedAccess]) -> list[CheckedAccess]:
     """One of each set of accesses that touch the same elements in the same iterations, writes first."""
-    found: dict[object, Event] = {}
+    found: dict[object, CheckedAccess] = {}
     for event in sorted(group, key=lambda event: (not event.is_write, event.in_init)):
         found.setdefault(
             (event.element, event.frame, event.audience, event.place.guards, *event.place.ranges), event
@@ -49,14 +49,14 @@ def _distinct(group: Sequence[Event]) -> list[Event]:
 
 
 def _claims(
-    events: Events, buffer: Buffer, launch: int, group: list[Event], is_definition: bool
-) -> Iterator[Claim]:
+    events: Events, buffer: Buffer, launch: int, group: list[CheckedAccess], is_definition: bool
+) -> Iterator[Obligation]:
     fresh_in = events.allocated_in.get(buffer, frozenset())
     grid = [(axis, n) for axis, n in launch_axes(events, launch).items() if axis in GRID_AXES]
     grid = [(axis, n) for axis, n in grid if not ((loop := loop_on(group[0], axis)) and loop.var in fresh_in)]
     if grid and buffer.scope == "global":
         findings = (_across_the_grid(events, a, b, grid) for a, b in _pairs(group))
-        yield Claim.of(
+        yield Obligation.of(
             "races",
             f"the thread blocks of launch {launch + 1} do not race on `{buffer.name}`",
             worst(findings),
@@ -75,18 +75,18 @@ def _claims(
         text = (
             f"the iterations of `{loop.var.name}` ({loop.thread or loop.kind}) do not race on `{buffer.name}`"
         )
-        yield Claim.of("races", text, worst(findings))
+        yield Obligation.of("races", text, worst(findings))
 
 
-def _pairs(group: Sequence[Event]) -> Iterator[tuple[Event, Event]]:
+def _pairs(group: Sequence[CheckedAccess]) -> Iterator[tuple[CheckedAccess, CheckedAccess]]:
     return ((a, b) for n, a in enumerate(group) if a.is_write for b in group[n:])
 
 
-def _is_combined(a: Event, b: Event, loop: Loop) -> bool:
+def _is_combined(a: CheckedAccess, b: CheckedAccess, loop: Loop) -> bool:
     return a.frame is b.frame and a.frame is not None and loop.var in a.frame.combined
 
 
-def _within(events: Events, write: Event, other: Event, loop: Loop) -> Finding | None:
+def _within(events: Events, write: CheckedAccess, other: CheckedAccess, loop: Loop) -> Finding | None:
     order = list(write.place.ranges)
     outer = order[: order.index(loop.var)]
     if write.place.facts.prove(write.place.ranges[loop.var] <= 1):
@@ -99,7 +99,7 @@ def _within(events: Events, write: Event, other: Event, loop: Loop) -> Finding |
 
 
 def _across_the_grid(
-    events: Events, write: Event, other: Event, grid: list[tuple[ThreadAxis, Expr]]
+    events: Events, write: CheckedAccess, other: CheckedAccess, grid: list[tuple[ThreadAxis, Expr]]
 ) -> Finding | None:
     grid = [(axis, extent) for axis, extent in grid if extent != index(1)]
     ours, any_of_ours = threads_of(write, Instance.at(write.place), grid)
@@ -118,7 +118,12 @@ def _across_the_grid(
 
 
 def _collision(
-    events: Events, write: Event, first: Instance, other: Event, second: Instance, apart: Instances
+    events: Events,
+    write: CheckedAccess,
+    first: Instance,
+    other: CheckedAccess,
+    second: Instance,
+    apart: Instances,
 ) -> Finding | None:
     both = (first.all() & second.all() & apart).where(same_element(write, first, other, second))
 

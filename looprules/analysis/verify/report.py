@@ -1,4 +1,4 @@
-"""What the verifier says: claims, and what became of each."""
+"""What the verifier says: proof obligations, and what became of each."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-ClaimKind: TypeAlias = Literal["bounds", "coverage", "races", "reads"]
+ObligationKind: TypeAlias = Literal["bounds", "coverage", "races", "reads"]
 Status: TypeAlias = Literal["proved", "unknown", "refuted"]
 
-_SUMMARIES: dict[ClaimKind, str] = {
+_SUMMARIES: dict[ObligationKind, str] = {
     "bounds": "every access is in bounds",
     "coverage": "every point is computed, once",
     "races": "no two threads race",
@@ -37,17 +37,21 @@ def worst(findings: Iterable[Finding | None]) -> Finding | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class Obligation:
     """A statement about a function, for all sizes. `reason` is empty if it is proved."""
 
-    kind: ClaimKind
+    kind: ObligationKind
     text: str
     status: Status = "proved"
     reason: str = ""
 
     @staticmethod
-    def of(kind: ClaimKind, text: str, finding: Finding | None) -> Claim:
-        return Claim(kind, text) if finding is None else Claim(kind, text, finding.status, finding.reason)
+    def of(kind: ObligationKind, text: str, finding: Finding | None) -> Obligation:
+        return (
+            Obligation(kind, text)
+            if finding is None
+            else Obligation(kind, text, finding.status, finding.reason)
+        )
 
     def __str__(self) -> str:
         return f"{self.status}: {self.text}" + (f"\n    {self.reason}" if self.reason else "")
@@ -58,10 +62,10 @@ class Report:
     """The claims about one function. None is refuted: `verify` raises instead."""
 
     name: str
-    claims: tuple[Claim, ...]
+    claims: tuple[Obligation, ...]
 
     @property
-    def unknown(self) -> tuple[Claim, ...]:
+    def unknown(self) -> tuple[Obligation, ...]:
         return tuple(claim for claim in self.claims if claim.status != "proved")
 
     @property
@@ -76,3 +80,7 @@ class Report:
             if total[kind]:
                 lines.append(f"  {f'{total[kind] - missing[kind]}/{total[kind]}':>7}  {summary}")
         return "\n".join([*lines, *map(str, self.unknown)])
+
+
+# Pickled reports know it by this name.
+Claim = Obligation

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.nodes import Body, Loop, Stmt
 from looprules.tir.visit import map_bodies, rewrite_stmts
 
 
-def await_copies(kernel: Kernel) -> Kernel:
+def await_copies(kernel: KernelIR) -> KernelIR:
     """Marks the vectorized loops inside an annotated one, and waits after each run of annotated loops."""
 
     def mark(stmt: Stmt) -> Body:

@@ -1,4 +1,4 @@
-"""Shrinks local and shared buffers from their logical shapes to what one thread or one block holds.
+"""Buffer compaction: shrinks local and shared buffers to what one thread or one block holds.
 
 An index such as `row * 4096 + step * 1024 + thread * 8 + lane` loses the terms that its owner fixes (`row`,
 `thread`), and the gaps between the rest close: `step * 8 + lane`.
@@ -11,9 +11,9 @@ from functools import reduce
 from itertools import dropwhile
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Kernel, facts_in
+from looprules.cuda_emit.kernel_ir import KernelIR, facts_in
 from looprules.cuda_emit.memory.liveness import fresh_loops, is_written_once
-from looprules.cuda_emit.threads.accesses import Touch, touches
+from looprules.cuda_emit.threads.accesses import LoweredAccess, touches
 from looprules.errors import EmitError
 from looprules.tir.annotations import SHARED_PADDING
 from looprules.tir.build import as_int, fold, index, negate
@@ -30,9 +30,9 @@ from looprules.tir.visit import (
 )
 
 
-def compact(kernel: Kernel) -> Kernel:
+def compact(kernel: KernelIR) -> KernelIR:
     declared = {stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Alloc)}
-    users: dict[Buffer, list[Touch]] = {}
+    users: dict[Buffer, list[LoweredAccess]] = {}
     for touch in touches(kernel.body, kernel.facts):
         if touch.element.buffer.scope != "global" and touch.element.buffer not in declared:
             users.setdefault(touch.element.buffer, []).append(touch)
@@ -81,7 +81,7 @@ class _Index:
     fixed: dict[Expr, int]
     varying: dict[Expr, int]
     constant: int
-    access: Touch
+    access: LoweredAccess
 
     @property
     def start(self) -> Expr:
@@ -93,7 +93,7 @@ class _Index:
         return reduce(lambda a, b: a + b, terms, index(0))
 
 
-def _dimension(axis: int, accesses: list[Touch], varying: set[Var], kernel: Kernel) -> _Dimension:
+def _dimension(axis: int, accesses: list[LoweredAccess], varying: set[Var], kernel: KernelIR) -> _Dimension:
     buffer = accesses[0].element.buffer
     indices = [access.element.indices[axis] for access in accesses]
     packed, is_part = None, False
@@ -131,14 +131,14 @@ def _dimension(axis: int, accesses: list[Touch], varying: set[Var], kernel: Kern
     return packed
 
 
-def _in_loops(access: Touch, facts: Facts) -> Facts:
+def _in_loops(access: LoweredAccess, facts: Facts) -> Facts:
     """What the loops alone say. Guards differ between accesses, and would make equal terms look different."""
     for loop in access.loops:
         (facts,) = facts_in(loop, facts)
     return facts
 
 
-def _split(value: Expr, access: Touch, varying: set[Var], facts: Facts) -> _Index:
+def _split(value: Expr, access: LoweredAccess, varying: set[Var], facts: Facts) -> _Index:
     terms, constant = _in_loops(access, facts).terms(value)
     moving = {term: c for term, c in terms.items() if varying & set(variables(term))}
     return _Index({term: c for term, c in terms.items() if term not in moving}, moving, constant, access)
@@ -153,7 +153,7 @@ def _rebased(index: _Index, model: _Index) -> _Index:
     return replace(index, fixed=model.fixed, constant=known[0] or 0) if is_constant else index
 
 
-def _under_selects(access: Touch) -> Facts:
+def _under_selects(access: LoweredAccess) -> Facts:
     """Adds the condition of each arm that holds all of the statement's loads of the element."""
     facts, count = access.facts, loads(access.stmt).count(access.element)
     for expr in subexprs(access.stmt) if not access.writes else ():
@@ -212,7 +212,9 @@ def _last_extent(digits: list[Expr], indices: list[_Index], bound: int, facts: F
     return facts.simplify_index(fold("max", extent, 0))
 
 
-def _has_room_for_every_lane(accesses: list[Touch], dimensions: list[_Dimension], facts: Facts) -> bool:
+def _has_room_for_every_lane(
+    accesses: list[LoweredAccess], dimensions: list[_Dimension], facts: Facts
+) -> bool:
     """Whether each iteration of the one store has a slot of its own, even where its guard fails."""
     if not is_written_once(accesses, facts):
         return False
@@ -222,7 +224,7 @@ def _has_room_for_every_lane(accesses: list[Touch], dimensions: list[_Dimension]
     return all(facts.prove(d.indices[i] >= 0) and facts.prove(d.indices[i] < d.extent) for d in inner)
 
 
-def _padding(accesses: list[Touch]) -> int:
+def _padding(accesses: list[LoweredAccess]) -> int:
     """The elements to leave after each row, where a loop that fills the buffer asks for some bytes."""
     asked = (loop.annotations.get(SHARED_PADDING) for a in accesses if a.writes for loop in a.loops)
     buffer = accesses[0].element.buffer

@@ -1,17 +1,17 @@
-"""How long the elements of a local or shared buffer must be kept."""
+"""Liveness: how long the elements of a local or shared buffer must be kept."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.threads.accesses import Touch
+from looprules.cuda_emit.threads.accesses import LoweredAccess
 from looprules.tir.build import conjuncts, eq, within_shape
 from looprules.tir.nodes import BLOCK_AXES, Loop, Var, While
 from looprules.tir.visit import statements, substitute
 
 
-def is_written_once(accesses: list[Touch], facts: Facts) -> bool:
+def is_written_once(accesses: list[LoweredAccess], facts: Facts) -> bool:
     """Whether the buffer has one store, whose iterations would all hit different elements even with no guard."""
     writes = [access for access in accesses if access.writes]
     if len(writes) != 1 or any(isinstance(stmt, While) for stmt in writes[0].path):
@@ -25,7 +25,7 @@ def is_written_once(accesses: list[Touch], facts: Facts) -> bool:
     return all(loop.var in known for loop in needed)
 
 
-def fresh_loops(accesses: list[Touch], sharers: set[Var], facts: Facts) -> set[Var]:
+def fresh_loops(accesses: list[LoweredAccess], sharers: set[Var], facts: Facts) -> set[Var]:
     """The serial loops around all `accesses` that hand no element from one iteration to another.
 
     `sharers` are the thread axes whose threads see one copy of the buffer.
@@ -53,7 +53,7 @@ def fresh_loops(accesses: list[Touch], sharers: set[Var], facts: Facts) -> set[V
     return {loop.var for loop in serial[:count]}
 
 
-def _refilled(accesses: list[Touch], loop: Loop, sharers: set[Var], facts: Facts) -> bool:
+def _refilled(accesses: list[LoweredAccess], loop: Loop, sharers: set[Var], facts: Facts) -> bool:
     """Whether each iteration of `loop` begins by storing every element that it goes on to read."""
     fill = accesses[0]
     depth = next(i for i, stmt in enumerate(fill.path) if stmt is loop)

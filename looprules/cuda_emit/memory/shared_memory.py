@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.errors import EmitError
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import as_int, ceildiv, index, product
@@ -10,7 +10,7 @@ from looprules.tir.nodes import Alloc, Buffer, Expr
 from looprules.tir.visit import statements
 
 
-def lay_out_shared(kernel: Kernel) -> tuple[dict[Buffer, Expr], Expr]:
+def lay_out_shared(kernel: KernelIR) -> tuple[dict[Buffer, Expr], Expr]:
     """Each buffer's offset, and the bytes in all."""
     facts = kernel.facts
     declared = (stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Alloc))

@@ -1,4 +1,4 @@
-"""A thread's partial result of a reduction, and the statements that update it."""
+"""A thread's private accumulator for a reduction, and the statements that update it."""
 
 from __future__ import annotations
 

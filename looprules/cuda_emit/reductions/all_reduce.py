@@ -1,4 +1,4 @@
-"""Combines the partial results of threads: shuffles in a warp, shared memory between warps, then the cluster."""
+"""All-reduce: butterfly shuffles in a warp, shared memory between warps, then the thread block cluster."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel, effect, write_to
+from looprules.cuda_emit.kernel_ir import KernelIR, effect, write_to
 from looprules.cuda_emit.reductions.accumulator import Partial, store
 from looprules.cuda_emit.threads.barriers import CLUSTER_SYNC
 from looprules.cuda_emit.threads.cluster_sync import PEERS_READY
@@ -19,7 +19,7 @@ from looprules.tir.nodes import BLOCK_AXES, Alloc, Body, Buffer, Call, Expr, If,
 MAX_SERIAL_GATHER = 4
 
 
-def all_reduce(partial: Partial, across: set[ThreadAxis], kernel: Kernel) -> Body:
+def all_reduce(partial: Partial, across: set[ThreadAxis], kernel: KernelIR) -> Body:
     """Leaves in every thread the combination of the results of all threads along the axes `across`."""
     body: Body = ()
     leaders: list[Expr] = []

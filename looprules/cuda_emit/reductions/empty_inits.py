@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.evaluator.empty_inits import with_empty_inits
 from looprules.tir.evaluator.reductions import find_reductions
 from looprules.tir.nodes import Loop
 
 
-def store_nested_inits(kernel: Kernel) -> Kernel:
+def store_nested_inits(kernel: KernelIR) -> KernelIR:
     nested = [
         reduction
         for reduction in find_reductions(kernel.body)

@@ -10,7 +10,7 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.reduction_loops import ReductionLoops, reduce_loops
-from looprules.cuda_emit.kernel_ir import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.reductions.accumulator import Partial
 from looprules.cuda_emit.reductions.all_reduce import all_reduce
 from looprules.cuda_emit.threads.launch_axes import first_thread
@@ -31,7 +31,7 @@ from looprules.tir.visit import (
 MAX_PARTIALS = 256
 
 
-def lower_blocks(kernel: Kernel) -> Kernel:
+def lower_blocks(kernel: KernelIR) -> KernelIR:
     def lower(body: Body, facts: Facts) -> Body:
         result: list[Stmt] = []
         for stmt in body:
@@ -88,7 +88,7 @@ def _open(block: Block) -> If:
     return If(block.predicate, substitute_body(body, {it.var: it.value for it in block.iters}))
 
 
-def _lower_reduction(site: _Site, kernel: Kernel, facts: Facts) -> tuple[Body, Loop, Body]:
+def _lower_reduction(site: _Site, kernel: KernelIR, facts: Facts) -> tuple[Body, Loop, Body]:
     """What goes before the outermost reduce loop, that loop, and what goes after it."""
     for loop in site.loops:
         facts = facts if loop.thread else facts.with_loop(loop.var, loop.extent)
@@ -140,7 +140,7 @@ def _starts_at_zero(site: _Site, facts: Facts) -> bool:
     )
 
 
-def _privatize(site: _Site, reduction: Reduction, kernel: Kernel, facts: Facts) -> tuple[Body, Loop, Body]:
+def _privatize(site: _Site, reduction: Reduction, kernel: KernelIR, facts: Facts) -> tuple[Body, Loop, Body]:
     reducer, targets = reduction.reducer, reduction.targets
     lanes = tuple(replace(loop, kind="unroll") for loop in site.spatial_loops if not loop.thread)
     dtypes = [slot.dtype for slot in reducer.widened().slots]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.build import as_int, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Call, Cast, Expr, Loop, Var
@@ -14,7 +14,7 @@ from looprules.tir.visit import loads, map_exprs, rewrite, statements, variables
 MAX_MASK = 0xFF
 
 
-def convert_bit_fields(kernel: Kernel) -> Kernel:
+def convert_bit_fields(kernel: KernelIR) -> KernelIR:
     """Rewrites `float((word >> shift & mask) - offset)`, where unrolling makes `shift` a constant."""
     unrolled = {
         stmt.var for stmt in statements(kernel.body) if isinstance(stmt, Loop) and stmt.kind == "unroll"

@@ -1,4 +1,4 @@
-"""Gives names to costly values that a loop or a statement would otherwise compute again and again."""
+"""Common subexpression elimination and loop-invariant code motion."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.threads.accesses import own_touches
 from looprules.tir.build import as_int, in_range, product
 from looprules.tir.functions import FUNCTIONS
@@ -30,7 +30,7 @@ from looprules.tir.visit import always_computed, map_exprs, map_operands, operan
 MIN_NAMED_NODES = 3
 
 
-def share_values(kernel: Kernel) -> Kernel:
+def share_values(kernel: KernelIR) -> KernelIR:
     written = {
         touch.element.buffer
         for stmt in statements(kernel.body)

@@ -1,4 +1,4 @@
-"""Names the digits of a thread's position, which would otherwise be spelled out in every index."""
+"""Hoists the digits of a thread's index into locals, which would otherwise be spelled out in every subscript."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 from looprules.analysis.arith.normal_form import is_index
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import DIVISIONS, Binary, Cast, Expr, Let, Var
@@ -16,7 +16,7 @@ from looprules.tir.visit import divisors, map_exprs, map_operands, subexprs, var
 MIN_NAMED_USES = 3
 
 
-def name_positions(kernel: Kernel, fixed: set[Var]) -> Kernel:
+def name_positions(kernel: KernelIR, fixed: set[Var]) -> KernelIR:
     """Names the quotients and remainders that are made of `fixed` variables alone, and appear again and again."""
 
     def is_position(expr: Expr) -> bool:

@@ -1,4 +1,4 @@
-"""Does index arithmetic in 32 bits where it provably fits and in 64 elsewhere, with C's division where it agrees."""
+"""Index narrowing: 32-bit arithmetic where it provably fits, and C's division where it agrees with ours."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
-from looprules.cuda_emit.kernel_ir import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.tir.build import as_int, binary, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
@@ -27,7 +27,7 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import map_operands, map_own_exprs
 
 
-def choose_widths(kernel: Kernel, outer: list[Var]) -> tuple[Kernel, dict[Var, Var]]:
+def choose_widths(kernel: KernelIR, outer: list[Var]) -> tuple[KernelIR, dict[Var, Var]]:
     """The kernel, and the variables that stand for the sizes and thread axes in `outer`."""
     widths = _Widths()
     for var in outer:

@@ -1,17 +1,17 @@
-"""Simplifies indices and conditions, and removes the code that they show to be dead."""
+"""Simplifies indices and conditions, and eliminates the dead code that they reveal."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Kernel, map_bodies_with_facts
+from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import FALSE, TRUE, Body, If, Loop, Stmt, Store
 from looprules.tir.visit import map_own_exprs, substitute_body
 
 
-def simplify(kernel: Kernel) -> Kernel:
+def simplify(kernel: KernelIR) -> KernelIR:
     return replace(kernel, body=simplify_body(kernel.body, kernel.facts))
 
 

@@ -1,1 +1,1 @@
-"""The passes that lower tensorized, pipelined and swizzled loops."""
+"""Lowering for tensor cores: mma.sync and wgmma, TMA, software pipelines, swizzles and persistent kernels."""

@@ -1,4 +1,4 @@
-"""Replaces each tensorized loop by its instruction, and brings the operands to where that wants them."""
+"""Replaces each tensorized loop by its instruction (mma.sync, wgmma, cp.async or TMA), operands included."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from looprules.analysis.patterns.match_intrinsic import (
     VectorSource,
     match_intrinsic,
 )
-from looprules.cuda_emit.kernel_ir import Kernel, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.program import TensorMapArg, as_size
 from looprules.cuda_emit.tensor_core.swizzle import Swizzle
 from looprules.cuda_emit.text.expressions import C_TYPES
@@ -50,7 +50,7 @@ COPY_ASYNC = "lr_copy_async"
 AWAIT_PRODUCTS = effect("lr_wgmma_wait<0>")
 
 
-def select_instructions(kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> Kernel:
+def select_instructions(kernel: KernelIR, swizzles: Mapping[Buffer, Swizzle]) -> KernelIR:
     selector = _Selector(kernel, swizzles)
     body = selector.body(kernel.body, kernel.facts, ())
     return replace(kernel, body=body, tensor_maps={var: arg for arg, var in selector.maps.items()})
@@ -68,7 +68,7 @@ def _holds_only(stmt: Stmt, intrinsic: str) -> bool:
 
 
 class _Selector:
-    def __init__(self, kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> None:
+    def __init__(self, kernel: KernelIR, swizzles: Mapping[Buffer, Swizzle]) -> None:
         self.kernel, self.swizzles = kernel, swizzles
         self.threads = {
             str(name): (axis.var, axis.extent) for name, axis in kernel.axes.items() if name in BLOCK_AXES

@@ -1,4 +1,4 @@
-"""Several copies of a shared tile: one for each stage of a pipeline, or for each team."""
+"""Multi-buffering: a copy of a shared tile for each stage of a pipeline, or for each team of warps."""
 
 from __future__ import annotations
 

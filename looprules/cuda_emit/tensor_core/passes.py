@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.patterns.match_pipeline import why_not_pipelined
-from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX, intrinsic_of, select_instructions
 from looprules.cuda_emit.tensor_core.pipeline import calls, is_pipelined, pipeline_loops
 from looprules.cuda_emit.tensor_core.reciprocals import shorten_reciprocal
@@ -18,7 +18,7 @@ from looprules.tir.nodes import Loop
 from looprules.tir.visit import map_exprs, rewrite, rewrite_stmts, statements
 
 
-def check_pipelines(kernel: Kernel) -> Kernel:
+def check_pipelines(kernel: KernelIR) -> KernelIR:
     """Annotations can be written by hand, so what `pipeline` checked is checked again while blocks exist."""
     for stmt in statements(kernel.body):
         if isinstance(stmt, Loop) and is_pipelined(stmt) and (why := why_not_pipelined(stmt, kernel.body)):
@@ -26,7 +26,7 @@ def check_pipelines(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def lower_tiles(kernel: Kernel) -> Kernel:
+def lower_tiles(kernel: KernelIR) -> KernelIR:
     """Takes the code of one thread, with its barriers, and with buffers that are compact but not yet flat."""
     loops = [stmt for stmt in statements(kernel.body) if isinstance(stmt, Loop)]
     if not any(

@@ -1,10 +1,10 @@
-"""Lets a fixed number of thread blocks share out the iterations of a loop on blockIdx.x."""
+"""Persistent kernels: a fixed number of thread blocks share out the iterations of a loop on blockIdx.x."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Axis, Kernel
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.errors import EmitError
 from looprules.tir.annotations import PERSISTENT
@@ -13,7 +13,7 @@ from looprules.tir.nodes import Alloc, Body, Let, Loop, Var
 from looprules.tir.visit import statements
 
 
-def share_out_tiles(kernel: Kernel) -> Kernel:
+def share_out_tiles(kernel: KernelIR) -> KernelIR:
     """The loop becomes one over rounds, which keeps its annotations. Block b takes b, b + blocks, ..."""
     *declarations, tiles = kernel.body or (None,)
     if not (isinstance(tiles, Loop) and PERSISTENT in tiles.annotations):

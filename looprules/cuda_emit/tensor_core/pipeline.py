@@ -1,10 +1,10 @@
-"""Runs the copies of a pipelined loop ahead of its arithmetic, into a ring of tiles. All threads do both."""
+"""Software pipelining: copies run ahead of the arithmetic, into a ring buffer of tiles. All threads do both."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS, COPY_ASYNC
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
@@ -18,7 +18,7 @@ from looprules.tir.visit import rewrite_stmts, statements, substitute_body
 NOT_UNROLLED = Attrs({UNROLL_FACTOR: 1})
 
 
-class Stages:
+class PipelineBody:
     """The body of a pipelined loop, without its barriers, in two parts: filling the tiles, and using them."""
 
     def __init__(self, loop: Loop) -> None:
@@ -45,13 +45,13 @@ def calls(code: Stmt | Body, helper: str) -> bool:
     return any(isinstance(stmt, Effect) and stmt.call.op.startswith(helper) for stmt in statements(code))
 
 
-def pipeline_loops(kernel: Kernel) -> Kernel:
+def pipeline_loops(kernel: KernelIR) -> KernelIR:
     rings: dict[Buffer, Buffer] = {}
 
     def lower(stmt: Stmt) -> Body:
         if not (isinstance(stmt, Loop) and is_pipelined(stmt)):
             return (stmt,)
-        stages = Stages(stmt)
+        stages = PipelineBody(stmt)
         rings.update(stages.rings)
         # A loop that runs again would begin to refill tiles that slower threads still read.
         return _pipeline(stmt, stages) + (() if stmt in kernel.body else (BLOCK_SYNC,))
@@ -60,7 +60,7 @@ def pipeline_loops(kernel: Kernel) -> Kernel:
     return replace(kernel, body=in_replica(body, rings, index(0)))
 
 
-def _pipeline(loop: Loop, stages: Stages) -> Body:
+def _pipeline(loop: Loop, stages: PipelineBody) -> Body:
     ahead, first = stages.count - 1, Var("ahead")
 
     def fill(body: Body, step: Expr) -> Body:

@@ -1,4 +1,4 @@
-"""Lays shared tiles out as the tensor cores and the copy engine expect them, which avoids bank conflicts.
+"""Swizzles shared tiles as the tensor cores and TMA expect them, which avoids bank conflicts.
 
 A tile's rows are cut into panels of at most 128 bytes. Within a panel, each row's 16-byte pieces are permuted
 by the row's number, so that a column of eight pieces lies in eight different groups of banks.
@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.target import VECTOR_BYTES
 from looprules.tir.annotations import SWIZZLE, TENSORIZE
@@ -50,7 +50,7 @@ class Swizzle:
         return (*outer, column // self.columns, row, piece * size + column % size)
 
 
-def find_swizzles(kernel: Kernel) -> dict[Buffer, Swizzle]:
+def find_swizzles(kernel: KernelIR) -> dict[Buffer, Swizzle]:
     """The tiles that an annotated loop fills, if their shapes allow it."""
     found = {}
     loops = tuple(s for s in statements(kernel.body) if isinstance(s, Loop) and s.annotations.get(SWIZZLE))
@@ -68,7 +68,7 @@ def find_swizzles(kernel: Kernel) -> dict[Buffer, Swizzle]:
     return found
 
 
-def apply_swizzles(kernel: Kernel, swizzles: Mapping[Buffer, Swizzle]) -> Kernel:
+def apply_swizzles(kernel: KernelIR, swizzles: Mapping[Buffer, Swizzle]) -> KernelIR:
     moved = {}
     for buffer, swizzle in swizzles.items():
         panel = (buffer.shape[-1] // swizzle.columns, index(swizzle.rows), index(swizzle.columns))

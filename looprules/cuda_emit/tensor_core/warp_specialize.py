@@ -1,4 +1,4 @@
-"""Gives the bulk copies of a pipelined loop to a warp of their own, which runs ahead of the others.
+"""Warp specialisation: a producer warp issues the TMA loads, and consumer warps compute.
 
 Each slot of the ring of tiles has two barriers in shared memory: the copies complete `full`, and the warps
 that have used the slot arrive at `empty`. Teams of such warps take the rounds of a persistent loop in turn.
@@ -9,11 +9,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Axis, Kernel, effect, read_from, write_to
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR, effect, read_from, write_to
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
 from looprules.cuda_emit.tensor_core.persistent import closing_barrier
-from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, Stages, calls, is_pipelined
+from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, PipelineBody, calls, is_pipelined
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.errors import EmitError
@@ -33,12 +33,12 @@ WORKING_REGISTERS = 64
 MAX_STEPS = 2**31 - 64
 
 
-def specialize_warps(kernel: Kernel) -> Kernel:
+def specialize_warps(kernel: KernelIR) -> KernelIR:
     return _Roles(kernel).kernel()
 
 
 class _Roles:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.old, self.declarations = kernel, tuple(s for s in kernel.body if isinstance(s, Alloc))
         code = tuple(stmt for stmt in kernel.body if not isinstance(stmt, Alloc))
         persistent = isinstance(code[0], Loop) and PERSISTENT in code[0].annotations
@@ -48,7 +48,7 @@ class _Roles:
         teams = self.rounds.annotations.get(TEAMS, 1)
         self.teams, self.warps = teams if isinstance(teams, int) else 0, kernel.threads("threadIdx.y")
         loops = [stmt for stmt in statements(code) if isinstance(stmt, Loop) and is_pipelined(stmt)]
-        self.loop, self.stages = loops[0], Stages(loops[0])
+        self.loop, self.stages = loops[0], PipelineBody(loops[0])
         if why := self._obstacle(len(loops)):
             raise EmitError(
                 f"the bulk copies of loop `{self.loop.var.name}` cannot have their own warp: {why}"
@@ -81,7 +81,7 @@ class _Roles:
             return "its extent must depend on sizes alone"
         return None
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> KernelIR:
         kernel, workers = self.old, self.teams * self.warps
         copiers, fewer, more = self._share_registers(workers)
         first = eq(self.lane, 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.text.expressions import C_TYPES, Expressions
 from looprules.cuda_emit.text.names import Names
 from looprules.cuda_emit.threads.barriers import BARRIERS
@@ -36,13 +36,13 @@ from looprules.tir.visit import buffers_written, statements, subexprs, variables
 INDENT = "  "
 
 
-def print_kernel(kernel: Kernel, params: Sequence[Buffer | Var], shared: Mapping[Buffer, Expr]) -> str:
+def print_kernel(kernel: KernelIR, params: Sequence[Buffer | Var], shared: Mapping[Buffer, Expr]) -> str:
     """`shared` gives each shared buffer's offset in bytes."""
     return _Printer(kernel, shared).kernel(params)
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel, shared: Mapping[Buffer, Expr]) -> None:
+    def __init__(self, kernel: KernelIR, shared: Mapping[Buffer, Expr]) -> None:
         self._kernel, self._shared = kernel, shared
         self._names, self._lines, self._depth = Names(), list[str](), 1
         calls = [expr for expr in subexprs(kernel.body) if isinstance(expr, Call)]
@@ -176,7 +176,7 @@ def _builtin(axis: ThreadAxis, cluster: int) -> str:
     return f"blockIdx.x / {cluster}" if axis == "blockIdx.x" and cluster > 1 else axis
 
 
-def _length(buffer: Buffer, kernel: Kernel) -> int:
+def _length(buffer: Buffer, kernel: KernelIR) -> int:
     length = kernel.facts.bounds(product(buffer.shape))[1]
     if length is None:
         raise EmitError(

@@ -15,7 +15,7 @@ from looprules.tir.visit import bodies, own_exprs, subexprs
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Touch:
+class LoweredAccess:
     """An access in lowered code, with the statement that makes it and those around that, outermost first."""
 
     element: Load
@@ -46,18 +46,18 @@ class Touch:
         return var in inverse.values and self.facts.equal(inverse.at(self.element.indices)[var], var)
 
 
-def own_touches(stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> Iterator[Touch]:
+def own_touches(stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> Iterator[LoweredAccess]:
     """The accesses of `stmt` itself, reads first."""
     exprs = [expr for own in own_exprs(stmt) for expr in subexprs(own)]
     written = [expr.args[0] for expr in exprs if isinstance(expr, Call) and expr.op == "write_to"]
     for expr in exprs:
         if isinstance(expr, Load):
-            yield Touch(expr, any(expr is target for target in written), stmt, path, facts)
+            yield LoweredAccess(expr, any(expr is target for target in written), stmt, path, facts)
     if isinstance(stmt, Store):
-        yield Touch(stmt.target, True, stmt, path, facts)
+        yield LoweredAccess(stmt.target, True, stmt, path, facts)
 
 
-def touches(body: Body, facts: Facts, path: tuple[Stmt, ...] = ()) -> Iterator[Touch]:
+def touches(body: Body, facts: Facts, path: tuple[Stmt, ...] = ()) -> Iterator[LoweredAccess]:
     """Every access in `body`, in program order."""
     for stmt in body:
         yield from own_touches(stmt, path, facts)

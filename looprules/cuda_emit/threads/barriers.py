@@ -1,4 +1,4 @@
-"""Puts a barrier wherever one thread may touch what another has touched, and one of the two writes."""
+"""Barrier insertion: `__syncthreads` wherever two threads may touch one element and one of them writes."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import Inverse
-from looprules.cuda_emit.kernel_ir import Kernel, effect, facts_in
-from looprules.cuda_emit.threads.accesses import Touch, own_touches
+from looprules.cuda_emit.kernel_ir import KernelIR, effect, facts_in
+from looprules.cuda_emit.threads.accesses import LoweredAccess, own_touches
 from looprules.target import WARP
 from looprules.tir.build import eq
 from looprules.tir.nodes import BLOCK_AXES, Body, Effect, Loop, Stmt, ThreadAxis, Var, While
@@ -19,7 +19,7 @@ CLUSTER_SYNC = effect("lr_cluster_sync")
 BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
 
 
-def insert_barriers(kernel: Kernel) -> Kernel:
+def insert_barriers(kernel: KernelIR) -> KernelIR:
     body = kernel.body
     if kernel.threads("clusterRank") > 1:
         body = _Placer(kernel, CLUSTER_SYNC, ("clusterRank",)).place(body, (), kernel.facts).body
@@ -37,20 +37,20 @@ class _Stretch:
     """Some code, the accesses before its first barrier and those after its last."""
 
     body: Body = ()
-    head: list[Touch] = field(default_factory=list)
-    tail: list[Touch] = field(default_factory=list)
+    head: list[LoweredAccess] = field(default_factory=list)
+    tail: list[LoweredAccess] = field(default_factory=list)
     has_barrier: bool = False
 
 
 class _Placer:
     """Places `barrier` to order the threads that differ along `axes`."""
 
-    def __init__(self, kernel: Kernel, barrier: Effect, axes: tuple[ThreadAxis, ...]) -> None:
+    def __init__(self, kernel: KernelIR, barrier: Effect, axes: tuple[ThreadAxis, ...]) -> None:
         self.kernel, self.barrier = kernel, barrier
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
         self.as_strong = BARRIERS[BARRIERS.index(barrier) :]
-        self.inverses: dict[Touch, Inverse] = {}
+        self.inverses: dict[LoweredAccess, Inverse] = {}
 
     def place(self, body: Body, path: tuple[Stmt, ...], facts: Facts) -> _Stretch:
         result = _Stretch()
@@ -82,7 +82,11 @@ class _Placer:
         return _Stretch((map_bodies(stmt, lambda _: next(new_bodies)),), head, tail, runs)
 
     def _clash(
-        self, earlier: list[Touch], later: list[Touch], path: tuple[Stmt, ...], loop: Stmt | None = None
+        self,
+        earlier: list[LoweredAccess],
+        later: list[LoweredAccess],
+        path: tuple[Stmt, ...],
+        loop: Stmt | None = None,
     ) -> bool:
         """Whether different threads may meet at an element; with `loop`, in different iterations of it."""
         # The iterations of a bound loop are independent, but a shared tile may be filled by all of them.
@@ -100,12 +104,12 @@ class _Placer:
                     return True
         return False
 
-    def _same(self, thread: Var, write: Touch, other: Touch) -> bool:
+    def _same(self, thread: Var, write: LoweredAccess, other: LoweredAccess) -> bool:
         if write.facts.prove(eq(thread, 0)) and other.facts.prove(eq(thread, 0)):
             return True
         return other.stays_in_own(thread, self._inverse(write))
 
-    def _inverse(self, touch: Touch) -> Inverse:
+    def _inverse(self, touch: LoweredAccess) -> Inverse:
         if touch not in self.inverses:
             loops = [Loop(axis.var, axis.extent, ()) for axis in self.kernel.axes.values()]
             loops += [loop for loop in touch.loops if not loop.thread]

@@ -1,10 +1,10 @@
-"""Makes a block wait for the others of its cluster before it writes their shared memory."""
+"""Cluster synchronisation: a block waits for its peers before it writes their distributed shared memory."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.cuda_emit.kernel_ir import Kernel, effect
+from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.threads.barriers import CLUSTER_SYNC
 from looprules.tir.nodes import Stmt
 from looprules.tir.visit import rewrite_stmts, statements
@@ -13,7 +13,7 @@ from looprules.tir.visit import rewrite_stmts, statements
 PEERS_READY = effect("peers_ready")
 
 
-def await_peers(kernel: Kernel) -> Kernel:
+def await_peers(kernel: KernelIR) -> KernelIR:
     """A block may write a peer's shared memory once the peer has started and has read what was there."""
     body: list[Stmt] = []
     met = maybe_met = False

@@ -1,15 +1,15 @@
-"""Refuses a barrier or a shuffle that only some of a block's threads would reach."""
+"""Convergence check: refuses a barrier or a shuffle under control flow that diverges within a block."""
 
 from __future__ import annotations
 
-from looprules.cuda_emit.kernel_ir import Kernel
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.threads.barriers import BARRIERS
 from looprules.errors import EmitError
 from looprules.tir.nodes import BLOCK_AXES, Body, Effect, Expr, If, Let, Loop, Var, While
 from looprules.tir.visit import bodies, loads, subexprs, variables
 
 
-def check_convergence(kernel: Kernel) -> Kernel:
+def check_convergence(kernel: KernelIR) -> KernelIR:
     _check_uniform(
         kernel.body, kernel, {axis.var for name, axis in kernel.axes.items() if name in BLOCK_AXES}, None
     )
@@ -17,7 +17,7 @@ def check_convergence(kernel: Kernel) -> Kernel:
 
 
 def _check_uniform(
-    body: Body, kernel: Kernel, varying: set[Var], branch: Let | Loop | If | While | None
+    body: Body, kernel: KernelIR, varying: set[Var], branch: Let | Loop | If | While | None
 ) -> None:
     """`varying` differ between threads, and `branch` is a statement around `body` that they steer."""
     for stmt in body:

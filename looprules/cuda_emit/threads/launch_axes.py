@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Axis, Kernel
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.errors import EmitError
 from looprules.target import MAX_THREADS
 from looprules.tir.build import all_of, as_int, eq, index
@@ -37,7 +37,7 @@ from looprules.tir.visit import (
 MAX_THREADS_IN_Z = 64
 
 
-def find_axes(kernel: Kernel) -> Kernel:
+def find_axes(kernel: KernelIR) -> KernelIR:
     """Sizes the launch, gives all loops of an axis one variable, and idles spare threads."""
     loops: dict[ThreadAxis, list[Loop]] = {}
     for stmt in statements(kernel.body):
@@ -56,7 +56,7 @@ def find_axes(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_share_variables(_idle_spare_threads(kernel.body, kernel, set()), kernel))
 
 
-def remove_thread_loops(kernel: Kernel) -> Kernel:
+def remove_thread_loops(kernel: KernelIR) -> KernelIR:
     """Leaves the code of one thread."""
 
     def remove(stmt: Stmt) -> Body:
@@ -69,7 +69,7 @@ def remove_thread_loops(kernel: Kernel) -> Kernel:
     return replace(kernel, body=rewrite_stmts(kernel.body, remove))
 
 
-def first_thread(kernel: Kernel, axes: set[ThreadAxis]) -> Expr:
+def first_thread(kernel: KernelIR, axes: set[ThreadAxis]) -> Expr:
     """True in the thread at 0 on each of `axes`."""
     return all_of(eq(axis.var, 0) for name, axis in kernel.axes.items() if name in axes)
 
@@ -93,7 +93,7 @@ def _launch_extent(axis: ThreadAxis, loops: list[Loop], inner: set[Var], facts: 
     return index(max(1, *(bound or 1 for bound in bounds)))
 
 
-def _check_limits(kernel: Kernel) -> None:
+def _check_limits(kernel: KernelIR) -> None:
     threads = math.prod(map(kernel.threads, BLOCK_AXES))
     if threads > MAX_THREADS or kernel.threads("threadIdx.z") > MAX_THREADS_IN_Z:
         shape = " x ".join(str(kernel.threads(axis)) for axis in BLOCK_AXES)
@@ -108,7 +108,7 @@ def _check_limits(kernel: Kernel) -> None:
         )
 
 
-def _idle_spare_threads(body: Body, kernel: Kernel, bound: set[ThreadAxis]) -> Body:
+def _idle_spare_threads(body: Body, kernel: KernelIR, bound: set[ThreadAxis]) -> Body:
     """Outside an axis, all its threads write their own registers, but only the first writes memory."""
 
     def guard(stmt: Stmt) -> Stmt:
@@ -131,7 +131,7 @@ def _idle_spare_threads(body: Body, kernel: Kernel, bound: set[ThreadAxis]) -> B
     return tuple(map(guard, body))
 
 
-def _share_variables(body: Body, kernel: Kernel) -> Body:
+def _share_variables(body: Body, kernel: KernelIR) -> Body:
     def share(stmt: Stmt) -> Body:
         if not isinstance(stmt, Loop):
             return (stmt,)

@@ -1,4 +1,4 @@
-"""Takes the guards off the steps that lie well inside a row, so that their loads can be issued together."""
+"""Loop unswitching: steps well inside a row lose their guards, so that their loads can be issued together."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
-from looprules.cuda_emit.kernel_ir import Kernel, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.scalar.simplify import simplify_body
 from looprules.cuda_emit.vector.alignment import Lanes, Run
 from looprules.cuda_emit.vector.unswitch import split_off_interior
@@ -45,7 +45,7 @@ from looprules.tir.visit import (
 )
 
 
-def vectorize(kernel: Kernel) -> Kernel:
+def vectorize(kernel: KernelIR) -> KernelIR:
     written = frozenset(buffers_written(kernel.body))
 
     def in_body(body: Body, facts: Facts) -> Body:
@@ -61,7 +61,7 @@ def vectorize(kernel: Kernel) -> Kernel:
     return replace(kernel, body=split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts))
 
 
-def _lower(loop: Loop, lanes: Lanes, kernel: Kernel) -> Body:
+def _lower(loop: Loop, lanes: Lanes, kernel: KernelIR) -> Body:
     if as_int(loop.extent) is None:
         return (replace(loop, kind="serial"),)
     match loop.body:

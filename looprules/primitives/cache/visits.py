@@ -1,4 +1,4 @@
-"""What the caches of `tiles` and `sums` share: a block seen from a loop around it, and new blocks on its loops."""
+"""Helpers for caches that have one dimension for each enclosing loop."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Joins products that share an operand into one block, so that they read it once."""
+"""Horizontal fusion: joins products that share an operand into one block, so that they read it once."""
 
 from __future__ import annotations
 

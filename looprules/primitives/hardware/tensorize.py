@@ -1,4 +1,4 @@
-"""Checked annotations that choose instructions, layouts and timing. The loops stay as their meaning."""
+"""tensorize, pipeline, swizzle and persist: checked annotations for tensor cores, TMA and cp.async."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Primitives on sibling statements: merging loops, and moving one nest past others."""
+"""Loop fusion (`merge`) and code motion (`move_before`), on sibling statements."""
 
 from __future__ import annotations
 

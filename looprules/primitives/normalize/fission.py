@@ -1,4 +1,4 @@
-"""Cuts a nest whose iterations depend on one another, such as one that both stores and sums, into stages."""
+"""Loop fission of a nest whose iterations depend on one another, such as one that both stores and sums."""
 
 from __future__ import annotations
 

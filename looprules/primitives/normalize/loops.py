@@ -1,4 +1,4 @@
-"""Cuts a nest with several statements into plain nests with one each."""
+"""Loop distribution: cuts a nest with several statements into perfect nests with one each."""
 
 from __future__ import annotations
 

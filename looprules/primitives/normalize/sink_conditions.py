@@ -1,4 +1,4 @@
-"""Moves a condition on scalars and sizes from around whole nests into their blocks."""
+"""Sinks a condition on scalars and sizes from around whole nests into their blocks."""
 
 from __future__ import annotations
 

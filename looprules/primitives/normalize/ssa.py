@@ -1,4 +1,4 @@
-"""Turns a local that is assigned several times, and so is a buffer, into a `Let` for each of its values."""
+"""Conversion to SSA form: a local that is assigned several times becomes a `Let` for each of its values."""
 
 from __future__ import annotations
 

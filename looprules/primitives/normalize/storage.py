@@ -1,4 +1,4 @@
-"""Decides where locals and temporaries live: in the function, in an iteration, or written out."""
+"""Scalar expansion and privatisation: whether a local lives in the function, in an iteration, or nowhere."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tidying what a substitution leaves behind: index arithmetic, and locals that nothing uses."""
+"""Clean-up after a substitution: simplifies index arithmetic, and removes dead locals."""
 
 from __future__ import annotations
 

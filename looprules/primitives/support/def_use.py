@@ -1,4 +1,4 @@
-"""Who uses a buffer, and what happens to it between a producer and its consumers."""
+"""Def-use chains of buffers: who uses one, and what happens to it between a producer and its consumers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Buffers that iterations of a loop share without depending on one another's order."""
+"""Dependences that do not prevent parallelism: reduction accumulators and privatisable temporaries."""
 
 from __future__ import annotations
 

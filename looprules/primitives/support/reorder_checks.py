@@ -1,4 +1,4 @@
-"""What must hold of a block's instances for them to run under other loops, or in another order."""
+"""Legality of reordering: what must hold of a block's instances for them to run in another order."""
 
 from __future__ import annotations
 

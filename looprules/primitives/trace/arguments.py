@@ -7,16 +7,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from typing import Any, Protocol, TypeAlias, get_args
 
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import BinaryOp, Call, Expr, Load, Select
+from looprules.tir.nodes import BinaryOp, Block, Call, Expr, Load, PrimFunc, Select
 from looprules.tir.signature import buffers, symbols
-
-if TYPE_CHECKING:
-    from looprules.primitives.schedule import Schedule
 
 Term: TypeAlias = Any
 
@@ -34,8 +31,16 @@ IMPORTS = {
 }
 
 
+class Replayable(Protocol):
+    """What a trace needs of a `Schedule`, besides the methods that its steps name."""
+
+    @property
+    def func(self) -> PrimFunc: ...
+    def get(self, block: BlockRef, /) -> Block: ...
+
+
 def decode(
-    term: Term, sch: Schedule, handles: Mapping[str, BlockRef | LoopRef], params: Sequence[Expr] = ()
+    term: Term, sch: Replayable, handles: Mapping[str, BlockRef | LoopRef], params: Sequence[Expr] = ()
 ) -> Any:
     """What `term` stands for in `sch`. `params` are the arguments of the index map that it is part of."""
 

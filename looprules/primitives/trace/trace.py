@@ -5,16 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from looprules.errors import Error, ScheduleError
 from looprules.primitives.handles import BlockRef, LoopRef
-from looprules.primitives.trace.arguments import Term, decode, imports, show
-
-if TYPE_CHECKING:
-    from looprules.primitives.schedule import Schedule
+from looprules.primitives.trace.arguments import Replayable, Term, decode, imports, show
 
 FORMAT_VERSION = 1
+
+AnySchedule = TypeVar("AnySchedule", bound=Replayable)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +52,7 @@ class Trace:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def apply_to_schedule(self, sch: Schedule) -> Schedule:
+    def apply_to_schedule(self, sch: AnySchedule) -> AnySchedule:
         """Repeats the steps, each with its checks, on `sch`, and returns it."""
         handles: dict[str, BlockRef | LoopRef] = {}
         for number, step in enumerate(self.steps, 1):
@@ -94,7 +93,7 @@ class Trace:
         return trace
 
 
-def _replay(step: Step, sch: Schedule, handles: dict[str, BlockRef | LoopRef]) -> None:
+def _replay(step: Step, sch: Replayable, handles: dict[str, BlockRef | LoopRef]) -> None:
     if step.method.startswith("_"):
         raise AttributeError(step.method)
     args = [decode(term, sch, handles) for term in step.args]

@@ -78,7 +78,7 @@ def _is_worth_inlining(sch: Schedule, name: str) -> bool:
         stage = as_stage(reader, function_facts(func))
         if costly and isinstance(stage, Stage) and stage.reduction:
             # A product, or a sliding window, would compute each element over and over.
-            reused = [load for load in uses if load not in stage.streams]
+            reused = [load for load in uses if load not in stage.full_size_loads]
             across = any(set(variables(load)) & set(stage.reduce) for load in reused)
             if across and (follows_a_stage or stage.is_product):
                 return False

@@ -1,1 +1,1 @@
-"""What Matmul, Conv2d and CombineParallelBatchMatmul share."""
+"""GEMM: what Matmul, Conv2d and CombineParallelBatchMatmul share, from split-K to TMA operand loads."""

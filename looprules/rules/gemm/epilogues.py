@@ -1,4 +1,4 @@
-"""The elementwise work on a product's sums, done on their way to memory."""
+"""Epilogue fusion: the elementwise work on a product's sums, done on their way to memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Brings an operand's tile to shared memory, by the fastest means that is proved to fit."""
+"""Brings an operand's tile to shared memory: by TMA, by cp.async or through registers, whichever fits."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Turns a product into a kernel, as a plan says: tiles for blocks, shares for threads, then the stores."""
+"""Turns a product into a kernel, as a plan says: split-K, block tiles, warp tiles, then the epilogue."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Shares a block's tile of sums among its threads, and stores the sums."""
+"""Warp tiling: shares a block's tile of accumulators among its warps and lanes, and stores them."""
 
 from __future__ import annotations
 

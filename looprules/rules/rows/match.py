@@ -77,7 +77,7 @@ def reduction_group(func: PrimFunc, anchor: str, *, any_length: bool) -> RowGrou
 def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -> Member:
     """Numbers rows and columns in the memory order of `main`. Iterators in `batch` form a second row number."""
     if main is None:
-        main = stage.streams[0] if stage.reduction and stage.streams else stage.writes[0]
+        main = stage.full_size_loads[0] if stage.reduction and stage.full_size_loads else stage.writes[0]
     rows = stage.in_memory_order((var for var in stage.spatial if var not in batch), main)
     row = [_flat(group, stage)[0] for group in ((rows, batch) if batch else (rows,))]
     if not stage.reduction:
@@ -214,7 +214,7 @@ def _with_columns(
     elif once:
         return Member(stage, row)
     else:
-        order = stage.in_memory_order(stage.ranges, (stage.streams or stage.writes)[0])
+        order = stage.in_memory_order(stage.ranges, (stage.full_size_loads or stage.writes)[0])
         if digits := complete(row, {var: stage.ranges[var] for var in order}, facts):
             values, extents = zip(*digits, strict=True)
             columns.append((flat_index(values, extents), facts.simplify_index(product(extents))))

@@ -1,4 +1,4 @@
-"""From the shape of a group and the target to a plan. Pure arithmetic."""
+"""From the shape of a group and the target to a plan, by occupancy and bytes in flight. Pure arithmetic."""
 
 from __future__ import annotations
 

@@ -57,8 +57,8 @@ class GpuExecutable:
         self._program = program
         self._lock = threading.RLock()
         self._cubins: dict[int, bytes] = {}
-        self._functions: dict[cuda_driver.Context, dict[str, c_void_p]] = {}
-        self._launchers: Memo[tuple[int, cuda_driver.Context, SizedProgram], Launcher] = Memo()
+        self._functions: dict[cuda_driver.CudaContext, dict[str, c_void_p]] = {}
+        self._launchers: Memo[tuple[int, cuda_driver.CudaContext, SizedProgram], Launcher] = Memo()
 
     def cubin(self, device: cuda_driver.Device) -> bytes:
         """The device's own architecture is compiled for, so a plan made for another runs if it can."""
@@ -77,7 +77,7 @@ class GpuExecutable:
                 self._cubins[device.sm] = cached(key, ".cubin", build)
             return self._cubins[device.sm]
 
-    def launcher(self, context: cuda_driver.Context, sized: SizedProgram) -> Launcher:
+    def launcher(self, context: cuda_driver.CudaContext, sized: SizedProgram) -> Launcher:
         """The calling thread's launcher."""
         key = (threading.get_ident(), context, sized)
         if launcher := self._launchers.get(key):
@@ -93,7 +93,7 @@ class GpuExecutable:
                 self._functions[context] = self._load(context)
         return self._launchers.remember(key, Launcher(context, self._functions[context], sized))
 
-    def _load(self, context: cuda_driver.Context) -> dict[str, c_void_p]:
+    def _load(self, context: cuda_driver.CudaContext) -> dict[str, c_void_p]:
         cubin, functions = self.cubin(context.device), {}
         with context, cuda_driver.outside_capture():
             module = context.module(cubin)

@@ -111,7 +111,7 @@ def current_device() -> Device:
     return device(get(c_int, "cuCtxGetDevice") if get(c_void_p, "cuCtxGetCurrent") else 0)
 
 
-class Context:
+class CudaContext:
     """A CUDA context. `with context:` makes it current, and then puts back the one that was."""
 
     def __init__(self, handle: int) -> None:
@@ -136,13 +136,13 @@ class Context:
 
 
 # By identifier: the handle of a context that was destroyed can come back as another's.
-_contexts: dict[int, Context] = {}
+_contexts: dict[int, CudaContext] = {}
 
 
-def _context(handle: int) -> Context:
+def _context(handle: int) -> CudaContext:
     identifier = c_uint64()
     call("cuCtxGetId", c_void_p(handle), byref(identifier))
-    return _contexts.get(identifier.value) or _contexts.setdefault(identifier.value, Context(handle))
+    return _contexts.get(identifier.value) or _contexts.setdefault(identifier.value, CudaContext(handle))
 
 
 @cache
@@ -151,12 +151,12 @@ def _primary_handle(ordinal: int) -> int:
     return handle
 
 
-def primary_context(ordinal: int) -> Context:
+def primary_context(ordinal: int) -> CudaContext:
     """The context that PyTorch, CuPy and most other libraries share."""
     return _context(_primary_handle(ordinal))
 
 
-def context_of(address: int) -> Context | None:
+def context_of(address: int) -> CudaContext | None:
     """The context that owns this memory; None if it is no GPU memory."""
     attributes = (c_int * 2)(_POINTER_CONTEXT, _POINTER_DEVICE)
     handle, ordinal = c_void_p(), c_int(-1)

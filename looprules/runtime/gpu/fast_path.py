@@ -1,4 +1,4 @@
-"""The short way for a call with PyTorch's or CuPy's GPU arrays that is like an earlier one.
+"""Fast path: caches a launch by the shapes, dtypes, device and alignment of its arguments.
 
 Such a call has a few microseconds to spend. All that was checked and decided the first time depends only on
 a key that is quick to make, so what is left is to allocate, rule out overlaps and launch.

@@ -72,7 +72,7 @@ class Launcher:
     """
 
     def __init__(
-        self, context: cuda_driver.Context, functions: Mapping[str, c_void_p], sized: SizedProgram
+        self, context: cuda_driver.CudaContext, functions: Mapping[str, c_void_p], sized: SizedProgram
     ) -> None:
         self._context = context
         self._current = c_void_p()

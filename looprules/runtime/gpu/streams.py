@@ -32,8 +32,8 @@ class GpuCall(ExitStack):
         self.context = self._find_context(sized)
         self._temporaries: list[Array] = []
 
-    def _find_context(self, sized: SizedProgram) -> cuda_driver.Context:
-        found: cuda_driver.Context | None = None
+    def _find_context(self, sized: SizedProgram) -> cuda_driver.CudaContext:
+        found: cuda_driver.CudaContext | None = None
         for slot, array in zip(sized.arrays, self._arrays, strict=True):
             if not (array.on_gpu and slot.nbytes):
                 continue

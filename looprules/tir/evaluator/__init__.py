@@ -1,7 +1,7 @@
 """The meaning of a function, computed with NumPy. Every other part of the compiler is tested against it.
 
 `empty_inits`, `half_sums` and `widen` first spell out what the IR leaves implicit. `machine` then runs many
-iterations of a loop at once, as the `lanes` of an array, while `memory` checks that nothing can tell the
+iterations of a loop at once, as arrays over their `instances`, while `memory` checks that nothing can tell the
 difference. None of it uses `analysis`, so that a mistake there cannot hide itself.
 """
 

@@ -11,7 +11,7 @@ from looprules.errors import ArgumentError, EvaluationError
 from looprules.tir.arguments import ArrayType, Match, Parameters, check_assumptions
 from looprules.tir.evaluator.empty_inits import with_empty_inits
 from looprules.tir.evaluator.half_sums import with_float32_sums
-from looprules.tir.evaluator.lanes import Lanes
+from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.machine import Machine
 from looprules.tir.evaluator.memory import Memory, poisoned
 from looprules.tir.evaluator.operations import Array
@@ -79,11 +79,11 @@ def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outp
             raise parameters.error(a, f"overlaps `{b.name}` in memory: pass a copy of one of them")
 
     widener = Widener(match.values)
-    lanes = Lanes()
+    instances = Instances()
     for var, value in match.values.items():
-        lanes.bind(widener.var(var), widener.var(var).dtype.numpy.type(value))
+        instances.bind(widener.var(var), widener.var(var).dtype.numpy.type(value))
     # Each buffer has its own record of accesses, so a dependence through an overlap would go unseen.
-    Machine(memories, in_order=bool(overlaps)).run(widener.body(body), lanes)
+    Machine(memories, in_order=bool(overlaps)).run(widener.body(body), instances)
 
     for buffer in outputs:
         if buffer in copied:

@@ -1,4 +1,4 @@
-"""Lanes that update the same elements form a chain. A chain runs in order, and chains run side by side."""
+"""Instances that update the same elements form a chain. A chain runs in order, and chains run side by side."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ MIN_ARRAY = 8
 # How many scalar steps to take before looking whether they changed anything.
 STRETCH = 64
 
-# From the state, followed by the terms' values in one lane, to a value.
+# From the state, followed by the terms' values in one instance, to a value.
 Step: TypeAlias = Callable[[Sequence[Value]], Value]
 
 
 @dataclass(frozen=True)
 class Chains:
-    """Chain `c` is the lanes `order[starts[c] : starts[c] + lengths[c]]`. The longest comes first.
+    """Chain `c` is the instances `order[starts[c] : starts[c] + lengths[c]]`. The longest comes first.
 
-    A state has one element for each chain, which the methods update in place. A term has one for each lane.
+    A state has one element for each chain, which the methods update in place. A term has one for each instance.
     """
 
     order: Array
@@ -31,16 +31,16 @@ class Chains:
     lengths: Array
 
     @property
-    def first_lanes(self) -> Array:
+    def first_instances(self) -> Array:
         return self.order[self.starts]
 
     def accumulate(self, combine: np.ufunc, state: Array, term: Array) -> Array:
-        """Folds `term` into `state`, and returns the state that each lane met."""
+        """Folds `term` into `state`, and returns the state that each instance met."""
         met = np.empty_like(term)
         for chain, (start, length) in enumerate(zip(self.starts, self.lengths, strict=True)):
-            lanes = self.order[start : start + length]
-            history = combine.accumulate(np.append(state[chain], term[lanes]), dtype=term.dtype)
-            met[lanes], state[chain] = history[:-1], history[-1]
+            instances = self.order[start : start + length]
+            history = combine.accumulate(np.append(state[chain], term[instances]), dtype=term.dtype)
+            met[instances], state[chain] = history[:-1], history[-1]
         return met
 
     def run(self, updates: list[Step], state: list[Array], terms: list[Array]) -> None:
@@ -60,7 +60,7 @@ class Chains:
 
 
 def find_chains(addresses: list[Array]) -> Chains | None:
-    """None unless any two lanes share either all of their addresses or none."""
+    """None unless any two instances share either all of their addresses or none."""
     order = np.argsort(addresses[0], kind="stable")
     starts = np.flatnonzero(np.diff(addresses[0][order], prepend=-1))
     for address in addresses[1:]:

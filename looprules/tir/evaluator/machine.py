@@ -13,7 +13,7 @@ import numpy as np
 
 from looprules.errors import EvaluationError
 from looprules.tir.evaluator.expressions import Expressions
-from looprules.tir.evaluator.lanes import TIME_BITS, Lanes, OutOfOrder
+from looprules.tir.evaluator.instances import TIME_BITS, Instances, OutOfOrder
 from looprules.tir.evaluator.memory import Memory, poisoned
 from looprules.tir.evaluator.operations import Value, as_fold
 from looprules.tir.evaluator.recurrence import Recurrence, as_recurrence, run_recurrence
@@ -34,8 +34,8 @@ from looprules.tir.nodes import (
 )
 from looprules.tir.visit import bodies, buffers_written, loads
 
-# Enough lanes to hide Python's overhead, and few enough to bound the memory that they take.
-MAX_LANES = 1 << 17
+# Enough instances to hide Python's overhead, and few enough to bound the memory that they take.
+MAX_INSTANCES = 1 << 17
 # Epochs take the bits of an int64 that are left above a time.
 EPOCHS = (1 << (63 - TIME_BITS)) - 1
 
@@ -58,16 +58,18 @@ class Machine(Expressions):
         self._recurrences: dict[int, Recurrence | None] = {}
         self._epoch = 0
 
-    def run(self, body: Body, lanes: Lanes) -> None:
-        if lanes.is_timed and (recurrence := self._recurrences.get(id(body))):
-            if run_recurrence(recurrence, self, lanes):
+    def run(self, body: Body, instances: Instances) -> None:
+        if instances.is_timed and (recurrence := self._recurrences.get(id(body))):
+            if run_recurrence(recurrence, self, instances):
                 return
             self._recurrences[id(body)] = None
             raise _Retry
         try:
             for position, stmt in enumerate(body):
-                now = lanes.step(position, len(body)) if lanes.is_timed and len(body) > 1 else lanes
-                self._stmt(stmt, now, lanes)
+                now = (
+                    instances.step(position, len(body)) if instances.is_timed and len(body) > 1 else instances
+                )
+                self._stmt(stmt, now, instances)
         except OutOfOrder:
             if id(body) not in self._recurrences:
                 self._recurrences[id(body)] = as_recurrence(body)
@@ -75,105 +77,105 @@ class Machine(Expressions):
                     raise _Retry from None
             raise
 
-    def _stmt(self, stmt: Stmt, lanes: Lanes, scope: Lanes) -> None:
+    def _stmt(self, stmt: Stmt, instances: Instances, scope: Instances) -> None:
         match stmt:
             case Store():
-                self._store(stmt, lanes)
+                self._store(stmt, instances)
             case Let():
-                scope.bind(stmt.var, self.value(stmt.value, lanes))
+                scope.bind(stmt.var, self.value(stmt.value, instances))
             case Block():
-                self._block(stmt, lanes)
+                self._block(stmt, instances)
             case Loop():
-                self._loop(stmt, lanes)
+                self._loop(stmt, instances)
             case If():
-                condition = self.value(stmt.condition, lanes)
-                self._run_where(condition, stmt.then, lanes)
-                self._run_where(~condition, stmt.otherwise, lanes)
+                condition = self.value(stmt.condition, instances)
+                self._run_where(condition, stmt.then, instances)
+                self._run_where(~condition, stmt.otherwise, instances)
             case Alloc():
-                scope.bind(stmt.buffer, self._allocate(stmt.buffer, lanes))
+                scope.bind(stmt.buffer, self._allocate(stmt.buffer, instances))
             case While():
-                if lanes.is_timed:
-                    raise lanes.out_of_order()
-                while self.value(stmt.condition, lanes):
-                    self.run(stmt.body, lanes)
+                if instances.is_timed:
+                    raise instances.out_of_order()
+                while self.value(stmt.condition, instances):
+                    self.run(stmt.body, instances)
             case Assert():
-                if not self.value(stmt.condition, lanes).all():
+                if not self.value(stmt.condition, instances).all():
                     raise EvaluationError(f"assertion failed: {stmt.message or stmt.condition}")
             case Effect():
                 raise EvaluationError(f"`{stmt.call.op}` is a device helper, which only a kernel can call")
             case _:
                 assert_never(stmt)
 
-    def _run_where(self, condition: Value, body: Body, lanes: Lanes) -> None:
-        if body and (chosen := lanes.where(condition)):
+    def _run_where(self, condition: Value, body: Body, instances: Instances) -> None:
+        if body and (chosen := instances.where(condition)):
             self.run(body, chosen)
 
-    def _store(self, store: Store, lanes: Lanes) -> None:
-        memory, address = self.locate(store, lanes)
-        fold = as_fold(store.target, store.value) if lanes.is_timed else None
-        value = self.value(fold[1] if fold else store.value, lanes)
-        memory.claim(address, lanes)
+    def _store(self, store: Store, instances: Instances) -> None:
+        memory, address = self.locate(store, instances)
+        fold = as_fold(store.target, store.value) if instances.is_timed else None
+        value = self.value(fold[1] if fold else store.value, instances)
+        memory.claim(address, instances)
         if fold:
-            fold[0].at(memory.data, lanes.spread(address), lanes.spread(value))
+            fold[0].at(memory.data, instances.spread(address), instances.spread(value))
         else:
             # Of several values for one address NumPy keeps the last, as the program would.
-            memory.data[lanes.spread(address) if value.ndim else address] = value
+            memory.data[instances.spread(address) if value.ndim else address] = value
 
-    def _block(self, block: Block, outer: Lanes) -> None:
+    def _block(self, block: Block, outer: Instances) -> None:
         try:
-            lanes = outer.where(self.value(block.predicate, outer))
-            if lanes is None:
+            instances = outer.where(self.value(block.predicate, outer))
+            if instances is None:
                 return
             for it in block.iters:
-                lanes.bind(it.var, self.value(it.value, lanes))
+                instances.bind(it.var, self.value(it.value, instances))
             if block.init:
                 first = np.True_
                 for it in block.iters:
-                    first = first & (lanes[it.var] == 0) if it.kind == "reduce" else first
-                self._run_where(first, block.init, lanes.step(0, 2))
-                lanes = lanes.step(1, 2)
-            self.run(block.body, lanes)
+                    first = first & (instances[it.var] == 0) if it.kind == "reduce" else first
+                self._run_where(first, block.init, instances.step(0, 2))
+                instances = instances.step(1, 2)
+            self.run(block.body, instances)
         except EvaluationError as error:
             if isinstance(error, _ErrorInBlock) or not block.name:
                 raise
             raise _ErrorInBlock(f"in block `{block.name}`: {error}") from None
 
-    def _allocate(self, buffer: Buffer, lanes: Lanes) -> Value:
-        """Gives each lane a copy of `buffer`, and returns where each begins."""
-        extents = [self.value(extent, lanes) for extent in buffer.shape]
+    def _allocate(self, buffer: Buffer, instances: Instances) -> Value:
+        """Gives each instance a copy of `buffer`, and returns where each begins."""
+        extents = [self.value(extent, instances) for extent in buffer.shape]
         shape = tuple(int(extent.max()) for extent in extents)
         if any(extent.min() != extent.max() for extent in extents):
-            raise lanes.out_of_order()
-        data = poisoned(buffer, (lanes.count, *shape) if lanes.is_timed else shape).reshape(-1)
-        memory = self.memories[buffer] = Memory(buffer.name, data, shape, private=lanes.is_timed)
-        if not lanes.is_timed:
+            raise instances.out_of_order()
+        data = poisoned(buffer, (instances.count, *shape) if instances.is_timed else shape).reshape(-1)
+        memory = self.memories[buffer] = Memory(buffer.name, data, shape, private=instances.is_timed)
+        if not instances.is_timed:
             return np.int64(0)
         memory.watch(0)
-        return np.arange(lanes.count) * math.prod(shape)
+        return np.arange(instances.count) * math.prod(shape)
 
-    def _loop(self, loop: Loop, lanes: Lanes) -> None:
-        extent = self.value(loop.extent, lanes)
+    def _loop(self, loop: Loop, instances: Instances) -> None:
+        extent = self.value(loop.extent, instances)
         length = int(extent.max())
         width = 1
         if length > 1 and not self._all_in_order and id(loop) not in self._in_order:
-            width = max(1, MAX_LANES // (lanes.count * self._volume(loop.body, lanes)))
+            width = max(1, MAX_INSTANCES // (instances.count * self._volume(loop.body, instances)))
         start = 0
         while start < length:
             stop = min(start + (1 if id(loop) in self._in_order else width), length)
             if stop - start == 1:
-                inner = lanes.step(start, length, loop)
+                inner = instances.step(start, length, loop)
                 inner.bind(loop.var, np.int64(start))
                 self._run_where(start < extent, loop.body, inner)
-            elif lanes.is_timed:
-                inner = lanes.iterations(loop, start, stop, length)
+            elif instances.is_timed:
+                inner = instances.iterations(loop, start, stop, length)
                 live = inner[loop.var] < np.repeat(extent, stop - start) if extent.ndim else np.True_
                 self._run_where(live, loop.body, inner)
-            elif (next_width := self._attempt(loop, start, stop, lanes)) is not None:
+            elif (next_width := self._attempt(loop, start, stop, instances)) is not None:
                 width = next_width
                 continue
             start = stop
 
-    def _attempt(self, loop: Loop, start: int, stop: int, lanes: Lanes) -> int | None:
+    def _attempt(self, loop: Loop, start: int, stop: int, instances: Instances) -> int | None:
         """Runs some iterations together. If they have to be undone, returns how many to try next."""
         self._epoch = self._epoch % EPOCHS + 1
         watched = [self.memories[buffer] for buffer in buffers_written(loop) if buffer in self.memories]
@@ -181,7 +183,7 @@ class Machine(Expressions):
             memory.watch(self._epoch << TIME_BITS)
         width: int | None = stop - start
         try:
-            self.run(loop.body, lanes.start_clock(self._epoch).iterations(loop, start, stop, stop))
+            self.run(loop.body, instances.start_clock(self._epoch).iterations(loop, start, stop, stop))
             width = None
         except OutOfOrder as conflict:
             self._in_order.add(id(loop if id(conflict.loop) in self._in_order else conflict.loop))
@@ -194,20 +196,20 @@ class Machine(Expressions):
             memory.finish(undo=width is not None)
         return width
 
-    def _volume(self, body: Body, lanes: Lanes) -> int:
-        """About how many lanes one instance of `body` can fill, so that inner loops need not be cut up."""
+    def _volume(self, body: Body, instances: Instances) -> int:
+        """About how many instances one instance of `body` can fill, so that inner loops need not be cut up."""
         volume = 1
         for stmt in body:
-            inner = max((self._volume(nested, lanes) for nested in bodies(stmt)), default=1)
+            inner = max((self._volume(nested, instances) for nested in bodies(stmt)), default=1)
             if isinstance(stmt, Loop) and id(stmt) not in self._in_order:
-                inner *= self._guess(stmt.extent, lanes)
+                inner *= self._guess(stmt.extent, instances)
             elif isinstance(stmt, Alloc):
-                inner = math.prod(self._guess(extent, lanes) for extent in stmt.buffer.shape)
+                inner = math.prod(self._guess(extent, instances) for extent in stmt.buffer.shape)
             volume = max(volume, inner)
         return volume
 
-    def _guess(self, extent: Expr, lanes: Lanes) -> int:
+    def _guess(self, extent: Expr, instances: Instances) -> int:
         try:
-            return 1 if loads(extent) else max(1, int(self.value(extent, lanes).max()))
+            return 1 if loads(extent) else max(1, int(self.value(extent, instances).max()))
         except EvaluationError:  # It depends on a loop further in.
             return 1

@@ -1,7 +1,7 @@
-"""Buffers that notice when lanes reach an element in another order than the sequential program would.
+"""Buffers that notice when instances reach an element in another order than the sequential program would.
 
 Each element remembers the latest time at which it was read, and written. A read is in order if no later
-write has happened yet, and a write if no later access has. If all are, every lane saw the right values.
+write has happened yet, and a write if no later access has. If all are, every instance saw the right values.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from looprules.errors import EvaluationError
-from looprules.tir.evaluator.lanes import Lanes
+from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.operations import Array, Value
 from looprules.tir.nodes import Buffer
 
@@ -26,7 +26,7 @@ def poisoned(buffer: Buffer, shape: tuple[int, ...]) -> Array:
 
 
 class Memory:
-    """The elements of one buffer. If it is `private`, `data` holds a copy for each lane that allocated it."""
+    """The elements of one buffer. If it is `private`, `data` holds a copy for each instance that allocated it."""
 
     def __init__(self, name: str, data: Array, shape: tuple[int, ...], private: bool = False) -> None:
         self.name, self.data, self.shape, self.private = name, data, shape, private
@@ -39,8 +39,8 @@ class Memory:
         address = np.int64(0)
         for axis, (index, extent) in enumerate(zip(indices, self.shape, strict=True)):
             if not (index.view(np.uint64).max() < extent if index.ndim else 0 <= index < extent):
-                lane = np.argmax((index < 0) | (index >= extent))
-                point = ", ".join(str(value[lane] if value.ndim else value) for value in indices)
+                instance = np.argmax((index < 0) | (index >= extent))
+                point = ", ".join(str(value[instance] if value.ndim else value) for value in indices)
                 raise EvaluationError(f"{self.name}[{point}] is out of bounds: its shape is {self.shape}")
             address = address * extent + index if axis else index
         return address
@@ -57,26 +57,26 @@ class Memory:
                 self.data[address] = old
         self._watched, self._undo = False, []
 
-    def load(self, address: Value, lanes: Lanes) -> Value:
+    def load(self, address: Value, instances: Instances) -> Value:
         if self._watched:
-            everywhere, time = lanes.spread(address), lanes.time
-            _check(self._written[everywhere], time, lanes)
+            everywhere, time = instances.spread(address), instances.time
+            _check(self._written[everywhere], time, instances)
             np.maximum.at(self._read, everywhere, time)
         return self.data[address]
 
-    def claim(self, address: Value, lanes: Lanes) -> None:
-        """Comes before each write to `data`. Lanes that share an address must then write it in order."""
+    def claim(self, address: Value, instances: Instances) -> None:
+        """Comes before each write to `data`. Instances that share an address must then write it in order."""
         if self._watched:
-            address, time = lanes.spread(address), lanes.time
+            address, time = instances.spread(address), instances.time
             written = self._written[address]
-            _check(np.maximum(written, self._read[address]), time, lanes)
+            _check(np.maximum(written, self._read[address]), time, instances)
             if len(fresh := address[written < self._start]):
                 self._undo.append((fresh, self.data[fresh]))
             np.maximum.at(self._written, address, time)
 
 
-def _check(earlier: Array, time: Array, lanes: Lanes) -> None:
+def _check(earlier: Array, time: Array, instances: Instances) -> None:
     late = earlier > time
     if late.any():
-        lane = late.argmax()
-        raise lanes.out_of_order(int(earlier[lane]), int(time[lane]))
+        instance = late.argmax()
+        raise instances.out_of_order(int(earlier[instance]), int(time[instance]))

@@ -17,7 +17,7 @@ from looprules.tir.functions import FLOAT_FUNCTIONS
 from looprules.tir.nodes import DIVISIONS, Binary, Call, Cast, Expr, Load
 
 Array: TypeAlias = NDArray[Any]
-# An array with one element for each lane, or a NumPy scalar that all lanes share.
+# An array with one element for each instance, or a NumPy scalar that all instances share.
 Value: TypeAlias = Any
 Operation: TypeAlias = Callable[..., Value]
 

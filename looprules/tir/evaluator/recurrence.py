@@ -1,7 +1,7 @@
 """Statements that update a few elements again and again, as an argmax does.
 
-Whatever does not depend on those elements is computed for all lanes at once. The rest runs in order, side by
-side for lanes that update different elements.
+Whatever does not depend on those elements is computed for all instances at once. The rest runs in order, side by
+side for instances that update different elements.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from looprules.errors import EvaluationError
 from looprules.tir.build import const
 from looprules.tir.evaluator.chains import Step, find_chains
 from looprules.tir.evaluator.expressions import Expressions, as_select
-from looprules.tir.evaluator.lanes import Lanes
+from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.operations import Value, as_fold, operation
 from looprules.tir.nodes import DIVISIONS, Binary, Body, Call, Cast, Expr, If, Let, Load, Select, Store, Var
 from looprules.tir.visit import loads, map_operands, operands, rewrite, statements, stores, subexprs
@@ -95,25 +95,25 @@ def as_recurrence(body: Body) -> Recurrence | None:
     return Recurrence(tuple(state), tuple(state.values()), tuple(checks)) if state else None
 
 
-def run_recurrence(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> bool:
-    """Returns False if the lanes do not allow it. The attempt must then be undone."""
+def run_recurrence(recurrence: Recurrence, expressions: Expressions, instances: Instances) -> bool:
+    """Returns False if the instances do not allow it. The attempt must then be undone."""
     try:
-        _run(recurrence, expressions, lanes)
+        _run(recurrence, expressions, instances)
     except (EvaluationError, _NoRecurrence):
         # Terms are computed under fewer conditions than in the program, so an error need not be the program's.
         return False
     return True
 
 
-def _run(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> None:
-    places = {cell: expressions.locate(cell, lanes) for cell in recurrence.cells}
-    chains = find_chains([lanes.spread(address) for _, address in places.values()])
+def _run(recurrence: Recurrence, expressions: Expressions, instances: Instances) -> None:
+    places = {cell: expressions.locate(cell, instances) for cell in recurrence.cells}
+    chains = find_chains([instances.spread(address) for _, address in places.values()])
     if chains is None:
         raise _NoRecurrence
     heads, state = {}, {}
     for cell, (memory, address) in places.items():
-        memory.claim(address, lanes)
-        heads[cell] = lanes.spread(address)[chains.first_lanes]
+        memory.claim(address, instances)
+        heads[cell] = instances.spread(address)[chains.first_instances]
         state[cell] = memory.data[heads[cell]]
 
     # A running maximum or sum needs no steps of ours, and once known it is a term for the other cells.
@@ -125,18 +125,20 @@ def _run(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> None
     for cell in recurrence.cells:
         fold = as_fold(cell, with_known(updates[cell]))
         if fold and not cell.dtype.is_half and not any(load in updates for load in loads(fold[1])):
-            operand = lanes.spread(expressions.value(fold[1], lanes))
+            operand = instances.spread(expressions.value(fold[1], instances))
             known[cell] = before = Var(cell.buffer.name, cell.dtype)
-            lanes.bind(before, chains.accumulate(fold[0], state[cell], operand))
+            instances.bind(before, chains.accumulate(fold[0], state[cell], operand))
             del updates[cell]
 
-    steps = _Steps(tuple(updates), expressions, lanes)
+    steps = _Steps(tuple(updates), expressions, instances)
     compiled = [steps.compile(with_known(update), np.True_) for update in updates.values()]
     needed = len(steps.terms)
     for check in recurrence.checks:
         steps.compile(with_known(check), np.True_)
     if updates:
-        chains.run(compiled, [state[cell] for cell in updates], list(map(lanes.spread, steps.terms[:needed])))
+        chains.run(
+            compiled, [state[cell] for cell in updates], list(map(instances.spread, steps.terms[:needed]))
+        )
     for cell, (memory, _) in places.items():
         memory.data[heads[cell]] = state[cell]
 
@@ -144,13 +146,13 @@ def _run(recurrence: Recurrence, expressions: Expressions, lanes: Lanes) -> None
 class _Steps:
     """Splits expressions into `terms`, which no cell affects, and steps that compute the rest from them."""
 
-    def __init__(self, cells: tuple[Load, ...], expressions: Expressions, lanes: Lanes) -> None:
+    def __init__(self, cells: tuple[Load, ...], expressions: Expressions, instances: Instances) -> None:
         self.terms: list[Value] = []
-        self._cells, self._expressions, self._lanes = cells, expressions, lanes
+        self._cells, self._expressions, self._instances = cells, expressions, instances
         self._unmasked: dict[Expr, Step] = {cell: itemgetter(i) for i, cell in enumerate(cells)}
 
     def compile(self, expr: Expr, mask: Value) -> Step:
-        """`mask` holds in at least those lanes that need the value."""
+        """`mask` holds in at least those instances that need the value."""
         if expr in self._unmasked:
             return self._unmasked[expr]
         step = self._term(expr, mask) if self._is_term(expr) else self._step(expr, mask)
@@ -162,14 +164,14 @@ class _Steps:
         return not any(load in self._cells for load in loads(expr))
 
     def _term(self, expr: Expr, mask: Value) -> Step:
-        self.terms.append(self._expressions.masked(expr, self._lanes, mask))
+        self.terms.append(self._expressions.masked(expr, self._instances, mask))
         return itemgetter(len(self._cells) + len(self.terms) - 1)
 
     def _step(self, expr: Expr, mask: Value) -> Step:
         if (select := as_select(expr)) is not None:
             masks = (mask, mask)
             if self._is_term(select.condition):
-                holds = self._expressions.masked(select.condition, self._lanes, mask)
+                holds = self._expressions.masked(select.condition, self._instances, mask)
                 masks = (mask & holds, mask & ~holds)
             arms = map(self.compile, (select.then, select.otherwise), masks)
             return _choice(self.compile(select.condition, mask), *arms)

@@ -34,7 +34,7 @@ from looprules.tir.visit import buffers_written, operands, own_exprs
 
 
 @dataclass(frozen=True, eq=False)
-class Event:
+class CheckedAccess:
     """A load or a store of `element`, as the text has it.
 
     `serial` counts events in the order of the text. `audience` is the scope that the statement writes to,
@@ -101,21 +101,21 @@ class Events:
     def __init__(self, func: PrimFunc) -> None:
         self.func = func
         self.facts = Facts.of(func)
-        self.by_buffer: dict[Buffer, list[Event]] = defaultdict(list)
+        self.by_buffer: dict[Buffer, list[CheckedAccess]] = defaultdict(list)
         self.divisions: list[Division] = []
         self.frames: list[Frame] = []
         self.loops: dict[int, list[tuple[Loop, Place]]] = defaultdict(list)
         # The loops in each iteration of which a buffer is made afresh.
         self.allocated_in: dict[Buffer, frozenset[Var]] = {}
         # Second descriptions of stores that are listed already, which some proofs find easier to use.
-        self.implied: dict[Buffer, list[Event]] = defaultdict(list)
+        self.implied: dict[Buffer, list[CheckedAccess]] = defaultdict(list)
         self._serial = 0
         data = frozenset(p for p in func.params if isinstance(p, Var) and not p.dtype.is_index)
         self.top = place = Place(self.facts, opaque=data)
         for launch, stmt in enumerate(func.body):
             place = self._body((stmt,), place, _Cursor(launch))
 
-    def writes(self, buffer: Buffer) -> list[Event]:
+    def writes(self, buffer: Buffer) -> list[CheckedAccess]:
         return [event for event in self.by_buffer.get(buffer, ()) if event.is_write]
 
     def _body(self, body: Body, place: Place, at: _Cursor) -> Place:
@@ -189,9 +189,11 @@ class Events:
             here = replace(at, audience=element.buffer.scope)
             self.implied[element.buffer].append(self._event(element, True, place, here))
 
-    def _event(self, element: Load, is_write: bool, place: Place, at: _Cursor) -> Event:
+    def _event(self, element: Load, is_write: bool, place: Place, at: _Cursor) -> CheckedAccess:
         self._serial += 1
-        return Event(element, is_write, place, self._serial, at.launch, at.audience, at.frame, at.in_init)
+        return CheckedAccess(
+            element, is_write, place, self._serial, at.launch, at.audience, at.frame, at.in_init
+        )
 
 
 def always_stored(body: Body) -> list[Load]:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
-from looprules.analysis.verify.model.events import Event
+from looprules.analysis.verify.model.events import CheckedAccess
 from looprules.tir.build import all_of
 from looprules.tir.nodes import Expr, Var
 
 
-def iterators_for(write: Event, other: Event) -> dict[Var, Expr]:
+def iterators_for(write: CheckedAccess, other: CheckedAccess) -> dict[Var, Expr]:
     """The iterators of `write` that its element determines, at the element of `other` and in its terms."""
     place = write.place
     outside = {*place.ranges, *place.opaque}.difference(place.local_ranges)
@@ -30,7 +30,7 @@ def iterators_for(write: Event, other: Event) -> dict[Var, Expr]:
 class Link:
     """If a store and another access touch one element, `ours`, over the store's loops, equal `theirs`."""
 
-    write: Event
+    write: CheckedAccess
     ours: tuple[Expr, ...]
     theirs: tuple[Expr, ...]
 
@@ -42,7 +42,7 @@ class Link:
         return inverse_of(self.ours, ranges, facts, all_of(place.guards), place.opaque).at(self.theirs)
 
 
-def links(write: Event, other: Event) -> Iterator[Link]:
+def links(write: CheckedAccess, other: CheckedAccess) -> Iterator[Link]:
     """The likelier first."""
     if write.place.entry is not None and (iterators := iterators_for(write, other)):
         ours = tuple(map(write.place.resolve, iterators))
@@ -53,7 +53,11 @@ def links(write: Event, other: Event) -> Iterator[Link]:
 
 
 def agreeing(
-    write: Event, other: Event, wanted: Mapping[Var, Expr], given: Collection[Var], facts: Facts
+    write: CheckedAccess,
+    other: CheckedAccess,
+    wanted: Mapping[Var, Expr],
+    given: Collection[Var],
+    facts: Facts,
 ) -> set[Var]:
     """The loops of `write` that must have their `wanted` value when it touches the element of `other`.
 

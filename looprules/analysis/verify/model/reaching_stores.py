@@ -1,4 +1,4 @@
-"""Proves that a store has written what a load reads, by naming the iteration in which it did."""
+"""Reaching stores: proves that a store has written what a load reads, by naming its iteration."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.verify.model.context import covers_once, mentions
-from looprules.analysis.verify.model.events import Event
+from looprules.analysis.verify.model.events import CheckedAccess
 from looprules.analysis.verify.model.ownership import Link, iterators_for, links
 from looprules.tir.build import all_of, eq, in_range, index
 from looprules.tir.nodes import Expr, Var
 from looprules.tir.visit import substitute
 
 
-def provides(write: Event, read: Event, pinned: Mapping[Var, Expr], facts: Facts) -> bool:
+def provides(write: CheckedAccess, read: CheckedAccess, pinned: Mapping[Var, Expr], facts: Facts) -> bool:
     """Whether `write` stores the element of `read` earlier in the same iteration of their common loops.
 
     Its loops in `pinned` have to take those values, and `facts` hold at `read`.
@@ -32,7 +32,7 @@ def provides(write: Event, read: Event, pinned: Mapping[Var, Expr], facts: Facts
     )
 
 
-def _decides(link: Link, read: Event, iterators: Mapping[Var, Expr]) -> bool:
+def _decides(link: Link, read: CheckedAccess, iterators: Mapping[Var, Expr]) -> bool:
     """Whether the equalities of `link` are enough for the two elements to be the same."""
     if link.ours == link.write.indices and link.theirs == read.indices:
         return True
@@ -41,14 +41,14 @@ def _decides(link: Link, read: Event, iterators: Mapping[Var, Expr]) -> bool:
     )
 
 
-def _same_element(write: Event, read: Event, iterators: Mapping[Var, Expr]) -> bool:
+def _same_element(write: CheckedAccess, read: CheckedAccess, iterators: Mapping[Var, Expr]) -> bool:
     unsolved = (write.place.local_ranges.keys() | write.place.ranges.keys()) - iterators.keys()
     pairs = zip(write.local_indices, read.local_indices, strict=True)
     same = all_of(eq(substitute(ours, iterators), theirs) for ours, theirs in pairs)
     return not mentions(write.local_indices, unsolved) and read.place.local_facts.prove(same)
 
 
-def _covered(write: Event, read: Event, iterators: Mapping[Var, Expr]) -> bool:
+def _covered(write: CheckedAccess, read: CheckedAccess, iterators: Mapping[Var, Expr]) -> bool:
     """A block that covers its domain runs with any iterators in it, whatever its loops are."""
     place, entry = write.place, write.place.entry
     if entry is None:

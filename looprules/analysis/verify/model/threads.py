@@ -7,7 +7,7 @@ from functools import lru_cache, reduce
 from typing import get_args
 
 from looprules.analysis.verify.model.counterexamples import Instances
-from looprules.analysis.verify.model.events import Event, Events
+from looprules.analysis.verify.model.events import CheckedAccess, Events
 from looprules.analysis.verify.model.witnesses import Instance
 from looprules.tir.build import fold, index
 from looprules.tir.nodes import GRID_AXES, Expr, Loop, Scope, ThreadAxis, Var
@@ -36,13 +36,13 @@ def launch_axes(events: Events, launch: int) -> dict[ThreadAxis, Expr]:
     return {axis: reduce(lambda a, b: fold("max", a, b), found) for axis, found in extents.items()}
 
 
-def loop_on(event: Event, axis: ThreadAxis) -> Loop | None:
+def loop_on(event: CheckedAccess, axis: ThreadAxis) -> Loop | None:
     """The innermost loop around `event` that is bound to `axis`."""
     return next((loop for loop in reversed(event.place.loops) if loop.thread == axis), None)
 
 
 def threads_of(
-    event: Event, run: Instance, axes: Iterable[tuple[ThreadAxis, Expr]]
+    event: CheckedAccess, run: Instance, axes: Iterable[tuple[ThreadAxis, Expr]]
 ) -> tuple[dict[ThreadAxis, Expr], Instances]:
     """A thread in which `run` happens, and the range of the new variables that stand for "any"."""
     thread: dict[ThreadAxis, Expr] = {}
@@ -58,7 +58,7 @@ def threads_of(
     return thread, Instances(ranges)
 
 
-def holder(write: Event, axis: ThreadAxis) -> Loop | None:
+def holder(write: CheckedAccess, axis: ThreadAxis) -> Loop | None:
     """The loop whose thread alone gets what `write` stores, or None if all along `axis` do."""
     loop = loop_on(write, axis)
     return None if loop is None or (write.frame and loop.var in write.frame.combined) else loop

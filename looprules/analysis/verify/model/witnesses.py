@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from looprules.analysis.arith.isl_bridge import NoPoint, Point, Unknown, comes_first
 from looprules.analysis.verify.model.context import Place
 from looprules.analysis.verify.model.counterexamples import Instances, Values
-from looprules.analysis.verify.model.events import Event
+from looprules.analysis.verify.model.events import CheckedAccess
 from looprules.analysis.verify.report import Finding
 from looprules.tir.build import all_of, eq
 from looprules.tir.host import host_int
@@ -51,7 +51,7 @@ class Instance:
         return ", ".join(values) or "its only run"
 
 
-def same_element(a: Event, first: Instance, b: Event, second: Instance) -> Expr:
+def same_element(a: CheckedAccess, first: Instance, b: CheckedAccess, second: Instance) -> Expr:
     """Subscripts that come from data are left out, so they may be equal."""
     pairs = zip(a.indices, b.indices, strict=True)
     static = ((x, y) for x, y in pairs if a.place.is_static(x) and b.place.is_static(y))
@@ -94,7 +94,7 @@ def with_sizes(func: PrimFunc, point: Point, explain: Callable[[Point], str]) ->
     return f"With {when}: {text}." if when else f"{text[0].upper()}{text[1:]}."
 
 
-def doubt_about(*events: Event) -> str | None:
+def doubt_about(*events: CheckedAccess) -> str | None:
     for event in events:
         if not event.is_static:
             return f"{event} has an index loaded from data."

@@ -23,19 +23,19 @@ class OutOfOrder(Exception):
         self.loop = loop
 
 
-class Lanes:
+class Instances:
     """`count` instances, in sequential order. Variables are fetched from `parent` when first used."""
 
     __slots__ = ("_bits", "_loops", "_parent", "_pick", "_tick", "_values", "count")
 
-    def __init__(self, parent: Lanes | None = None, pick: Array | int = 1) -> None:
-        """`pick` lists the parent's lanes to keep, or says how often to repeat each."""
+    def __init__(self, parent: Instances | None = None, pick: Array | int = 1) -> None:
+        """`pick` lists the parent's instances to keep, or says how often to repeat each."""
         self._parent, self._pick = parent, pick
         self._values: dict[Var | Buffer, Value] = {}
         self.count: int = (
             len(pick) if isinstance(pick, np.ndarray) else pick * (parent.count if parent else 1)
         )
-        self._tick: int = parent._tick if parent else 0  # The part of the time that all lanes share.
+        self._tick: int = parent._tick if parent else 0  # The part of the time that all instances share.
         self._bits: int = parent._bits if parent else 0  # How many low bits of the time are still unused.
         self._loops: tuple[tuple[Loop, range], ...] = parent._loops if parent else ()
 
@@ -56,15 +56,15 @@ class Lanes:
         return value
 
     def spread(self, value: Value) -> Array:
-        """`value` with one element for each lane."""
+        """`value` with one element for each instance."""
         return value if value.ndim else np.full(self.count, value)
 
-    def where(self, condition: Value) -> Lanes | None:
-        """The lanes in which `condition` holds, if there are any."""
+    def where(self, condition: Value) -> Instances | None:
+        """The instances in which `condition` holds, if there are any."""
         if not condition.ndim:
             return self if condition else None
         pick = np.flatnonzero(condition)
-        return self if len(pick) == self.count else Lanes(self, pick) if len(pick) else None
+        return self if len(pick) == self.count else Instances(self, pick) if len(pick) else None
 
     @property
     def is_timed(self) -> bool:
@@ -75,29 +75,29 @@ class Lanes:
     def time(self) -> Array:
         return self.spread(self[_TIME] + self._tick)
 
-    def start_clock(self, epoch: int) -> Lanes:
-        """The same lanes, later than any of an earlier epoch."""
-        lanes = Lanes(self)
-        lanes._tick, lanes._bits = epoch << TIME_BITS, TIME_BITS
-        lanes.bind(_TIME, np.int64(0))
-        return lanes
+    def start_clock(self, epoch: int) -> Instances:
+        """The same instances, later than any of an earlier epoch."""
+        instances = Instances(self)
+        instances._tick, instances._bits = epoch << TIME_BITS, TIME_BITS
+        instances.bind(_TIME, np.int64(0))
+        return instances
 
-    def step(self, position: int, length: int, loop: Loop | None = None) -> Lanes:
-        """The same lanes at one of `length` statements, or iterations of `loop`."""
-        lanes = Lanes(self)
+    def step(self, position: int, length: int, loop: Loop | None = None) -> Instances:
+        """The same instances at one of `length` statements, or iterations of `loop`."""
+        instances = Instances(self)
         if self.is_timed:
-            lanes._take_bits(length, loop)
-            lanes._tick += position << lanes._bits
-        return lanes
+            instances._take_bits(length, loop)
+            instances._tick += position << instances._bits
+        return instances
 
-    def iterations(self, loop: Loop, start: int, stop: int, length: int) -> Lanes:
-        """A lane for each present lane and each of some iterations of a loop of `length`."""
-        lanes = Lanes(self, stop - start)
-        lanes._take_bits(length, loop)
+    def iterations(self, loop: Loop, start: int, stop: int, length: int) -> Instances:
+        """An instance for each present instance and each of some iterations of a loop of `length`."""
+        instances = Instances(self, stop - start)
+        instances._take_bits(length, loop)
         values = np.tile(np.arange(start, stop, dtype=np.int64), self.count)
-        lanes.bind(loop.var, values)
-        lanes.bind(_TIME, lanes[_TIME] + (values << lanes._bits))
-        return lanes
+        instances.bind(loop.var, values)
+        instances.bind(_TIME, instances[_TIME] + (values << instances._bits))
+        return instances
 
     def _take_bits(self, length: int, loop: Loop | None) -> None:
         top, self._bits = self._bits, self._bits - (length - 1).bit_length()
