@@ -17,8 +17,6 @@ from looprules.tir.dtypes import DType
 from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc, Var
 
-__all__ = ["custom_op"]
-
 _BUILD_OPTIONS = ("rules", "target", "backend", "fast_math")
 # PyTorch has one table of operators for the process, so the same request gives the same operator.
 _operators: dict[str, tuple[str, Any]] = {}
