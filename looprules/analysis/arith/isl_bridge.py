@@ -7,14 +7,15 @@ point counts only once the conditions have been worked out at it.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from looprules.analysis.arith.comparisons import OPPOSITE
 from looprules.analysis.arith.facts import Facts
 from looprules.tir.build import all_of, as_int, binary, eq, index, negate
 from looprules.tir.nodes import COMPARISONS, FALSE, Binary, Call, Cast, Const, Expr, Select, Var
-from looprules.tir.visit import loads, subexprs, substitute, variables
+from looprules.tir.visit import loads, operands, subexprs, substitute, variables
 
 # A dependence in a tiled matmul takes a few thousand operations; this many take a fraction of a second.
 MAX_OPERATIONS = 500_000
@@ -68,35 +69,75 @@ def find_point(conditions: Sequence[Expr], facts: Facts) -> NoPoint | Point | Un
 
 
 def _search(conditions: Sequence[Expr], facts: Facts) -> NoPoint | Point | Unknown:
-    import islpy  # Most schedules are proved without it, and it is slow to import.
+    answer, whole = candidate(conditions, facts), all_of(conditions)
+    if not isinstance(answer, Point):
+        return answer
+    if not loads(whole) and Facts().prove(answer.value_of(whole)):
+        there = all_of(eq(var, value) for var, value in answer.values.items())
+        if not facts.prove(negate(there)):
+            return answer
+    return not_affine(conditions)
 
-    system = System(facts)
-    formulas = [system.formula(condition) for condition in conditions]
-    space = f"[{', '.join(system.names.values())}]"
+
+def candidate(
+    conditions: Sequence[Expr], facts: Facts, over: Iterable[Var] = (), unless: Iterable[Sequence[Expr]] = ()
+) -> NoPoint | Point | Unknown:
+    """isl's smallest point, which the caller must check. It has values for `over`, then the other variables.
+
+    Points are left out where one of `unless` holds, for any values of the variables that it alone has.
+    """
+    import islpy  # Most functions are proved without it, and it is slow to import.
+
+    system = _System(facts)
+    for var in over:
+        system.term(var)
+    wanted = system.conjunction(conditions)
+    names = {var: name for var, name in system.names.items() if isinstance(var, Var)}
     context = islpy.Context()
     context.set_max_operations(MAX_OPERATIONS)
+
+    def to_set(text: str, terms: Mapping[Expr, str]) -> islpy.Set:
+        if hidden := ", ".join(name for term, name in terms.items() if term not in names):
+            text = f"exists ({hidden} : {text})"
+        return islpy.Set(f"{{ [{', '.join(names.values())}] : {text} }}", context)
+
     try:
-        points = islpy.Set(f"{{ {space} : {' and '.join(['true', *formulas, *system.bounds])} }}", context)
+        points = to_set(wanted, system.names)
+        for excluded in unless:
+            if _non_affine_term(excluded) is None:  # or the set would be too large to take away
+                other = _System(facts, names.items(), prefix="y")
+                points = points.subtract(to_set(other.conjunction(excluded), other.names))
         if points.is_empty():
             return NoPoint()
-        signs = " and ".join(["true", *(f"{name} >= 0" for name in system.names.values())])
-        natural = points.intersect(islpy.Set(f"{{ {space} : {signs} }}", context))
-        sample = (points if natural.is_empty() else natural.lexmin()).sample_point()
-        numbers = [
-            sample.get_coordinate_val(islpy.dim_type.set, n).to_python() for n in range(len(system.names))
-        ]
+        natural = points.intersect(to_set(" and ".join(["true", *(f"{n} >= 0" for n in names.values())]), {}))
+        sample = (points if natural.is_empty() else natural).sample_point()
+        with suppress(islpy.Error):  # the smallest point is the easiest to read, but any will do
+            sample = sample if natural.is_empty() else natural.lexmin().sample_point()
+        numbers = [sample.get_coordinate_val(islpy.dim_type.set, n).to_python() for n in range(len(names))]
     except islpy.Error:
         return Unknown("the indices are too intricate to decide in reasonable time")
-    found = {
-        term: number for term, number in zip(system.names, numbers, strict=True) if isinstance(term, Var)
-    }
-    point, whole = Point(found), all_of(conditions)
-    if not loads(whole) and Facts().prove(point.value_of(whole)):
-        there = all_of(eq(var, value) for var, value in found.items())
-        if not facts.prove(negate(there)):
-            return point
-    terms = [term for term in system.names if not isinstance(term, Var)]
-    return Unknown(f"`{terms[0]}` is not affine" if terms else "the conditions are not all about indices")
+    return Point(dict(zip(names, numbers, strict=True)))
+
+
+def not_affine(conditions: Iterable[Expr]) -> Unknown:
+    """Says why a `candidate` for `conditions` failed its check."""
+    term = _non_affine_term(conditions)
+    return Unknown("the indices are too intricate to decide" if term is None else f"`{term}` is not affine")
+
+
+def _non_affine_term(conditions: Iterable[Expr]) -> Expr | None:
+    for expr in (expr for condition in conditions for expr in subexprs(condition)):
+        if isinstance(expr, Binary):
+            is_scaling = expr.op == "*" and (as_int(expr.a) is not None or as_int(expr.b) is not None)
+            is_digit = expr.op in ("//", "%") and (as_int(expr.b) or 0) > 0
+            is_test = expr.op in COMPARISONS and expr.a.dtype.is_index
+            if not (is_scaling or is_digit or is_test or expr.op in ("+", "-", "min", "max", "and", "or")):
+                return expr
+        elif isinstance(expr, Cast | Select) and not (
+            expr.dtype.is_index and operands(expr)[-1].dtype.is_index
+        ):
+            return expr
+    return None
 
 
 def _symbolic_factors(conditions: Sequence[Expr], facts: Facts) -> list[Var]:
@@ -114,13 +155,17 @@ def _nearest(value: int, low: int | None, high: int | None) -> Expr:
     return index(value if high is None else min(value, high))
 
 
-class System:
+class _System:
     """Conditions as isl text. Names are generated, since isl reserves many and confuses equal ones."""
 
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-        self.names: dict[Expr, str] = {}
+    def __init__(self, facts: Facts, names: Iterable[tuple[Expr, str]] = (), prefix: str = "x") -> None:
+        self.facts, self.prefix = facts, prefix
+        self.names = dict(names)
         self.bounds: list[str] = []
+
+    def conjunction(self, conditions: Iterable[Expr]) -> str:
+        """All of `conditions`, with what is known of the terms in them."""
+        return " and ".join(["true", *map(self.formula, conditions), *self.bounds])
 
     def formula(self, condition: Expr, truth: bool = True) -> str:
         """A formula that holds wherever `condition` has the value `truth`."""
@@ -162,7 +207,7 @@ class System:
             for var in variables(expr):
                 if var is not expr and var.dtype.is_index:
                     self.term(var)
-        name = self.names[expr] = f"x{len(self.names)}"
+        name = self.names[expr] = f"{self.prefix}{len(self.names)}"
         low, high = self.facts.bounds(expr)
         self.bounds += [
             f"{name} {op} {bound}" for op, bound in ((">=", low), ("<=", high)) if bound is not None

@@ -7,20 +7,20 @@ Whatever finds a point, it counts only after the conditions have been worked out
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import cycle
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.arith.isl_bridge import MAX_OPERATIONS, NoPoint, Point, System, Unknown, find_point
+from looprules.analysis.arith.isl_bridge import NoPoint, Point, Unknown, candidate, find_point, not_affine
 from looprules.analysis.arith.normal_form import is_index_or_condition
 from looprules.errors import ArgumentError
-from looprules.tir.build import all_of, as_int, conjuncts, in_range, index
+from looprules.tir.build import all_of, conjuncts, in_range, index
 from looprules.tir.host import host_int
-from looprules.tir.nodes import COMPARISONS, Binary, Cast, Expr, PrimFunc, Select, Var
+from looprules.tir.nodes import Expr, PrimFunc, Var
 from looprules.tir.signature import buffer_params, sizes
-from looprules.tir.visit import operands, subexprs, substitute, variables
+from looprules.tir.visit import substitute, variables
 
 Values = Mapping[Var, int]
 
@@ -103,11 +103,11 @@ def _trial_sizes(valid: Instances, free: Sequence[Var]) -> Iterator[dict[Var, in
 
 
 def _decide(wanted: Instances, unless: Sequence[Instances], free: Sequence[Var]) -> NoPoint | Point | Unknown:
-    answer = _ask_isl(wanted, unless, free)
+    answer = candidate(wanted.formula, Facts(), (*free, *wanted.ranges), [other.formula for other in unless])
     if isinstance(answer, Point):
         answer = Point({var: answer.values.get(var, 0) for var in (*free, *wanted.ranges)})
         if not _replays(answer.values, wanted, unless):
-            answer = Unknown(_not_affine([wanted, *unless]))
+            answer = not_affine(condition for part in (wanted, *unless) for condition in part.formula)
     if isinstance(answer, Unknown) and not free:
         with suppress(_OutOfSteps):
             if isinstance(corner := _Enumeration().first(wanted, unless, ends_only=True), Point):
@@ -115,64 +115,6 @@ def _decide(wanted: Instances, unless: Sequence[Instances], free: Sequence[Var])
         with suppress(_OutOfSteps):
             return _Enumeration().first(wanted, unless)
     return answer
-
-
-def _ask_isl(
-    wanted: Instances, unless: Sequence[Instances], free: Sequence[Var]
-) -> NoPoint | Point | Unknown:
-    """Terms that are not affine only ever add points, so "none" is a proof."""
-    import islpy  # Most functions are proved without it, and it is slow to import.
-
-    outer = System(Facts())
-    for var in (*free, *wanted.ranges):
-        outer.term(var)
-    known = dict(outer.names)
-    space = f"[{', '.join(known.values())}]"
-    context = islpy.Context()
-    context.set_max_operations(MAX_OPERATIONS)
-
-    def to_set(instances: Instances) -> islpy.Set:
-        system = System(Facts())
-        system.names = dict(known)
-        text = " and ".join(["true", *map(system.formula, instances.formula), *system.bounds])
-        hidden = ", ".join(name for term, name in system.names.items() if term not in known)
-        return islpy.Set(f"{{ {space} : {f'exists ({hidden} : {text})' if hidden else text} }}", context)
-
-    try:
-        points = to_set(wanted)
-        for other in unless:
-            if _non_affine_term(other.formula) is None:
-                points = points.subtract(to_set(other))
-        if points.is_empty():
-            return NoPoint()
-        natural = points.intersect(to_set(Instances({}, tuple(var >= 0 for var in free))))
-        sample = points.sample_point() if natural.is_empty() else natural.sample_point()
-        with suppress(islpy.Error):  # the smallest witness is the easiest to read, but any will do
-            sample = sample if natural.is_empty() else natural.lexmin().sample_point()
-        numbers = [sample.get_coordinate_val(islpy.dim_type.set, n).to_python() for n in range(len(known))]
-    except islpy.Error:
-        return Unknown("the indices are too intricate to decide in reasonable time")
-    return Point(dict(zip((*free, *wanted.ranges), numbers, strict=True)))
-
-
-def _non_affine_term(conditions: Iterable[Expr]) -> Expr | None:
-    for expr in (expr for condition in conditions for expr in subexprs(condition)):
-        if isinstance(expr, Binary):
-            is_scaling = expr.op == "*" and (as_int(expr.a) is not None or as_int(expr.b) is not None)
-            is_digit = expr.op in ("//", "%") and (as_int(expr.b) or 0) > 0
-            is_test = expr.op in COMPARISONS and expr.a.dtype.is_index
-            if not (is_scaling or is_digit or is_test or expr.op in ("+", "-", "min", "max", "and", "or")):
-                return expr
-        elif isinstance(expr, Cast | Select) and not (
-            expr.dtype.is_index and operands(expr)[-1].dtype.is_index
-        ):
-            return expr
-    return None
-
-
-def _not_affine(parts: Iterable[Instances]) -> str:
-    term = _non_affine_term(condition for part in parts for condition in part.formula)
-    return "the indices are too intricate to decide" if term is None else f"`{term}` is not affine"
 
 
 def _replays(values: Values, wanted: Instances, unless: Sequence[Instances]) -> bool:
