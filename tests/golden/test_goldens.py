@@ -27,6 +27,6 @@ def test_golden(path, request):
 
     stored = lr.parse(golden)
     lr.assert_structural_equal(scheduled, stored)
-    lr.verify(stored)
+    assert lr.verify(stored).proved
     check_kernel(func, partial(lr.evaluate, stored), **sizes)
     check_kernel(func, lr.build(stored, target=target, backend="cpu"), **sizes)

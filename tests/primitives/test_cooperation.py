@@ -36,7 +36,7 @@ def last_extent(sch, block):
 
 def runs_right(sch, func, **values):
     check(sch, func, values)
-    lr.verify(sch.func)
+    assert lr.verify(sch.func).proved
     for reverse in (False, True):
         check_kernel(func, lr.build(sch.func, backend=CpuBackend(reverse)), **values)
 

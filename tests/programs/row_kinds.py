@@ -1,28 +1,10 @@
 """One small function for each kind of plan of the memory-bound rules."""
 
-from dataclasses import dataclass, field
-
+from programs.kinds import Kind
 from support.builders import function, nest
 
-import looprules as lr
 from looprules import ops
-from looprules.rules import GEMV, Fallback, GeneralReduction, Reduction, RowPlan, WarpSoftmax, default_rules
-
-
-@dataclass(frozen=True)
-class Kind:
-    """`func`, which `rule` takes first, in `launches` kernels whose source has each of `marks`."""
-
-    func: lr.PrimFunc
-    rule: str
-    marks: tuple = ()
-    launches: int = 1
-    forced: object = None
-    sizes: dict = field(default_factory=dict)
-
-    @property
-    def rules(self):
-        return [self.forced, *default_rules()] if self.forced else None
+from looprules.rules import GEMV, Fallback, GeneralReduction, Reduction, RowPlan, WarpSoftmax
 
 
 def rows(func, *marks, launches=1, **plan):

@@ -1,91 +1,21 @@
 """Matmul, Conv2d and CombineParallelBatchMatmul: a small kernel of each kind of plan, and what they fuse."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import pytest
-from programs.gemms import ACTIVATIONS, branches, conv2d, dequantized, gate_and_up, matmul, program
+from programs.gemm_kinds import BULK, KINDS, MMA
+from programs.gemms import ACTIVATIONS, branches, conv2d, matmul, program
 from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules import ops
-from looprules.rules import CombineParallelBatchMatmul, Conv2d, DirectPlan, Matmul, ProductPlan, default_rules
+from looprules.rules import CombineParallelBatchMatmul, Conv2d, DirectPlan, Matmul
 from looprules.rules.gemm.plan import Shape, why_unfit
 from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.runtime.backends import present_target
 
 # With so few multiprocessors, a persistent block takes several tiles.
 HOPPER = lr.Target("sm_90", multiprocessors=2)
-BULK = ProductPlan("wgmma", 64, 64, 64, (4, 1), 3, bulk=True)
-MMA = ProductPlan("mma", 64, 64, 32, (2, 2), 3)
-FMA = ProductPlan("fma", 32, 64, 16, (2, 2), 3, chunk=0)
-
-
-@dataclass(frozen=True)
-class Kind:
-    """The source that `rule`, or else the default rules, make of `func` has each of `marks`."""
-
-    func: lr.PrimFunc
-    rule: object
-    marks: str
-    sizes: dict = field(default_factory=dict)
-    launches: int = 1
-
-    @property
-    def rules(self):
-        return [self.rule, *default_rules()] if self.rule else None
-
-
-KINDS = {
-    "mma": Kind(matmul(70, 72, 104, activation="silu"), Matmul(MMA), "lr_mma_f16 lr_copy_async_or_zero<16>"),
-    "mma_transposed": Kind(
-        matmul(72, 40, 40, "bfloat16", "tn", batch=2), Matmul(MMA), "lr_mma_bf16 lr_load_matrices<4,_true>"
-    ),
-    "mma_any_size": Kind(matmul("m", "n", "k"), Matmul(MMA), "lr_mma_f16", {"m": 33, "n": 70, "k": 41}),
-    "mma_few_rows": Kind(matmul(5, 200, 256, sums="float16"), None, "lr_mma_f16 lr_copy_box"),
-    "wgmma": Kind(
-        matmul(200, 264, 200, activation="gelu"),
-        Matmul(ProductPlan("wgmma", 128, 256, 64, (8, 1), 3, bulk=True, chunk=64)),
-        "m64n256k16 lr_copy_box lr_set_registers",
-    ),
-    "wgmma_transposed": Kind(
-        matmul(72, 136, 72, "bfloat16", "tn", batch=2), Matmul(replace(BULK, columns=128)), "128,_true,_true>"
-    ),
-    "wgmma_teams": Kind(matmul("m", 136, 200), Matmul(replace(BULK, teams=2)), "turn[", {"m": 150}),
-    "wgmma_odd_pitch": Kind(
-        matmul(67, 45, 133), Matmul(replace(BULK, bulk=False)), "lr_wgmma lr_fence_async"
-    ),
-    "dequantized": Kind(dequantized(70, 72, 128), None, "Codes_local"),
-    "split": Kind(matmul(20, 40, 500, sums="float16"), Matmul(replace(MMA, splits=4)), "lr_mma", launches=2),
-    "fma": Kind(matmul(50, 72, 52, "float32"), Matmul(FMA), "lr_copy_async"),
-    "fma_any_size": Kind(
-        matmul("m", "n", "k", "float32", "tn"), Matmul(FMA), "lr_copy_async", {"m": 33, "n": 70, "k": 41}
-    ),
-    "fma_integers": Kind(matmul(40, 24, 36, "int8", "nn", sums="int32"), None, "int_C_local"),
-    "conv_boxes": Kind(conv2d(2, 9, 10, 32, 40), None, "lr_wgmma lr_copy_box"),
-    "conv_strided_boxes": Kind(
-        conv2d(2, 11, 10, 64, 40, stride=2, skip="nf", weights="rscf"), None, "lr_copy_box"
-    ),
-    "conv_dilated_boxes": Kind(
-        conv2d("n", 11, 10, 64, 16, dilation=2, pad=0, skip="f", skip_first=True),
-        None,
-        "lr_copy_box",
-        {"n": 3},
-    ),
-    "conv_gathered": Kind(conv2d(2, 9, 10, 8, 24, stride=2), Conv2d(MMA), "lr_mma lr_copy_async_or_zero<16>"),
-    "conv_three_channels": Kind(conv2d(1, 13, 14, 3, 16, window=7, stride=2, pad=3), None, "X_local"),
-    "conv_nchw": Kind(
-        conv2d(2, 9, 10, 6, 20, dtype="float32", layout="nchw", weights="fcrs"), None, "W_shared"
-    ),
-    "conv_depthwise": Kind(conv2d(2, 9, 10, 16, 16, groups=16, weights="rscf"), None, "lr_copy<8,_16>"),
-    "conv_grouped": Kind(
-        conv2d(2, 9, 10, 16, 8, groups=2, layout="nchw", weights="fcrs"), None, "Conv_local"
-    ),
-    "concatenated": Kind(branches(70, (64, 40, 72), 64), None, "WQ_map WK_map WV_map"),
-    "concatenated_batches": Kind(
-        branches(20, (32, 32), 40, batch=2), CombineParallelBatchMatmul(MMA), "lr_mma"
-    ),
-    "paired": Kind(gate_and_up(70, 72, 64), None, "Wg_map Wu_map"),
-}
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -96,7 +26,7 @@ def test_kernels_are_right(name, backend):
     scheduled = lr.schedule(kind.func, kind.rules, HOPPER)
     emitted = lr.emit_cuda(scheduled, HOPPER)
     assert len(emitted.launches) == kind.launches
-    assert [mark for mark in kind.marks.split() if mark not in emitted.source.replace(" ", "_")] == []
+    assert [mark for mark in kind.marks if mark not in emitted.source] == []
     check_kernel(kind.func, lr.build(scheduled, target=HOPPER, backend=backend), **kind.sizes)
 
 

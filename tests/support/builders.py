@@ -124,3 +124,9 @@ def group_norm(n="n", m="m"):
         ),
         nest("out", f"i:{n} c:12 j:{m}", "Y[i, c, j] = (X[i, c, j] - S[i, c // 3]) / Q[i, c // 3]"),
     )
+
+
+def row_sum(name, source, rows, length, init="0.0"):
+    return nest(
+        name, f"i:{rows} k:{length}:R", f"{name}[i] = {name}[i] + {source}", init and f"{name}[i] = {init}"
+    )

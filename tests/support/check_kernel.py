@@ -3,6 +3,7 @@
 import numpy as np
 
 import looprules as lr
+from looprules.rules import default_rules
 from looprules.tir.host import shape_of
 from looprules.tir.signature import buffer_params, outputs, sizes
 from looprules.tir.visit import buffers_read
@@ -43,3 +44,13 @@ def check_kernel(func, run, arguments=None, **values):
     run(*actual)
     assert_close(actual, expected)
     return actual
+
+
+def check_rules(func, *first, target=None, **sizes):
+    """Runs `func` under the rules `first` and then the defaults. No rule may have asked for an illegal step."""
+    rules = [*first, *default_rules()]
+    kernel = lr.build(func, rules, target, backend="cpu")
+    check_kernel(func, kernel, **sizes)
+    program = kernel.compile_for(*random_arguments(func, **sizes))
+    assert "a primitive refused" not in repr(lr.explain(func, rules, target))
+    return program
