@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.patterns.assignments import net_updates
-from looprules.analysis.patterns.match_argmax import match_choice
+from looprules.analysis.patterns.match_argmax import Choice, is_nan, match_choice
 from looprules.analysis.patterns.reducer import OPERATORS, Kind, Reducer, Slot
 from looprules.tir.build import as_int, binary, cast, const, index, select
 from looprules.tir.dtypes import DType, holds_exactly
@@ -16,6 +16,7 @@ from looprules.tir.nodes import FALSE, TRUE, Binary, Block, Call, Cast, Const, E
 from looprules.tir.visit import buffers_read, loads, substitute, variables
 
 EXPONENTIALS = ("exp", "fast_exp")
+_EXTREMES: tuple[Kind, ...] = ("min", "max", "nan_min", "nan_max")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ def match_reduction(block: Block, facts: Facts | None = None) -> Reduction | Non
     init = _match_init(block, tuple(updates), facts) if block.init else None
     if block.init and init is None:
         return None
-    matcher = _Matcher(updates)
+    matcher = _Matcher(updates, dict(zip(updates, init or updates, strict=True)))
     if not matcher.match_all():
         return None
     slots, values = zip(*(matcher.found[target] for target in updates), strict=True)
@@ -94,10 +95,10 @@ def _match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[
 
 
 class _Matcher:
-    """Finds a slot and a contribution for each accumulator."""
+    """Finds a slot and a contribution for each accumulator. One without an init `starts` from itself."""
 
-    def __init__(self, updates: Mapping[Load, Expr]) -> None:
-        self.updates = updates
+    def __init__(self, updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> None:
+        self.updates, self.starts = updates, starts
         self.positions = {target: position for position, target in enumerate(updates)}
         self.found: dict[Load, tuple[Slot, Expr]] = {}
         self.exp = "exp"
@@ -116,9 +117,13 @@ class _Matcher:
     def _is_free(self, expr: Expr) -> bool:
         return not any(load in self.updates for load in loads(expr))
 
+    def _may_start_as_nan(self, target: Load) -> bool:
+        start = self.starts[target]
+        return target.dtype.is_float and (is_nan(start) or not isinstance(start, Const))
+
     def _match_alone(self, target: Load) -> bool:
         update = self.updates[target]
-        for kind in OPERATORS:
+        for kind in dict.fromkeys((*OPERATORS, *_EXTREMES)):
             slot = Slot(kind, target.dtype)
             if _applies(kind, target.dtype) and update != target:
                 value = self._contribution(update, target, slot)
@@ -131,7 +136,7 @@ class _Matcher:
         """The `value` for which `expr` is `target op value`, where `op` is the operator of `slot`."""
         if expr == target:
             return slot.identity
-        op = OPERATORS[slot.kind]
+        op = OPERATORS.get(slot.kind)
         match expr:
             case Binary(op="-", a=rest, b=term) if op == "+" and self._is_free(term):
                 return self._extend(rest, _negative(term), target, slot)
@@ -144,7 +149,6 @@ class _Matcher:
                 then, otherwise = (self._contribution(e, target, slot) for e in (expr.then, expr.otherwise))
                 if then is not None and otherwise is not None:
                     return select(expr.condition, then, otherwise)
-                return None
             case Const() if (op, expr) in (("or", TRUE), ("and", FALSE)):
                 return expr  # as in `if x < 0: any_negative = True`
             case Cast(value=inner) if slot.is_half_sum and inner.dtype is DType.FLOAT32:
@@ -153,11 +157,21 @@ class _Matcher:
             case Cast(value=Binary() as wide) if _commutes_with_cast(wide.op, wide.dtype, expr.dtype):
                 a, b = (_narrow(operand, expr.dtype) for operand in (wide.a, wide.b))
                 return self._contribution(Binary(wide.op, a, b), target, slot)
-        if op in ("min", "max") and isinstance(target, Load):
+        if slot.kind in _EXTREMES and isinstance(target, Load):
             choice = match_choice({**self.updates, target: expr}, target)
-            if choice is not None and choice.largest == (op == "max"):
-                return select(choice.guard, choice.value, slot.identity)
+            if choice is not None and choice.largest == slot.kind.endswith("max"):
+                value = self._offer(choice, target, slot)
+                return None if value is None else select(choice.guard, value, slot.identity)
         return None
+
+    def _offer(self, choice: Choice, target: Load, slot: Slot) -> Expr | None:
+        """The value that makes the minimum or maximum of `slot` treat a NaN as `choice` does."""
+        if slot.kind in OPERATORS:
+            keeps_nan = choice.nan == "wins" or (choice.nan == "stays" and self._may_start_as_nan(target))
+            return None if keeps_nan else choice.value
+        if choice.nan == "stays":
+            return binary("max" if choice.largest else "min", choice.value, slot.identity)
+        return choice.value if choice.nan == "wins" else None
 
     def _extend(self, rest: Expr, term: Expr, target: Load | Cast, slot: Slot) -> Expr | None:
         value = self._contribution(rest, target, slot) if self._is_free(term) else None
@@ -171,7 +185,15 @@ class _Matcher:
         choice = match_choice(self.updates, best, at)
         if choice is None or choice.index is None:
             return
-        value = Slot("arg_value", best.dtype, self.positions[at], choice.largest)
+        start = self.starts[best]
+        # The reducer would keep a NaN that it starts from, where these updates give it up.
+        if choice.nan == "loses" and start == best:
+            self.ordered = True  # until it gets an init that is a number
+        elif (choice.nan == "loses" and self._may_start_as_nan(best)) or (
+            choice.nan == "forgets" and is_nan(start)
+        ):
+            return
+        value = Slot("arg_value", best.dtype, self.positions[at], choice.largest, choice.nan == "wins")
         position = Slot("arg_index", at.dtype, self.positions[best], choice.last)
         self.found[best] = value, select(choice.guard, choice.value, value.identity)
         self.found[at] = position, select(choice.guard, choice.index, position.identity)
@@ -228,6 +250,8 @@ def _applies(kind: Kind, dtype: DType) -> bool:
         return dtype is DType.BOOL
     if kind.startswith("bitwise"):
         return not dtype.is_float
+    if kind.startswith("nan"):
+        return dtype.is_float
     return kind in ("min", "max") or dtype is not DType.BOOL
 
 

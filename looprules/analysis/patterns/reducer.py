@@ -14,7 +14,7 @@ from looprules.tir.nodes import Binary, BinaryOp, Call, Const, Expr, Select
 # fmt: off
 Kind: TypeAlias = Literal[
     "sum", "product", "min", "max", "and", "or", "bitwise_and", "bitwise_or", "bitwise_xor",
-    "arg_value", "arg_index", "exp_max", "exp_sum",
+    "nan_min", "nan_max", "arg_value", "arg_index", "exp_max", "exp_sum",
 ]
 # The kinds that combine by one operator and need no other slot.
 OPERATORS: dict[Kind, BinaryOp] = {
@@ -30,12 +30,14 @@ class Slot:
 
     `partner` is the position of the other half of an arg-reduction, or of an "exp_sum"'s maximum.
     `largest` tells argmax from argmin in an "arg_value", and last ties from first in an "arg_index".
+    "nan_min", "nan_max" and an "arg_value" with `nan_wins` prefer a NaN to every number, as NumPy's do.
     """
 
     kind: Kind
     dtype: DType
     partner: int = 0
     largest: bool = False
+    nan_wins: bool = False
 
     @property
     def identity(self) -> Const:
@@ -46,7 +48,7 @@ class Slot:
             return const(1, dtype)
         if self.kind == "bitwise_and":
             return const(-1, dtype)
-        if self.kind in ("max", "exp_max") or self.largest:
+        if self.kind in ("max", "nan_max", "exp_max") or self.largest:
             return const(-math.inf if dtype.is_float else dtype.lowest, dtype)
         return const(math.inf if dtype.is_float else dtype.highest, dtype)
 
@@ -81,7 +83,7 @@ class Reducer:
     def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> tuple[Expr, ...]:
         """Merges two partial results, in the type of the operands.
 
-        Put the accumulator on the left: an arg-reduction then passes over a NaN, as `max` does.
+        Put the accumulator on the left: an arg-reduction then passes over a NaN, unless `nan_wins`.
         """
         return tuple(self._combine(position, left, right) for position in range(len(self.slots)))
 
@@ -99,15 +101,18 @@ class Reducer:
         slot = self.slots[position]
         a, b = left[position], right[position]
         match slot.kind:
+            case "nan_min" | "nan_max":
+                keeps = binary(">" if slot.kind == "nan_max" else "<", a, b)
+                return Select(Binary("or", keeps, binary("!=", a, a)), a, b)
             case "arg_value":
-                return Select(binary(">" if slot.largest else "<", b, a), b, a)
+                return Select(_beats(slot, b, a), b, a)
             case "arg_index":
                 best, rival = left[slot.partner], right[slot.partner]
-                better = binary(">" if self.slots[slot.partner].largest else "<", rival, best)
+                value = self.slots[slot.partner]
                 wins_tie = Binary(
-                    "and", binary("==", rival, best), binary(">" if slot.largest else "<", b, a)
+                    "and", _ties(value, rival, best), binary(">" if slot.largest else "<", b, a)
                 )
-                return Select(Binary("or", better, wins_tie), b, a)
+                return Select(Binary("or", _beats(value, rival, best), wins_tie), b, a)
             case "exp_max":
                 return binary("max", a, b)
             case "exp_sum":
@@ -122,3 +127,17 @@ class Reducer:
     def _rescale(self, weight: Expr, top: Expr, shift: Expr) -> Expr:
         scale = Call(self.exp, (binary("-", top, shift),), shift.dtype)
         return scale if weight == const(1, scale.dtype) else binary("*", weight, scale)
+
+
+def _beats(slot: Slot, rival: Expr, best: Expr) -> Expr:
+    better = binary(">" if slot.largest else "<", rival, best)
+    if not slot.nan_wins:
+        return better
+    return Binary("or", better, Binary("and", binary("!=", rival, rival), binary("==", best, best)))
+
+
+def _ties(slot: Slot, rival: Expr, best: Expr) -> Expr:
+    equal = binary("==", rival, best)
+    if not slot.nan_wins:
+        return equal
+    return Binary("or", equal, Binary("and", binary("!=", rival, rival), binary("!=", best, best)))

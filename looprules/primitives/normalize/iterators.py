@@ -16,7 +16,7 @@ from looprules.tir.nodes import TRUE, Block, BlockIter, Const, If, Loop, Stmt, V
 from looprules.tir.visit import blocks, buffers_written, loads, stores, substitute, substitute_body, variables
 
 # The reductions that only choose among their terms, and so never round.
-_EXACT = ("min", "max", "arg_value")
+_EXACT = ("min", "max", "nan_min", "nan_max", "arg_value")
 
 
 def with_block(nest: Stmt, names: set[str], facts: Facts) -> Stmt:
