@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from programs.reductions import PLAIN, arguments, assert_same, assert_same_on, function, nest
 
+import looprules as lr
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.errors import ScheduleError
 from looprules.primitives.reduction.online_softmax import merge_max_sum, why_not_merge_max_sum
@@ -32,6 +33,7 @@ def masked(condition, fill, start):
     return pair(x, f"T.Select({condition}, {TERM}, T.float32(0))", start)
 
 
+WIDE_TERM = f"T.exp({WIDE_X} - T.float32(A[vi]))"
 HALF_LOWEST = 'T.min_value("float16")'
 PAIRS = {
     "plain": lambda: pair(),
@@ -39,13 +41,12 @@ PAIRS = {
     "from 1": lambda: pair(start="1"),
     "fast": lambda: pair(term=TERM.replace("exp", "fast_exp")),
     "float64": lambda: pair(dtype="float64"),
-    "float16": lambda: pair(start=HALF_LOWEST, dtype="float16"),
-    "float16 from -inf": lambda: pair(start=MINUS_INF, dtype="float16"),
+    "float16": lambda: pair(X, WIDE_TERM, HALF_LOWEST, dtype="float16"),
+    "float16 from -inf": lambda: pair(X, WIDE_TERM, MINUS_INF, dtype="float16"),
     "widened": lambda: pair(WIDE_X, f"T.exp({WIDE_X} - A[vi])", dtype="float16", out="float32"),
-    "wide exp": lambda: pair(
-        X, f"T.float16(T.exp({WIDE_X} - T.float32(A[vi])))", HALF_LOWEST, dtype="float16"
+    "narrowed": lambda: pair(
+        WIDE_X, f"T.exp({WIDE_X} - T.float32(T.float16(A[vi])))", dtype="float16", out="float32"
     ),
-    "narrowed": lambda: pair(WIDE_X, f"T.exp({X} - T.float16(A[vi]))", dtype="float16", out="float32"),
     "masked": lambda: masked("Keep[vi, vk]", LOWEST, LOWEST),
     "masked by a high constant": lambda: masked("Keep[vi, vk]", "T.float32(3)", MINUS_INF),
     "masked by -inf": lambda: masked("Keep[vi, vk]", MINUS_INF, MINUS_INF),
@@ -88,6 +89,10 @@ def test_float32_from_a_finite_start_needs_no_other_block():
         ({"term": f"T.exp({X} - T.float32(T.float16(A[vi])))"}, "rounded to float16"),
         ({"term": f"T.Select(Keep[vi, vk], {TERM}, T.float32(0))"}, "finite constant or -inf"),
         ({"term": f"T.Select(A[vi] > 0, {TERM}, T.float32(0))"}, "does not add up"),
+        ({"term": f"T.float32(T.float16({TERM}))"}, "cannot keep that rounding"),
+        ({"term": f"T.exp(T.float32(T.bfloat16({X} - A[vi])))"}, "cannot keep that rounding"),
+        ({"term": f"T.float64(T.float32({TERM}))", "dtype": "float64"}, "cannot keep that rounding"),
+        ({"start": HALF_LOWEST, "dtype": "float16"}, "cannot keep that rounding"),
         ({"between": "X[0, 0] = 1\n"}, "uses `X`"),
         ({"between": "A[0] = 1\n"}, "uses `A`"),
         ({"loops": PLAIN.replace("n, m", "n, m // 2")}, "one for one"),
@@ -99,3 +104,12 @@ def test_refuses(changes, why):
     assert why in why_not_merge_max_sum(func, "top", "total")
     with pytest.raises(ScheduleError, match=why):
         merge_max_sum(func, "top", "total")
+
+
+def test_a_long_row_keeps_the_rounding_of_its_terms():
+    func = pair(term=f"T.float32(T.float16({TERM}))")
+    args = arguments(func, 2, 250_000)
+    args[0][:] = -17.5  # float16 rounds its exponential to 0
+    args[0][:, 0] = 0
+    lr.build(func, backend="cpu", target="sm_90")(*args)
+    np.testing.assert_array_equal(args[3], 1)

@@ -65,13 +65,14 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
 
     That block rescales the sum whenever the maximum grows, in float32 at least. Blocks after it round into
     16-bit targets, and restore the NaN of `exp(-inf + inf)` if the maximum can stay at -inf.
-    Legal when both blocks run over the same domain, and nothing between them needs to come before the sum.
+    Legal when both blocks run over the same domain, nothing between them needs to come before the sum,
+    and no term is rounded to a narrower type on its way there.
     """
     site = find_block(func, sum_block)
     pair = _match(find_block(func, max_block), site)
     if isinstance(pair, str):
         raise refusal(f"merge block `{max_block}` with", site, pair)
-    nest, dtype = pair.nest, max(pair.top.dtype, DType.FLOAT32, key=lambda dtype: dtype.bits)
+    nest, dtype = pair.nest, _working_dtype(pair.top)
     func = site.nest.replace()
 
     def temporary(like: Load, suffix: str, dtype: DType) -> Load:
@@ -165,16 +166,17 @@ def _why_partial(site: Site[Block], reduction: Reduction) -> str | None:
 
 def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr) -> _Pair | str:
     facts, top = site.facts.inside(site.stmt), maximum.targets[0]
-    x, term = facts.simplify(maximum.values[0]), _uncast(facts.simplify(term))
+    x, term = facts.simplify(maximum.values[0]), _unwiden(facts.simplify(term))
     condition: Expr = TRUE
     if isinstance(term, Select) and _is_zero(term.otherwise):
-        condition, term = term.condition, _uncast(term.then)
+        condition, term = term.condition, _unwiden(term.then)
     elif isinstance(term, Select) and _is_zero(term.then):
-        condition, term = negate(term.condition), _uncast(term.otherwise)
+        condition, term = negate(term.condition), _unwiden(term.otherwise)
     mismatch = f"The sum does not add up `exp(x - {top})`, where `x` is `{x}`, the operand of the maximum."
-    if not (isinstance(term, Call) and term.op in EXPONENTIALS):
+    exp = _uncast(term)
+    if not (isinstance(exp, Call) and exp.op in EXPONENTIALS):
         return mismatch
-    gap = _uncast(term.args[0])
+    gap = _uncast(exp.args[0])
     if not (isinstance(gap, Binary) and gap.op == "-") or top.buffer in buffers_read(condition):
         return mismatch
     shift = _unwiden(gap.b)
@@ -183,6 +185,13 @@ def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr)
             return mismatch
     if (top.dtype is DType.FLOAT64) != (total.dtype is DType.FLOAT64):
         return "Only one of the two is in float64."
+    working = _working_dtype(top)
+    for step in (*_under_casts(term), *_under_casts(exp.args[0])):
+        if not holds_exactly(step.dtype, working):
+            return (
+                f"`{step}` is rounded to {step.dtype}, and a sum that is rescaled cannot keep that rounding. "
+                f"Compute the terms in {working}."
+            )
 
     hidden = None if condition == TRUE else _given(x, negate(condition), facts)
     if hidden is not None and not (isinstance(hidden, Const) and hidden.value < math.inf):
@@ -194,7 +203,7 @@ def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr)
         return f"The sum reads the maximum rounded to {shift.dtype}, which may change it."
     hides_all = isinstance(hidden, Const) and hidden.value == -math.inf
     nest = ReductionNest.around(site)
-    return _Pair(nest, top, total, start, maximum.values[0], condition, term.op, shift.dtype, hides_all)
+    return _Pair(nest, top, total, start, maximum.values[0], condition, exp.op, shift.dtype, hides_all)
 
 
 def _start(site: Site[Block], maximum: Reduction) -> Expr | None:
@@ -229,10 +238,19 @@ def _given(expr: Expr, condition: Expr, facts: Facts) -> Expr:
     return _unwiden(facts.assuming(condition).simplify(rewrite(expr, choose)))
 
 
+def _working_dtype(top: Load) -> DType:
+    return max(top.dtype, DType.FLOAT32, key=lambda dtype: dtype.bits)
+
+
+def _under_casts(expr: Expr) -> list[Expr]:
+    """`expr`, and the operand of each cast between floats that it starts with."""
+    if isinstance(expr, Cast) and expr.dtype.is_float and expr.value.dtype.is_float:
+        return [expr, *_under_casts(expr.value)]
+    return [expr]
+
+
 def _uncast(expr: Expr) -> Expr:
-    while isinstance(expr, Cast) and expr.dtype.is_float and expr.value.dtype.is_float:
-        expr = expr.value
-    return expr
+    return _under_casts(expr)[-1]
 
 
 def _unwiden(expr: Expr) -> Expr:
