@@ -11,7 +11,7 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
-from looprules.driver.scheduling import Rules, TargetName, check_hand_schedule, context_for
+from looprules.driver.scheduling import Rules, TargetName, check_hand_schedule, collector_paused, context_for
 from looprules.driver.specialization import CallClass, Classifier
 from looprules.primitives.support.sites import find_block
 from looprules.rules.defaults import rule_list
@@ -74,6 +74,7 @@ class _Variants:
     def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> CallClass | None:
         return None if self._is_scheduled else self._classifier.classify(values, misaligned)
 
+    @collector_paused()
     def program(self, key: CallClass | None) -> Program:
         if key not in self._programs:
             func = self._func if key is None else self._classifier.specialize(key)
@@ -111,5 +112,5 @@ def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> Non
                 warnings.warn(
                     f"block `{block.name}` of `{func.name}` is a large reduction, and Fallback gives each of its "
                     f"results to one thread, which is slow{reasons}",
-                    stacklevel=5,
+                    stacklevel=6,
                 )

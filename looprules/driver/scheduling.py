@@ -47,7 +47,7 @@ def schedule(
     parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
 
     def scheduled(one: PrimFunc) -> PrimFunc:
-        with _collector_paused():
+        with collector_paused():
             result = apply_rules(one, listed, context)[0].func
         if not any(map(is_bound, one.body)):
             _made_by_rules.append(result)
@@ -62,12 +62,12 @@ def emit_cuda(func: Script, target: TargetName = None) -> Program:
     """The CUDA for a scheduled function. What is not scheduled yet gets the default rules."""
     one, context = one_function(func), context_for(target, None)
     check_hand_schedule(one)
-    with _collector_paused():
+    with collector_paused():
         return emit_program(apply_rules(one, rule_list(None), context)[0].func, context.target)
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Compiling makes many small nodes and few cycles, so collecting meanwhile would only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()

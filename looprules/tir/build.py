@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 
-import numpy as np
-
 from looprules.tir.dtypes import DType, promote
 from looprules.tir.nodes import (
     COMPARISONS,
@@ -43,8 +41,7 @@ INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
 def const(value: int | float, dtype: DType) -> Const:
     """`value` rounded, or for an integer type wrapped, to `dtype`."""
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            return Const(float(np.float64(value).astype(dtype.numpy)), dtype)
+        return Const(dtype.rounded(float(value)), dtype)
     if dtype is DType.BOOL:
         return TRUE if value else FALSE
     lowest = int(dtype.lowest)

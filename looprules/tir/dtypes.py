@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from looprules.errors import Error
@@ -37,11 +37,18 @@ class DType(StrEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.value)
+        kind: Any = self.value
+        if self is DType.BFLOAT16:
+            # It takes longer to import than all of looprules, and compiling never needs it.
+            import ml_dtypes
+
+            kind = ml_dtypes.bfloat16
+        dtype: np.dtype[Any] = np.dtype(kind)
+        return dtype
 
     @cached_property
     def bytes(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
 
     @cached_property
     def bits(self) -> int:
@@ -80,8 +87,21 @@ class DType(StrEnum):
     def highest(self) -> int | float:
         """The highest finite value."""
         if self.is_float:
-            return float(ml_dtypes.finfo(self.numpy).max)
+            return float.fromhex("0x1.fep127") if self is DType.BFLOAT16 else float(np.finfo(self.numpy).max)
         return int(np.iinfo(self.numpy).max) if self.is_integer else 1
+
+    def rounded(self, value: float) -> float:
+        """The nearest value of a float type, with ties to even."""
+        if self is DType.FLOAT64 or not math.isfinite(value):
+            return value
+        digits, least_exponent = _PRECISIONS[self]
+        last_place = math.ldexp(1, max(math.frexp(value)[1], least_exponent) - digits)
+        size = round(abs(value) / last_place) * last_place
+        return math.copysign(size if size <= self.highest else math.inf, value)
+
+
+# The significand's bits, and the exponent that `frexp` gives the least normal number.
+_PRECISIONS = {DType.FLOAT16: (11, -13), DType.BFLOAT16: (8, -125), DType.FLOAT32: (24, -125)}
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 
 from looprules.cuda_emit.text.wgmma import wgmma_helpers
 
@@ -28,7 +28,7 @@ class _Helper:
 @cache
 def _helpers() -> list[_Helper]:
     """In an order in which each follows those that it uses."""
-    headers = [file for file in (files(__package__) / "include").iterdir() if file.name.endswith(".cuh")]
+    headers = [file for file in (Path(__file__).parent / "include").iterdir() if file.suffix == ".cuh"]
     helpers = []
     for header in sorted(headers, key=lambda file: (not file.name.startswith("ptx"), file.name)):
         for paragraph in header.read_text().strip().split("\n\n"):
