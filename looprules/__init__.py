@@ -19,6 +19,7 @@ from looprules.errors import (
     VerifyError,
 )
 from looprules.moved import forward_old_paths
+from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.trace.trace import Trace
 from looprules.runtime.kernel import Kernel
@@ -52,6 +53,7 @@ __all__ = [
     "VerifyError",
     "assert_structural_equal",
     "build",
+    "checks",
     "emit_cuda",
     "evaluate",
     "explain",

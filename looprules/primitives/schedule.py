@@ -96,13 +96,16 @@ class Schedule:
 
     def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> Any:
         """Runs and records a primitive that has its method's name. Options that are not set are left out."""
-        options = {key: value for key, value in options.items() if _is_set(value)}
-        result = primitive(self._func, *map(_unwrap, args), **{k: _unwrap(v) for k, v in options.items()})
+        result = self._call(primitive, args, options)
         func, made = result if isinstance(result, tuple) else (result, None)
         handles = _wrap(made)
-        self._recorder.record(self._func, primitive.__name__, args, options, handles)
+        self._recorder.record(self._func, primitive.__name__, args, _those_set(options), handles)
         self._func = func
         return handles
+
+    def _call(self, function: Callable[..., Any], args: Sequence[object], options: dict[str, object]) -> Any:
+        named = {key: _unwrap(value) for key, value in _those_set(options).items()}
+        return function(self._func, *map(_unwrap, args), **named)
 
     # Looking things up
 
@@ -417,8 +420,12 @@ def _scope(scope: ScopeArg) -> Scope:
     return "shared" if scope == "shared.dyn" else scope
 
 
-def _is_set(option: object) -> bool:
-    return not (option is None or option is False or (isinstance(option, list | tuple) and not option))
+def _those_set(options: dict[str, object]) -> dict[str, object]:
+    return {
+        key: value
+        for key, value in options.items()
+        if not (value is None or value is False or (isinstance(value, list | tuple) and not value))
+    }
 
 
 def _unwrap(value: object) -> Any:

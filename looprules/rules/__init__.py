@@ -5,7 +5,7 @@ from looprules.rules.conv2d import Conv2d, DirectPlan
 from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
 from looprules.rules.elementwise import Elementwise
 from looprules.rules.engine.for_block import ForBlock
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule
 from looprules.rules.fallback import Fallback
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemv import GEMV
@@ -30,6 +30,7 @@ __all__ = [
     "ForBlock",
     "GeneralReduction",
     "Matmul",
+    "Poorly",
     "ProductPlan",
     "Reduction",
     "RowPlan",

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import is_bound
 from looprules.errors import ScheduleError
-from looprules.primitives.compute.horizontal_fusion import why_not_concatenate_products, why_not_pair_products
+from looprules.primitives.checks import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, as_product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.rule import choose_plan, claim_product
+from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.gemm.shape import shape_of
 from looprules.rules.matmul import as_matmul
 from looprules.tir.nodes import Buffer, PrimFunc
@@ -44,17 +45,13 @@ class CombineParallelBatchMatmul(Rule):
             return first
         partners = _partners(sch.func, first)
         pairs = ([anchor, other.stage.name] for other in partners if _meet(sch.func, first, other))
-        if pair := next((pair for pair in pairs if why_not_pair_products(sch.func, pair) is None), None):
+        if pair := next((pair for pair in pairs if why_not_pair_products(sch, pair) is None), None):
             sch.pair_products(pair)
-            paired = _product(sch.func, anchor)
-            claim = claim_product(
-                sch, shape_of(sch.func, paired, context), self.plan, context, lambda *_: paired
-            )
-            return _with_blocks(claim, pair)
+            return _with_blocks(claim_product(sch, _product(sch.func, anchor), self.plan, context), pair)
 
         branches, why = [first], "no other product shares its left operand"
         for other in partners[: MAX_BRANCHES - 1]:
-            obstacle = why_not_concatenate_products(sch.func, [b.stage.name for b in (*branches, other)])
+            obstacle = why_not_concatenate_products(sch, [b.stage.name for b in (*branches, other)])
             obstacle = obstacle or _why_too_vague([*branches, other])
             branches, why = (branches, obstacle) if obstacle else ([*branches, other], why)
         if len(branches) == 1:
@@ -62,15 +59,13 @@ class CombineParallelBatchMatmul(Rule):
         names, shapes = [b.stage.name for b in branches], [shape_of(sch.func, b, context) for b in branches]
         widths = tuple(shape.columns for shape in shapes)
         shape = replace(shapes[0], columns=sum(widths), widths=widths, bulk=all(s.bulk for s in shapes))
-
-        def concatenate(target: Schedule, plan: ProductPlan) -> Product:
-            combined = target.concatenate_products(names, plan.columns)
-            return _product(target.func, combined.name)
-
-        # A split sum would send all branches through one workspace, and then each through a kernel of its own.
-        return _with_blocks(
-            claim_product(sch, replace(shape, can_split=False), self.plan, context, concatenate), names
-        )
+        # Split-K would send all branches through one workspace, and then each through a kernel of its own.
+        plan = choose_plan(branches, replace(shape, can_split=False), self.plan, context.target)
+        if isinstance(plan, Declined):
+            return plan
+        combined = sch.concatenate_products(names, plan.columns)
+        fused = schedule_product(sch, _product(sch.func, combined.name), plan, context.target)
+        return Claim(tuple(dict.fromkeys([*names, *fused])), plan)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         return [CombineParallelBatchMatmul(other) for other in nearby_plans(plan, context.target)]

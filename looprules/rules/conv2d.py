@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import loops_of, split
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.epilogues import fuse_epilogues
 from looprules.rules.gemm.match import Product, as_product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.rule import claim_product
-from looprules.rules.gemm.shape import shape_of
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
 from looprules.tir.visit import loads
@@ -52,15 +51,13 @@ class Conv2d(Rule):
         if not product.rows and not product.columns:
             return Declined("neither operand is used more than once")
         outputs, terms = product.size(_spatial(product)), product.size(product.depth)
-        if not (product.rows and product.columns) and outputs < terms and context.later:
-            return Declined("it has few outputs, whose long sums should be shared among threads")
+        if not (product.rows and product.columns) and outputs < terms and not context.last_resort:
+            return Poorly("it has few outputs, whose long sums should be shared among threads")
         if isinstance(self.plan, DirectPlan) or (
             self.plan is None and not (product.rows and product.columns)
         ):
             return _claim_directly(sch, product, self.plan or _direct_plan(product))
-        return claim_product(
-            sch, shape_of(sch.func, product, context), self.plan, context, lambda *_: product
-        )
+        return claim_product(sch, product, self.plan, context)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         if isinstance(plan, DirectPlan):

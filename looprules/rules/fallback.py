@@ -6,16 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.memory.dependence import Independent, carried_dependence, dependence_between
+from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import Site, find_block, find_loop
+from looprules.rules.engine.loop_helpers import Tiling
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.target import WARP
 from looprules.tir.build import as_int, product
-from looprules.tir.nests import loop_chain
+from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import TRUE, Block, Body, If, Let, Loop, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, variables
+from looprules.tir.visit import blocks, loads, substitute_body, variables
 
 THREADS = 256
 
@@ -34,7 +35,7 @@ class Fallback(Rule):
         if empty := [loop for loop in _spatial(site) if site.facts.prove(loop.extent <= 0)]:
             sch.bind(LoopRef(empty[0].var), "blockIdx.x")  # A grid with no blocks is not launched.
             return Claim(names)
-        outer = _fusable(sch, site, _independent(site))
+        outer = _fusable(site, _independent(site))
         count = product(loop.extent for loop in outer)
         inner = []
         if not outer or not site.facts.prove(count >= WARP * context.target.multiprocessors):
@@ -49,7 +50,7 @@ class Fallback(Rule):
         sch.bind(grid, "blockIdx.x")
         for first, loops in inner:
             nest = find_loop(sch.func, first)
-            fused = _gather(sch, nest, _fusable(sch, nest, loops))
+            fused = _gather(sch, nest, _fusable(nest, loops))
             sch.bind(sch.split(fused, [None, THREADS], names=["step", "thread"])[1], "threadIdx.x")
         return Claim(names)
 
@@ -103,15 +104,16 @@ def _inner_nests(sch: Schedule, body: Body, taken: set[Var]) -> Iterator[tuple[V
                 yield from _inner_nests(sch, stmt.body, taken)
 
 
-def _fusable(sch: Schedule, nest: Site[Stmt], loops: list[Loop]) -> list[Loop]:
+def _fusable(nest: Site[Stmt], loops: list[Loop]) -> list[Loop]:
     """`loops`, or only the last if dividing by a symbolic extent would hide that they are independent."""
     if all(as_int(loop.extent) is not None for loop in loops[1:]):
         return loops
-    trial = sch.copy()
-    parts = trial.split(_gather(trial, nest, loops), [None, THREADS])
-    sites = (find_loop(trial.func, part.var) for part in parts)
-    verdicts = (carried_dependence(site.stmt, site.facts) for site in sites)
-    return loops if all(isinstance(verdict, Independent) for verdict in verdicts) else loops[-1:]
+    tiling, (chain, body) = Tiling.of(ranges_of(loops), THREADS, nest.facts), loop_chain(nest.stmt)
+    rest = [loop for loop in chain if loop.var not in tiling.values]
+    each = If(tiling.inside, substitute_body(wrap(rest, body), tiling.values))
+    found = accesses(wrap([tiling.tile, tiling.within], (each,))[0])
+    verdict = dependence_between(found, found, [tiling.tile.var, tiling.within.var], nest.facts)
+    return loops if isinstance(verdict, Independent) else loops[-1:]
 
 
 def _gather(sch: Schedule, nest: Site[Stmt], chosen: list[Loop]) -> LoopRef:

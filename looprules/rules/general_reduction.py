@@ -28,7 +28,7 @@ class GeneralReduction(RowRule):
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         if self.classic:
             return schedule_classic(sch, anchor)
-        group = reduction_group(sch.func, anchor, any_length=not context.later)
+        group = reduction_group(sch.func, anchor, any_length=context.last_resort)
         return (
             group
             if isinstance(group, Declined)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, as_product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
@@ -33,9 +33,7 @@ class Matmul(Rule):
         product = as_matmul(sch, anchor, context)
         if isinstance(product, Declined):
             return product
-        return claim_product(
-            sch, shape_of(sch.func, product, context), self.plan, context, lambda *_: product
-        )
+        return claim_product(sch, product, self.plan, context)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         return [Matmul(other) for other in nearby_plans(plan, context.target)]
@@ -57,6 +55,6 @@ def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -
         if streams and shape_of(sch.func, product, context).bulk
         else MAX_VECTORS
     )
-    if few <= limit and context.later:
-        return Declined(f"it has at most {limit} rows or columns")
+    if few <= limit and not context.last_resort:
+        return Poorly(f"it has at most {limit} rows or columns")
     return product

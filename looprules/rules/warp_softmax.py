@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.rows.match import reduction_group
 from looprules.rules.rows.planner import is_worth_staging, plan_warp_rows
@@ -22,7 +22,7 @@ class WarpSoftmax(RowRule):
     """Takes the chains that `GeneralReduction` takes, with shuffles only: no shared memory and no barrier."""
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
-        group = reduction_group(sch.func, anchor, any_length=not context.later)
+        group = reduction_group(sch.func, anchor, any_length=context.last_resort)
         if isinstance(group, Declined):
             return group
         if self.plan and (
@@ -34,22 +34,20 @@ class WarpSoftmax(RowRule):
             return Declined(f"{self.plan} does not keep a row within a warp")
         stage, length = group.seed.stage, group.length
         longest, most_rows = stage.outside.bounds(length)[1], stage.outside.bounds(group.rows[0])[1]
-        general_reduction_follows = any(isinstance(rule, GeneralReduction) for rule in context.later)
-        # A symbolic row may well be short: unless a rule for long rows follows, a warp streams it.
-        if (longest is None or longest > MAX_LENGTH) and (
-            general_reduction_follows or as_int(length) is not None
-        ):
-            return Declined(
-                f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
-            )
+        if longest is None or longest > MAX_LENGTH:
+            reason = f"rows of {length} elements may be longer than the {MAX_LENGTH} that a warp holds"
+            if as_int(length) is not None:
+                return Declined(reason)
+            if not context.last_resort:  # A symbolic row may well be short, and a warp can stream it.
+                return Poorly(reason, better=(GeneralReduction,))
         is_odd = any(
             not stage.outside.divides(VECTOR_BYTES // e.dtype.bytes, length) for e in stage.full_size_loads
         )
         if (
             is_odd
-            and general_reduction_follows
-            and not self.plan
+            and not (context.last_resort or self.plan)
             and is_worth_staging(most_rows, longest or 0, context.target)
         ):
-            return Declined("many short rows that are not whole vectors are faster through shared memory")
+            reason = "many short rows that are not whole vectors are faster through shared memory"
+            return Poorly(reason, better=(GeneralReduction,))
         return self._schedule(sch, group, context, plan_warp_rows, across=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from looprules.tir.build import product
 from looprules.tir.nodes import Body, Expr, Loop, Stmt, Var
 
 
@@ -23,6 +24,12 @@ def wrap(loops: Sequence[Loop], body: Body) -> Body:
     for loop in reversed(loops):
         body = (replace(loop, body=body),)
     return body
+
+
+def unflatten(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
+    """The indices, in loops of these extents, of the iteration at `position`: the inverse of `flat_index`."""
+    digits = (position // product(extents[n + 1 :]) for n in range(len(extents)))
+    return [digit % extents[n] if n else digit for n, digit in enumerate(digits)]
 
 
 def ranges_of(loops: Iterable[Loop]) -> dict[Var, Expr]:

@@ -3,8 +3,7 @@
 import pytest
 from support.builders import check, function, group_norm, matmul, nest, refuses, softmax
 
-from looprules.primitives.cache.reindex_write import why_not_reindex_cache_write
-from looprules.primitives.compute.inline import why_not_compute_inline
+from looprules.primitives.checks import why_not_compute_inline, why_not_reindex_cache_write
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import Load
 from looprules.tir.visit import loads, stores
@@ -48,7 +47,7 @@ def test_inlining_either_way(method, temp, first, second):
 def test_compute_inline(temp, first, second):
     func = chain(first, second, temp)
     sch = Schedule(func)
-    assert why_not_compute_inline(func, "a") is None
+    assert why_not_compute_inline(Schedule(func), "a") is None
     sch.compute_inline("a")
     assert sch.func.temps == ()
     check(sch, func)
@@ -79,7 +78,7 @@ def test_compute_inline_refusals(first, second, why):
     func = chain(first, second)
     block = "b" if "after" in why else "a"
     refuses(Schedule(func), why, "compute_inline", block)
-    assert why in why_not_compute_inline(func, block)
+    assert why in why_not_compute_inline(Schedule(func), block)
 
 
 def test_inlining_under_a_shared_loop():
@@ -281,7 +280,7 @@ def test_a_cached_result_starts_from_what_the_buffer_held(iterators, body, init)
 def test_reindex_cache_write_refusals(first, second, why):
     func = chain(first, second)
     refuses(Schedule(func), why, "reindex_cache_write", "a", "Y", "local", ["b"])
-    assert why in why_not_reindex_cache_write(func, "a", "Y", "local", ["b"])
+    assert why in why_not_reindex_cache_write(Schedule(func), "a", "Y", "local", ["b"])
 
 
 def test_a_consumer_of_a_cached_parameter_reads_only_what_was_stored():

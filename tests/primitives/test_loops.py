@@ -4,7 +4,7 @@ import pytest
 from support.builders import check, function, matmul, nest, refuses, softmax
 
 from looprules.errors import ScheduleError
-from looprules.primitives.loops.merge import why_not_merge
+from looprules.primitives.checks import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.tir.nodes import TRUE
 
@@ -239,12 +239,12 @@ def test_merge_refusals():
     refuses(sch, "at least one", "merge")
     refuses(sch, "cannot make way", "merge", a, c)
     refuses(sch, "not proved equal", "merge", a, b)
-    assert "cannot make way" in why_not_merge(sch.func, a.var, c.var)
+    assert "cannot make way" in why_not_merge(sch, a, c)
 
     sch = Schedule(softmax())
     (i, k), (r, j) = sch.get_loops("top"), sch.get_loops("exp")
     refuses(sch, "not siblings", "merge", k, j)
-    assert why_not_merge(sch.func, i.var, r.var) is None
+    assert why_not_merge(sch, i, r) is None
     sch.merge(i, r)
     refuses(sch, r"block `exp` depends on another iteration of block `top`.*writes Top\[0\]", "merge", k, j)
     sch.bind(j, "threadIdx.x")

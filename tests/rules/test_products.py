@@ -178,7 +178,7 @@ def test_alone_in_the_list_matmul_takes_a_vector_too():
         (Matmul(replace(BULK, stages=40)), "do not fit"),
         (Matmul(replace(BULK, stages=1)), "stages 2 or more"),
         (Matmul(replace(MMA, teams=2)), "teams need bulk copies"),
-        (Matmul(BULK), "no aligned boxes"),
+        (Matmul(BULK), "TMA needs each operand tile"),
         (Conv2d(DirectPlan()), "no image"),
         (CombineParallelBatchMatmul(), "no other product"),
     ],

@@ -9,7 +9,9 @@ import pytest
 
 from looprules.analysis.structural_equal import assert_structural_equal
 from looprules.errors import ScheduleError
+from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.refusals import Refusal
 from looprules.primitives.trace.trace import Trace
 from looprules.tir.evaluator import evaluate
 from looprules.tir.host import shape_of
@@ -81,10 +83,12 @@ def check(sch, original, *cases):
 
 
 def refuses(sch, pattern, method, *args, **options):
-    """The primitive raises an error that matches `pattern`, and changes nothing."""
+    """The primitive raises an error that matches `pattern`, as its check foretells, and changes nothing."""
     func, steps = sch.func, len(sch.trace)
-    with pytest.raises(ScheduleError, match=pattern):
+    with pytest.raises(ScheduleError, match=pattern) as raised:
         getattr(sch, method)(*args, **options)
+    if isinstance(raised.value, Refusal) and (ask := getattr(checks, f"why_not_{method}", None)):
+        assert str(raised.value).endswith(f"\n\n{ask(sch, *args, **options)}")
     assert sch.func is func
     assert len(sch.trace) == steps
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.comparisons import OPPOSITE
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.polynomial import leaf
 from looprules.tir.build import all_of, as_int, binary, eq, index, negate
 from looprules.tir.nodes import COMPARISONS, FALSE, Binary, Call, Cast, Const, Expr, Select, Var
 from looprules.tir.visit import loads, operands, subexprs, substitute, variables
@@ -213,6 +214,8 @@ class _System:
             f"{name} {op} {bound}" for op, bound in ((">=", low), ("<=", high)) if bound is not None
         ]
         match expr:
+            case Var() if (step := self.facts.ranges.multiples.get((leaf(expr),), 1)) > 1:
+                self.bounds.append(f"{name} mod {step} = 0")
             case Binary(op="min" | "max"):
                 a, b, op = self.term(expr.a), self.term(expr.b), "<=" if expr.op == "min" else ">="
                 self.bounds.append(f"{name} {op} {a} and {name} {op} {b} and ({name} = {a} or {name} = {b})")

@@ -19,7 +19,7 @@ from looprules.primitives.support.def_use import (
     writers,
 )
 from looprules.primitives.support.names import new_block_name
-from looprules.primitives.support.refusals import Obstacle, refusing, why_not
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.primitives.support.write_back import (
     redirect_writes,
@@ -45,12 +45,6 @@ def reindex_cache_write(
     site = find_block(func, block)
     with refusing("cache a write of", site):
         return _cached(site, buffer, scope, consumer_blocks)
-
-
-def why_not_reindex_cache_write(
-    func: PrimFunc, block: str, buffer: BufferArg, scope: Scope = "local", consumer_blocks: Sequence[str] = ()
-) -> str | None:
-    return why_not(lambda: _cached(find_block(func, block), buffer, scope, consumer_blocks))
 
 
 def _cached(

@@ -6,7 +6,7 @@ keeps only what one block or thread holds at a time.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
@@ -105,13 +105,7 @@ def cache_operands(
         guards = [part for part in edge if visit.inner(part) <= set(layout)]
         if any(visit.inner(part) & visit.inner(value) for part in edge if part not in guards):
             raise visit.refuse(f"Its predicate ties the loops of `{operand}` to other loops.")
-        conditions, load = peel_zeros(value)
-        needs_guards = not all(visit.facts.prove(within_shape(x)) for x in loads(all_of(conditions)))
-        if guards and not needs_guards and isinstance(load, Load) and all(map(is_index, load.indices)):
-            # What no output needs may be anything, so the tensor's own bounds will do.
-            guards, value = [*conditions, _inside(load, visit.facts)], load
-        guard = visit.facts.simplify(all_of([*tail, *guards]))
-        caches.add(operand, or_zero(guard, value), layout)
+        caches.add(operand, padded(value, guards, tail, visit.facts), layout)
 
     targets = [Load(t.target.buffer, tuple(map(visit.resolve, t.target.indices))) for t in terms]
     pairs = list(zip(targets, terms, strict=True))
@@ -120,6 +114,16 @@ def cache_operands(
     init = tuple(Store(to.buffer, to.indices, visit.resolve(t.init)) for to, t in pairs if visit.block.init)
     new = block_on_loops(block, visit.loops, body, all_of(edge), init, list(summed))
     return caches.finish(replace(new, annotations=visit.block.annotations))
+
+
+def padded(value: Expr, edge: list[Expr], tail: list[Expr], facts: Facts) -> Expr:
+    """An operand with zeros past the `tail` of the sum, and safe to compute past the `edge` of the output."""
+    conditions, load = peel_zeros(value)
+    needs_edge = not all(facts.prove(within_shape(x)) for x in loads(all_of(conditions)))
+    if edge and not needs_edge and isinstance(load, Load) and all(map(is_index, load.indices)):
+        # What no output needs may be anything, so the tensor's own bounds will do.
+        edge, value = [*conditions, _inside(load, facts)], load
+    return or_zero(facts.simplify(all_of([*tail, *edge])), value)
 
 
 def cache_loads(
@@ -134,7 +138,17 @@ def cache_loads(
     plain = all(isinstance(stmt, Store | Let) for stmt in visit.block.body) and not visit.block.init
     if not plain or any(it.kind != "spatial" for it in visit.block.iters):
         raise visit.refuse("It must be spatial, and hold only stores and locals: see cache_operands.")
-    caches, uses = _Caches(visit, scope), list(subexprs(visit.block.body))
+    caches = _Caches(visit, scope)
+    for written, element, layout in early_loads(visit, source):
+        caches.add(written, visit.resolve(written), [x.var for x in layout], _inside(element, visit.facts))
+    body = map_exprs(visit.block.body, caches.read)
+    new = block_on_loops(block, visit.loops, body, visit.block.predicate)
+    return caches.finish(replace(new, annotations=visit.block.annotations))
+
+
+def early_loads(visit: Visit, source: Scope) -> Iterator[tuple[Expr, Load, list[Loop]]]:
+    """What `cache_loads` caches: each expression as written, the element that it loads, and its loops."""
+    uses = list(subexprs(visit.block.body))
     named = {stmt.var for stmt in visit.block.body if isinstance(stmt, Let)}
     for load in dict.fromkeys(loads(visit.block.body)):
         steered = not all(map(is_index, load.indices)) or named & set(variables(load))
@@ -147,11 +161,7 @@ def cache_loads(
         written: Expr = casts[0] if narrowed else load
         element = Load(load.buffer, tuple(map(visit.resolve, load.indices)))
         inner = visit.loops[visit.depth + 1 :]
-        layout = [each.var for each in inner if each.thread or each.var in variables(element)]
-        caches.add(written, visit.resolve(written), layout, _inside(element, visit.facts))
-    body = map_exprs(visit.block.body, caches.read)
-    new = block_on_loops(block, visit.loops, body, visit.block.predicate)
-    return caches.finish(replace(new, annotations=visit.block.annotations))
+        yield written, element, [each for each in inner if each.thread or each.var in variables(element)]
 
 
 def _inside(element: Load, facts: Facts) -> Expr:

@@ -10,7 +10,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import Term, match_product, peel_zeros
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, binary, conjuncts, index, select
+from looprules.tir.build import all_of, binary, conjuncts, flat_index, index, product, select
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -88,9 +88,12 @@ class Visit:
         ranges = {loop.var: loop.extent for loop in self.loops if loop.var in summed}
         start = dict.fromkeys(summed, index(0))
         first = [*(substitute(it.value, start) <= 0 for it in iters), *(substitute(p, start) for p in tail)]
+        values, extents = [it.value for it in iters], [it.extent for it in iters]
+        # Simplifying may have cut fused digits at unlike places, which only their sum puts right.
+        forms = [(values, extents), ([flat_index(values, extents)], [product(extents)])]
         if self.block.init and not (
             all(map(self.facts.prove, first))
-            and covers([i.value for i in iters], ranges, [i.extent for i in iters], self.facts, all_of(tail))
+            and any(covers(indices, ranges, box, self.facts, all_of(tail)) for indices, box in forms)
         ):
             raise self.refuse("Its init might not run first, exactly once.")
         return summed, [part for part in parts if part not in tail], tail

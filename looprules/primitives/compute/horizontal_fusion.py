@@ -51,7 +51,9 @@ class _Branch:
         return swap(self.term.value, {self.own: operand})
 
 
-def why_not_concatenate_products(func: PrimFunc, blocks: Sequence[str]) -> str | None:
+def why_not_concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 1) -> str | None:
+    if type(multiple) is not int or multiple < 1:
+        return "`multiple` must be 1 or more."
     branches = _branches(func, blocks)
     return branches if isinstance(branches, str) else _why_unlike(branches)
 
@@ -63,10 +65,9 @@ def concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 
     from the result. Legal for products of one type that start from zero, share an operand, and do not
     depend on one another or on the code between them.
     """
-    branches = _branches(func, blocks)
-    why = branches if isinstance(branches, str) else _why_unlike(branches)
-    if isinstance(branches, str) or why or type(multiple) is not int or multiple < 1:
-        raise refusal("concatenate", find_block(func, blocks[0]), why or "`multiple` must be 1 or more.")
+    branches, why = _branches(func, blocks), why_not_concatenate_products(func, blocks, multiple)
+    if isinstance(branches, str) or why:
+        raise refusal("concatenate", find_block(func, blocks[0]), why or "")
     first, facts, starts = branches[0], function_facts(func), [index(0)]
     for branch in branches[:-1]:
         starts.append(facts.simplify_index(starts[-1] + ceildiv(branch.width, multiple) * multiple))

@@ -19,7 +19,7 @@ from looprules.primitives.support.def_use import (
     require_same_iteration,
     require_sole_writer,
 )
-from looprules.primitives.support.refusals import Obstacle, refusing, why_not
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Assert, Block, Expr, Load, PrimFunc
@@ -35,10 +35,6 @@ def compute_inline(func: PrimFunc, block: str) -> PrimFunc:
     site = find_block(func, block)
     with refusing("inline", site):
         return _inlined(site)
-
-
-def why_not_compute_inline(func: PrimFunc, block: str) -> str | None:
-    return why_not(lambda: _inlined(find_block(func, block)))
 
 
 def _inlined(site: Site[Block]) -> PrimFunc:

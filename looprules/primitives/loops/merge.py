@@ -14,7 +14,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.errors import ScheduleError
 from looprules.primitives.support.def_use import shared_depth
 from looprules.primitives.support.rebind import rebind
-from looprules.primitives.support.refusals import Obstacle, refusing, why_not
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.nodes import TRUE, Alloc, Assert, Buffer, Let, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, loads, variables
@@ -29,10 +29,6 @@ def merge(func: PrimFunc, *loops: Var) -> tuple[PrimFunc, Var]:
     found = _in_order(func, loops)
     with refusing("merge", found[0]):
         return _merged(found), found[0].stmt.var
-
-
-def why_not_merge(func: PrimFunc, *loops: Var) -> str | None:
-    return why_not(lambda: _merged(_in_order(func, loops)))
 
 
 def _in_order(func: PrimFunc, loops: Sequence[Var]) -> list[Site[Loop]]:

@@ -20,7 +20,7 @@ from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.reorder_checks import has_init_first
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.build import all_of, binary, ceildiv, index, product
-from looprules.tir.nests import wrap
+from looprules.tir.nests import unflatten, wrap
 from looprules.tir.nodes import TRUE, Block, Expr, Loop, PrimFunc, Stmt, Var
 from looprules.tir.operators import Operators
 from looprules.tir.signature import symbols
@@ -149,8 +149,7 @@ def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc
     name = name or "_".join([*(var.name for var in loops), "fused"])
     fused = new_loop(name, facts.simplify_index(product(extents)))
     var = fused.var
-    digits = (var // product(extents[n + 1 :]) for n in range(len(loops)))
-    values = {loops[n]: digit % extents[n] if n else digit for n, digit in enumerate(digits)}
+    values = dict(zip(loops, unflatten(var, extents), strict=True))
     return site.replace(replace(fused, body=rebind(site, [fused], chain[-1].body, values, TRUE))), var
 
 

@@ -15,12 +15,20 @@ from looprules.tir.printer import print_stmt
 CONTEXT_LINES = 8
 
 
-def refusal(action: str, site: Site[Stmt], why: str) -> ScheduleError:
+class Refusal(ScheduleError):
+    """A primitive's refusal. `why` is its reason alone, which the primitive's `why_not_*` check returns."""
+
+    why = ""
+
+
+def refusal(action: str, site: Site[Stmt], why: str) -> Refusal:
     """The error "cannot <action> <statement>", with its nest, the statement underlined, and `why`.
 
     `why` gives the evidence and, where there is one, the way out.
     """
-    return ScheduleError(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
+    error = Refusal(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
+    error.why = why
+    return error
 
 
 class Obstacle(Exception):
@@ -42,6 +50,8 @@ def why_not(attempt: Callable[[], object]) -> str | None:
         attempt()
     except Obstacle as obstacle:
         return str(obstacle)
+    except Refusal as refused:
+        return refused.why
     return None
 
 

@@ -12,7 +12,7 @@ from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import handle_keys
 from looprules.rules.engine.prepare import prepare
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule
 from looprules.tir.nodes import PrimFunc, Stmt
 from looprules.tir.visit import blocks
 
@@ -46,29 +46,41 @@ def apply_rules(func: PrimFunc, rules: Sequence[Rule], context: Context) -> tupl
 
 
 def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) -> tuple[Schedule, Decision]:
-    declined: list[tuple[Rule, str]] = []
-    for i, rule in enumerate(rules):
-        trial = sch.copy()
-        try:
-            answer = rule.claim(trial, anchor, replace(context, later=tuple(rules[i + 1 :])))
-        except ScheduleError as refusal:
-            # A rule should know that its primitives will succeed. If it was wrong, the next rule is still right.
-            lines = str(refusal).splitlines()
-            answer = Declined(": ".join(["a primitive refused", lines[0], *lines[1:][-1:]]))
+    """The first rule that claims the block wins. One that would do poorly waits for the better ones after it."""
+    turns = [(i, i == len(rules) - 1) for i in range(len(rules))]
+    declined: dict[int, tuple[Rule, str]] = {}
+    while turns:
+        i, last_resort = turns.pop(0)
+        rule, own = rules[i], sch.copy()
+        answer = _ask(
+            rule, own, anchor, replace(context, later=tuple(rules[i + 1 :]), last_resort=last_resort)
+        )
+        if isinstance(answer, Poorly) and not last_resort:
+            better = [n for n, (j, _) in enumerate(turns) if isinstance(rules[j], answer.better or Rule)]
+            turns.insert(better[-1] + 1 if better else 0, (i, True))
         if isinstance(answer, Declined):
-            declined.append((rule, answer.reason))
-        elif not isinstance(answer, Claim) or trial.func is sch.func:
+            declined[i] = rule, answer.reason
+        elif not isinstance(answer, Claim) or own.func is sch.func:
             raise ScheduleError(f"{rule!r} must schedule `{anchor}` and return a Claim, or return Declined")
         else:
-            _check_blocks(rule, answer, handle_keys(sch.func) | handle_keys(trial.func))
+            _check_blocks(rule, answer, handle_keys(sch.func) | handle_keys(own.func))
             before = set(_launches(sch))
-            made = tuple(name for name in _launches(trial) if name not in before)
-            return trial, Decision(rule, answer, tuple(declined), made)
-    reasons = "".join(f"\n  {type(rule).__name__}: {reason}" for rule, reason in declined)
+            made = tuple(name for name in _launches(own) if name not in before)
+            return own, Decision(rule, answer, tuple(why for j, why in declined.items() if j != i), made)
+    reasons = "".join(f"\n  {type(rule).__name__}: {reason}" for rule, reason in declined.values())
     raise NoRuleError(
         f"no rule takes block `{anchor}` of `{sch.func.name}`{reasons}\n"
         "Add Fallback() to the rules, or leave them out to get the default list."
     )
+
+
+def _ask(rule: Rule, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+    try:
+        return rule.claim(sch, anchor, context)
+    except ScheduleError as refusal:
+        # A rule should know that its primitives will succeed. If it was wrong, the next rule is still right.
+        lines = str(refusal).splitlines()
+        return Declined(": ".join(["a primitive refused", lines[0], *lines[1:][-1:]]))
 
 
 def _check_blocks(rule: Rule, claim: Claim, known: Collection[object]) -> None:

@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.loops.block_layout import IndexMap
 from looprules.primitives.schedule import Schedule
-from looprules.tir.build import as_int
-from looprules.tir.nodes import Expr, Var
+from looprules.primitives.support.build_nest import new_loop
+from looprules.tir.build import as_int, ceildiv, index, product
+from looprules.tir.nests import unflatten
+from looprules.tir.nodes import Expr, Loop, Var
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Variables that are fused and cut into tiles, on paper: for asking the analyses before a step is taken.
+
+    `values` has each in terms of the empty loops `tile` and `within`, and they are in range where `inside` holds.
+    """
+
+    tile: Loop
+    within: Loop
+    values: dict[Var, Expr]
+    inside: Expr
+
+    @staticmethod
+    def of(ranges: Mapping[Var, Expr], side: int, facts: Facts) -> Tiling:
+        total = facts.simplify_index(product(ranges.values()))
+        tile, within = (
+            new_loop("tile", facts.simplify_index(ceildiv(total, side))),
+            new_loop("i", index(side)),
+        )
+        position = tile.var * side + within.var
+        values = dict(zip(ranges, unflatten(position, list(ranges.values())), strict=True))
+        return Tiling(tile, within, values, position < total)
 
 
 def loops_of(sch: Schedule, block: BlockRef, *groups: Sequence[Var]) -> list[list[LoopRef]]:

@@ -9,8 +9,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.precision import blocks_reaching_only_half_outputs
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
-from looprules.primitives.compute.inline import why_not_compute_inline
-from looprules.primitives.reduction.order_ties import why_not_order_ties
+from looprules.primitives.checks import why_not_compute_inline, why_not_order_ties
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
@@ -28,10 +27,10 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
     facts = function_facts(sch.func)
     for block in _free_blocks(sch):
         reduction = match_reduction(block, facts)
-        if reduction and reduction.ordered and why_not_order_ties(sch.func, block.name) is None:
+        if reduction and reduction.ordered and why_not_order_ties(sch, block.name) is None:
             sch.order_ties(block.name)
     for name in [block.name for block in _free_blocks(sch)]:
-        if _is_worth_inlining(sch, name) and why_not_compute_inline(sch.func, name) is None:
+        if _is_worth_inlining(sch, name) and why_not_compute_inline(sch, name) is None:
             sch.compute_inline(name)
     if fast_math is not False:
         allowed = None if fast_math else blocks_reaching_only_half_outputs(sch.func)

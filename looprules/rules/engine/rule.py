@@ -13,16 +13,30 @@ from looprules.target import Target
 
 @dataclass(frozen=True)
 class Context:
-    """What a rule is asked under. `later` are the rules that get their turn if it declines."""
+    """What a rule is asked under. `later` are the rules that get their turn if it declines.
+
+    A rule that is the `last_resort` should take what it can, even poorly, and leave no block of its own to others.
+    """
 
     target: Target
     fast_math: bool | None = None
     later: tuple[Rule, ...] = ()
+    last_resort: bool = True
 
 
 @dataclass(frozen=True)
 class Declined:
     reason: str
+
+
+@dataclass(frozen=True)
+class Poorly(Declined):
+    """The rule can take the block, but `better` kinds of rule, by default any, should get their turn first.
+
+    If none of those takes it, the driver asks this rule again, as the last resort.
+    """
+
+    better: tuple[type[Rule], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ import math
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
-from looprules.primitives.compute.fuse_epilogue import why_not_fuse_epilogue
+from looprules.primitives.cache.tiles import early_loads
+from looprules.primitives.cache.visits import Visit
+from looprules.primitives.checks import why_not_fuse_epilogue
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names, find_block
-from looprules.rules.engine.loop_helpers import extent
+from looprules.tir.build import as_int
 from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select
-from looprules.tir.visit import buffers_written, subexprs
+from looprules.tir.visit import subexprs
 
 # Instructions for one call of a function, roughly. Any other operation on floats takes one.
 FAST_CALL, EXACT_CALL = 2, 22
@@ -56,7 +58,7 @@ def fuse_epilogues(sch: Schedule, store: BlockRef) -> tuple[list[BlockRef], list
     for stage in _later_stages(sch.func, store.name):
         for holder in holders:
             results = footprint(sch.get(holder)).writes
-            if _keeps_order(stage, results) and not why_not_fuse_epilogue(sch.func, holder.name, stage.name):
+            if _keeps_order(stage, results) and not why_not_fuse_epilogue(sch, holder, stage.name):
                 holders = list(dict.fromkeys([*holders, sch.fuse_epilogue(holder, stage.name)]))
                 holders = [each for each in holders if each.name in block_names(sch.func)]
                 fused.append(stage.name)
@@ -75,10 +77,11 @@ def _keeps_order(stage: Stage, results: frozenset[Buffer]) -> bool:
 
 def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, spare: int) -> None:
     """Loads biases and residuals before the products start, if they fit in `spare` registers."""
-    trial, registers = sch.copy(), 0
-    for holder in holders:
-        for copy in trial.cache_loads(holder, tile, "global", "local"):
-            own = [extent(trial, loop) or 1 for loop in trial.get_loops(copy) if not trial.get(loop).thread]
-            registers += math.prod(own) * buffers_written(trial.get(copy))[0].dtype.bytes // 4
+    visits = (Visit("cache the loads of", sch.func, holder.name, tile.var) for holder in holders)
+    registers = sum(
+        math.prod(as_int(loop.extent) or 1 for loop in loops if not loop.thread) * cached.dtype.bytes // 4
+        for visit in visits
+        for cached, _, loops in early_loads(visit, "global")
+    )
     for holder in holders if 0 < registers <= spare else ():
         sch.cache_loads(holder, tile, "global", "local")

@@ -3,18 +3,57 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 from looprules.analysis.patterns.match_contraction import peel_zeros
-from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY
+from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY, BULK_COPY, match_intrinsic
+from looprules.primitives.cache.tiles import padded
 from looprules.primitives.handles import BlockRef, LoopRef
-from looprules.primitives.hardware.tensorize import why_not_tensorize
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.sites import find_block
-from looprules.rules.engine.loop_helpers import bind_warps, extent, split
+from looprules.primitives.support.sites import find_block, find_loop
+from looprules.rules.engine.loop_helpers import Tiling, bind_warps, extent, split
+from looprules.rules.gemm.match import Product
+from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP, Target
 from looprules.tir.build import flat_index
-from looprules.tir.nodes import Load
-from looprules.tir.visit import stores, substitute, variables
+from looprules.tir.build import product as product_of
+from looprules.tir.nests import ranges_of, wrap
+from looprules.tir.nodes import Buffer, Load, Store, Var
+from looprules.tir.visit import stores, substitute, substitute_body, variables
+
+
+def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
+    """Why TMA cannot load the operands in the tiles of `plan`, if it cannot."""
+    ranges = product.stage.ranges
+
+    def tiled(iterators: Sequence[Var], side: int) -> Tiling:
+        return Tiling.of({var: ranges[var] for var in iterators}, side, product.stage.outside)
+
+    rows = [tiled([var], side) for var, side in zip(product.rows, plan.patch or (), strict=False)]
+    sides = {True: rows or [tiled(product.rows, plan.rows)], False: [tiled(product.columns, plan.columns)]}
+    step = tiled(product.depth[plan.fixed(len(product.depth)) :], plan.depth)
+    for operand in product.operands:
+        side = sides[operand.is_left]
+        dimensions = [side, [step]] if operand.along_sum else [[step], side]
+        tilings = [*dimensions[0], *dimensions[1]]
+        values = {var: value for tiling in tilings for var, value in tiling.values.items()}
+        facts = product.stage.outside.with_loops(
+            {var: n for var, n in ranges.items() if var not in values} | ranges_of(t.tile for t in tilings)
+        )
+        loops = [tiling.within for tiling in tilings]
+        inside = facts.with_loops(ranges_of(loops))
+        edge = [part for tiling in side if not inside.prove(part := tiling.inside)]
+        value = padded(inside.simplify(substitute(operand.value, values)), edge, [step.inside], inside)
+        extents = [[tiling.within.extent for tiling in each] for each in dimensions]
+        tile = Buffer("tile", tuple(map(product_of, extents)), value.dtype, "shared")
+        at = (
+            flat_index([t.within.var for t in each], n) for each, n in zip(dimensions, extents, strict=True)
+        )
+        copy = replace(loops[0], body=wrap(loops[1:], (Store(tile, tuple(at), value),)))
+        if isinstance(why := match_intrinsic(BULK_COPY, copy, facts, {}), str):
+            return why
+    return None
 
 
 def box_loop(sch: Schedule, copy: BlockRef, patch: tuple[int, ...] | None) -> LoopRef:
@@ -31,7 +70,7 @@ def copy_by_threads(sch: Schedule, copy: BlockRef, step: LoopRef, warps: int, ta
     counts = [
         count for count in (widest, widest // 2, widest // 4) if count * item >= 4 and target.has_async_copy
     ]
-    count = next((count for count in counts if _can_be_async(sch.copy(), column, count)), None)
+    count = next((count for count in counts if _can_be_async(sch, column, count)), None)
     scattered = not count and _is_scattered(sch, copy, column)
     column, vector = split(sch, column, column=None, element=1 if scattered else count or widest)
     turn, warp, lane = split(sch, sch.fuse(row, column), turn=None, warp=warps, lane=WARP)
@@ -59,6 +98,9 @@ def _is_scattered(sch: Schedule, copy: BlockRef, column: LoopRef) -> bool:
     )
 
 
-def _can_be_async(trial: Schedule, column: LoopRef, count: int) -> bool:
-    vector = trial.split(column, [None, count])[1]
-    return why_not_tensorize(trial.func, vector.var, ASYNC_COPY) is None
+def _can_be_async(sch: Schedule, column: LoopRef, count: int) -> bool:
+    """Whether each `count` iterations of `column` are one cp.async."""
+    site = find_loop(sch.func, column.var)
+    vectors = Tiling.of({column.var: site.stmt.extent}, count, site.facts)
+    vector = replace(vectors.within, body=substitute_body(site.stmt.body, vectors.values))
+    return not isinstance(match_intrinsic(ASYNC_COPY, vector, site.facts.inside(vectors.tile), {}), str)

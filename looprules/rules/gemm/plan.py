@@ -40,6 +40,10 @@ class ProductPlan:
         quarter = QUARTER_REGISTERS // self.resident - 32 * self.bulk
         return min(240, quarter * QUARTERS // (self.warp_count * self.teams) - 8 * self.bulk)
 
+    def fixed(self, summed: int) -> int:
+        """How many of `summed` iterators stay put during a step. The others are one run in memory."""
+        return summed - 1 if self.patch else min(self.window, summed - 1)
+
     @property
     def sums_per_thread(self) -> int:
         return self.rows * self.columns // (self.warp_count * WARP)

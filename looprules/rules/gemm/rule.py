@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.gemm.match import Product
+from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import plan_product
-from looprules.rules.gemm.schedule import schedule_product, suits_bulk_copies
+from looprules.rules.gemm.schedule import schedule_product
+from looprules.rules.gemm.shape import shape_of
+from looprules.target import Target
 
 
 def claim_product(
-    sch: Schedule,
-    shape: Shape,
-    given: ProductPlan | None,
-    context: Context,
-    prepare: Callable[[Schedule, ProductPlan], Product],
+    sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
-    """`prepare` gives the product to schedule by a plan, and may change the schedule to make it."""
-    plan = given or plan_product(shape, context.target)
-    if why := why_unfit(plan, shape, context.target):
-        return Declined(f"the plan does not fit: {why}")
-    if plan.bulk and not suits_bulk_copies(trial := sch.copy(), prepare(trial, plan), plan):
-        if given:
-            return Declined("the plan does not fit: the operands' tiles are no aligned boxes of tensors")
-        plan = plan_product(replace(shape, bulk=False), context.target)
-    product = prepare(sch, plan)
+    plan = choose_plan([product], shape_of(sch.func, product, context), given, context.target)
+    if isinstance(plan, Declined):
+        return plan
     return Claim((product.stage.name, *schedule_product(sch, product, plan, context.target)), plan)
+
+
+def choose_plan(
+    products: Sequence[Product], shape: Shape, given: ProductPlan | None, target: Target
+) -> ProductPlan | Declined:
+    """The `given` plan if it fits, or with none given the planner's, for `products` that share a kernel."""
+    plan = given or plan_product(shape, target)
+    if why := why_unfit(plan, shape, target):
+        return Declined(f"the plan does not fit: {why}")
+    for product in products if plan.bulk else ():
+        if why := why_not_tma(product, plan):
+            needs = "TMA needs each operand tile to be a 16-byte-aligned slice of a tensor"
+            if given:
+                return Declined(f"the plan does not fit: {needs} ({why}): use `bulk=False`")
+            return plan_product(replace(shape, bulk=False), target)
+    return plan

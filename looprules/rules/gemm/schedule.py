@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.primitives.handles import LoopRef
-from looprules.primitives.hardware.tensorize import why_not_tensorize
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
 from looprules.rules.gemm.epilogues import fuse_epilogues, prefetch
@@ -48,13 +47,6 @@ def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target:
     return fused
 
 
-def suits_bulk_copies(trial: Schedule, product: Product, plan: ProductPlan) -> bool:
-    """Finds out by cutting the tiles in `trial`, which is of no further use."""
-    pairs = zip(_cut_into_tiles(trial, product, plan).copies, product.operands, strict=True)
-    boxes = [box_loop(trial, copy, plan.patch if operand.is_left else None) for copy, operand in pairs]
-    return not any(why_not_tensorize(trial.func, box.var, BULK_COPY) for box in boxes)
-
-
 def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles:
     block = sch.get_block(product.stage.name)
     batch, rows, columns, depth = loops_of(
@@ -62,7 +54,7 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
     )
 
     # A step stays within one run of memory, at the price of zeros after the run's end.
-    fixed = len(depth) - 1 if plan.patch else min(plan.window, len(depth) - 1)
+    fixed = plan.fixed(len(depth))
     window, run = depth[:fixed], depth[fixed:]
     step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth)
     step = _fuse(sch, [*window, step], "step")

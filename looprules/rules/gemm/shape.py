@@ -45,7 +45,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
         and len(product.terms) == 1
         and not _is_masked_half_sum(product)
-        and bool(context.later),
+        and not context.last_resort,
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=by_registers,
         work=epilogue_work(func, product.stage.name),

@@ -10,7 +10,7 @@ from itertools import pairwise
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.reduction.online_softmax import why_not_merge_max_sum
+from looprules.primitives.checks import why_not_merge_max_sum
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import lay_out
@@ -178,7 +178,7 @@ class LinedUp:
             (top.name, total.name)
             for top, total in pairwise(reductions)
             if {e.buffer for e in top.writes} & {e.buffer for e in total.reads}
-            and why_not_merge_max_sum(self.sch.func, top.name, total.name) is None
+            and why_not_merge_max_sum(self.sch, top.name, total.name) is None
         ]
 
     def _lanes(self, elements: list[Load]) -> int | None:

@@ -7,7 +7,7 @@ from itertools import compress
 from typing import Literal, TypeAlias
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.cache.reindex_write import why_not_reindex_cache_write
+from looprules.primitives.checks import why_not_reindex_cache_write
 from looprules.rules.rows.aligned_group import LinedUp, Step
 from looprules.rules.rows.plan import RowPlan
 from looprules.tir.build import as_int
@@ -97,7 +97,7 @@ class Caches:
             else:
                 readers = [reader for reader in readers if self.parts[reader].run == part.run]
         needed = readers or scope == "shared" or (step.reduces and len(step.writes) > 1)
-        if not needed or why_not_reindex_cache_write(self.sch.func, name, element.buffer, scope, readers):
+        if not needed or why_not_reindex_cache_write(self.sch, name, element.buffer, scope, readers):
             return
         if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):
             roles = tuple(role for role in part.roles if not (per_row and role == "column"))

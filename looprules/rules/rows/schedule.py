@@ -10,8 +10,8 @@ import math
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.checks import why_not_merge
 from looprules.primitives.handles import LoopRef
-from looprules.primitives.loops.merge import why_not_merge
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import split_named
@@ -95,7 +95,7 @@ def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
 def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
     """A staged tile is far more than registers hold, so its rows go through all the blocks a few at a time."""
     sch = rows.sch
-    if len(repeats) > 1 and why_not_merge(sch.func, *(loop.var for loop in repeats)) is None:
+    if len(repeats) > 1 and why_not_merge(sch, *repeats) is None:
         repeats = [sch.merge(*repeats)]
     length = rows.outside.bounds(index(1) if rows.length is None else rows.length)[1]
     for loop in repeats:

@@ -1,0 +1,126 @@
+"""Why a primitive would refuse, asked before the step is taken.
+
+`why_not_bind(sch, loop, "threadIdx.x")` takes the arguments of `sch.bind`, and returns the reason that it would
+give, or None if the step is legal. It changes nothing. A handle that names nothing is still an error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec
+
+from looprules.primitives.compute import fuse_epilogue, horizontal_fusion
+from looprules.primitives.hardware import tensorize
+from looprules.primitives.reduction import decompose, online_softmax, order_ties
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.refusals import Obstacle, why_not
+
+Arguments = ParamSpec("Arguments")
+
+
+class _Inquiry(Schedule):
+    """Lets a method of Schedule read its arguments, and then asks the primitive's check instead of a step."""
+
+    def __init__(self, sch: Schedule, legality: Callable[..., str | None] | None) -> None:
+        self._func, self._legality = sch.func, legality
+
+    def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> None:
+        if isinstance(why := self._call(self._legality or primitive, args, options), str):
+            raise Obstacle(why)
+
+
+def _check(
+    method: Callable[Concatenate[Schedule, Arguments], object],
+    legality: Callable[..., str | None] | None = None,
+) -> Callable[Concatenate[Schedule, Arguments], str | None]:
+    """`legality` is the half of the primitive that checks. Without one, the pure function itself is asked."""
+
+    def check(sch: Schedule, /, *args: Arguments.args, **options: Arguments.kwargs) -> str | None:
+        return why_not(lambda: method(_Inquiry(sch, legality), *args, **options))
+
+    check.__name__ = check.__qualname__ = f"why_not_{method.__name__}"
+    check.__doc__ = f"Why `sch.{method.__name__}` would refuse these arguments, or None if it would not."
+    return check
+
+
+why_not_split = _check(Schedule.split)
+why_not_fuse = _check(Schedule.fuse)
+why_not_reorder = _check(Schedule.reorder)
+why_not_merge = _check(Schedule.merge)
+why_not_bind = _check(Schedule.bind)
+why_not_vectorize = _check(Schedule.vectorize)
+why_not_unroll = _check(Schedule.unroll)
+why_not_parallel = _check(Schedule.parallel)
+
+why_not_compute_inline = _check(Schedule.compute_inline)
+why_not_reverse_compute_inline = _check(Schedule.reverse_compute_inline)
+why_not_remove_dead = _check(Schedule.remove_dead)
+why_not_compute_at = _check(Schedule.compute_at)
+why_not_reverse_compute_at = _check(Schedule.reverse_compute_at)
+why_not_move_before = _check(Schedule.move_before)
+why_not_transform_block_layout = _check(Schedule.transform_block_layout)
+
+why_not_cache_read = _check(Schedule.cache_read)
+why_not_cache_write = _check(Schedule.cache_write)
+why_not_reindex_cache_read = _check(Schedule.reindex_cache_read)
+why_not_reindex_cache_write = _check(Schedule.reindex_cache_write)
+why_not_set_scope = _check(Schedule.set_scope)
+
+why_not_rfactor = _check(Schedule.rfactor)
+why_not_decompose_reduction = _check(Schedule.decompose_reduction, decompose.why_not_decompose_reduction)
+why_not_widen_accumulator = _check(Schedule.widen_accumulator)
+why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
+why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
+why_not_approximate = _check(Schedule.approximate)
+
+why_not_cache_operands = _check(Schedule.cache_operands)
+why_not_cache_accumulator = _check(Schedule.cache_accumulator)
+why_not_cache_loads = _check(Schedule.cache_loads)
+why_not_fuse_epilogue = _check(Schedule.fuse_epilogue, fuse_epilogue.why_not_fuse_epilogue)
+why_not_concatenate_products = _check(
+    Schedule.concatenate_products, horizontal_fusion.why_not_concatenate_products
+)
+why_not_pair_products = _check(Schedule.pair_products, horizontal_fusion.why_not_pair_products)
+why_not_tensorize = _check(Schedule.tensorize, tensorize.why_not_tensorize)
+why_not_pipeline = _check(Schedule.pipeline)
+why_not_swizzle = _check(Schedule.swizzle)
+why_not_persist = _check(Schedule.persist)
+
+__all__ = [
+    "why_not_approximate",
+    "why_not_bind",
+    "why_not_cache_accumulator",
+    "why_not_cache_loads",
+    "why_not_cache_operands",
+    "why_not_cache_read",
+    "why_not_cache_write",
+    "why_not_compute_at",
+    "why_not_compute_inline",
+    "why_not_concatenate_products",
+    "why_not_decompose_reduction",
+    "why_not_fuse",
+    "why_not_fuse_epilogue",
+    "why_not_merge",
+    "why_not_merge_max_sum",
+    "why_not_move_before",
+    "why_not_order_ties",
+    "why_not_pair_products",
+    "why_not_parallel",
+    "why_not_persist",
+    "why_not_pipeline",
+    "why_not_reindex_cache_read",
+    "why_not_reindex_cache_write",
+    "why_not_remove_dead",
+    "why_not_reorder",
+    "why_not_reverse_compute_at",
+    "why_not_reverse_compute_inline",
+    "why_not_rfactor",
+    "why_not_set_scope",
+    "why_not_split",
+    "why_not_swizzle",
+    "why_not_tensorize",
+    "why_not_transform_block_layout",
+    "why_not_unroll",
+    "why_not_vectorize",
+    "why_not_widen_accumulator",
+]
