@@ -19,6 +19,7 @@ from looprules.analysis.patterns.match_intrinsic import (
     match_intrinsic,
 )
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.memory.async_copies import copy_async
 from looprules.cuda_emit.program import TensorMapArg, as_size
 from looprules.cuda_emit.tensor_core.swizzle import Swizzle
 from looprules.cuda_emit.text.expressions import C_TYPES
@@ -46,7 +47,6 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import buffers_written, loads, variables
 
 COPY_BOX = "lr_copy_box"
-COPY_ASYNC = "lr_copy_async"
 AWAIT_PRODUCTS = effect("lr_wgmma_wait<0>")
 
 
@@ -170,19 +170,20 @@ class _Selector:
         return (effect(helper, write_to(found.sums), *descriptors),)
 
     def _copy(self, loop: Loop, copy: Copy, path: tuple[Stmt, ...]) -> Body:
-        pipelined = [isinstance(stmt, Loop) and STAGES in stmt.annotations for stmt in path]
         body: Body = ()
         for source in reversed(copy.sources):
-            move = (
-                _vector(copy, source) if isinstance(source, VectorSource) else self._box(loop, copy, source)
-            )
+            if isinstance(source, VectorSource):
+                move: Body = (
+                    copy_async(copy.to, source.first, copy.count * copy.to.dtype.bytes, source.valid),
+                )
+            else:
+                move = self._box(loop, copy, source)
             body = (If(source.chosen, move, body),) if body else move
         if isinstance(copy.sources[0], BoxSource):
-            if pipelined[-1:] != [True] or copy.guard not in (TRUE, self._first_thread):
+            is_pipelined = path and isinstance(path[-1], Loop) and STAGES in path[-1].annotations
+            if not is_pipelined or copy.guard not in (TRUE, self._first_thread):
                 raise _refusal(loop, "it must lie directly in a pipelined loop, and run in each iteration")
             return body
-        if not any(pipelined):
-            body += (effect("lr_commit_copies"), effect("lr_wait_copies<0>"))
         return (If(copy.guard, body),)
 
     @property
@@ -217,13 +218,6 @@ class _Selector:
         )
         move = effect(COPY_BOX, write_to(to), tensor_map, *corner)
         return (Loop(panel, index(source.counts[0] // swizzle.columns), (move,), "unroll"),)
-
-
-def _vector(copy: Copy, source: VectorSource) -> Body:
-    ends, size = (write_to(copy.to), read_from(source.first)), copy.count * copy.to.dtype.bytes
-    if source.valid == TRUE:
-        return (effect(f"{COPY_ASYNC}<{size}>", *ends),)
-    return (effect(f"{COPY_ASYNC}_or_zero<{size}>", *ends, source.valid),)
 
 
 def _pin(sums: Buffer) -> Stmt:

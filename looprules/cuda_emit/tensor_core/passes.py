@@ -8,14 +8,13 @@ from looprules.analysis.patterns.match_pipeline import why_not_pipelined
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX, intrinsic_of, select_instructions
 from looprules.cuda_emit.tensor_core.pipeline import calls, is_pipelined, pipeline_loops
-from looprules.cuda_emit.tensor_core.reciprocals import shorten_reciprocal
 from looprules.cuda_emit.tensor_core.swizzle import apply_swizzles, find_swizzles
 from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC
 from looprules.errors import EmitError
 from looprules.tir.annotations import SWIZZLE
 from looprules.tir.nodes import Loop
-from looprules.tir.visit import map_exprs, rewrite, rewrite_stmts, statements
+from looprules.tir.visit import rewrite_stmts, statements
 
 
 def check_pipelines(kernel: KernelIR) -> KernelIR:
@@ -33,7 +32,6 @@ def lower_tiles(kernel: KernelIR) -> KernelIR:
         intrinsic_of(loop) is not None or is_pipelined(loop) or SWIZZLE in loop.annotations for loop in loops
     ):
         return kernel
-    kernel = replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, shorten_reciprocal)))
     swizzles = find_swizzles(kernel)
     kernel = apply_swizzles(select_instructions(kernel, swizzles), swizzles)
     if calls(kernel.body, COPY_BOX):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
-from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS, COPY_ASYNC
+from looprules.cuda_emit.memory.async_copies import COPY_ASYNC
+from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.tir.annotations import STAGES, UNROLL_FACTOR
