@@ -6,9 +6,10 @@ JOBS ?= 2
 RUN := $(VENV)/bin/python
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check --editable
 # With an NVIDIA driver, kernels run on the GPU through NVRTC, which comes as wheels.
-GPU := $(shell $(PYTHON) -c "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0) or print('nvrtc')" 2>/dev/null)
+GPU := $(shell $(PYTHON) -c "import ctypes; c = ctypes.CDLL('libcuda.so.1'); v = ctypes.c_int(); \
+	c.cuInit(0) or c.cuDriverGetVersion(ctypes.byref(v)) or print('nvrtc' + '-cu12' * (v.value < 13000))" 2>/dev/null)
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-oldest-nvrtc lint clean
 # Two installs into one environment must not overlap.
 .NOTPARALLEL:
 
@@ -17,6 +18,14 @@ demo: $(VENV)/.has-package $(GPU:%=$(VENV)/.has-%)
 
 test: $(VENV)/.has-dev $(GPU:%=$(VENV)/.has-%)
 	$(RUN) -m pytest -n $(JOBS) $(ARGS)
+
+# The lower bounds of the extra nvrtc-cu12, in a folder of their own.
+OLDEST := $(abspath $(VENV))/oldest-nvrtc
+test-oldest-nvrtc: $(VENV)/.has-dev
+	$(RUN) -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target $(OLDEST) \
+		cuda-bindings==12.8.0 nvidia-cuda-nvrtc-cu12==12.4.127 nvidia-cuda-runtime-cu12==12.4.127
+	PYTHONPATH=$(OLDEST) $(RUN) -c "from cuda.bindings import nvrtc; assert nvrtc.nvrtcVersion()[1:] == (12, 4)"
+	PYTHONPATH=$(OLDEST) $(RUN) -m pytest -n $(JOBS) --all-targets tests/golden/test_nvrtc.py
 
 lint: $(VENV)/.has-dev
 	$(RUN) -m ruff check .
@@ -36,6 +45,6 @@ $(VENV)/.has-package: pyproject.toml $(VENV)/.has-pip
 	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.has-dev $(VENV)/.has-nvrtc: $(VENV)/.has-%: pyproject.toml $(VENV)/.has-pip
+$(VENV)/.has-dev $(VENV)/.has-nvrtc $(VENV)/.has-nvrtc-cu12: $(VENV)/.has-%: pyproject.toml $(VENV)/.has-pip
 	$(INSTALL) '.[$*]'
 	@touch $@ $(VENV)/.has-package

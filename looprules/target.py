@@ -41,13 +41,14 @@ _ARCHITECTURES = {
     121: (48, 99, 1536),
 }
 _TAGS = {
-    75: r"nvidia-t4|tesla-t4|geforce-rtx-20\d0.*|quadro-rtx-\d+|nvidia-titan-rtx",
+    75: r"nvidia-t4|tesla-t4|geforce-rtx-20\d0.*|quadro-rtx-\d+|nvidia-titan-rtx|t[12]000|rtx-[345]000",
     80: r"nvidia-a100|nvidia-a30",
     86: r"nvidia-a(2|10|10g|16|40)|rtx-a\d000|geforce-rtx-30\d0.*",
     87: r"jetson-(agx-)?orin.*",
     89: r"nvidia-l(4|40|40s)|geforce-rtx-40\d0.*",
     90: r"nvidia-h[12]00",
     100: r"nvidia-b[12]00",
+    110: r"jetson-agx-thor",
     120: r"geforce-rtx-50\d0.*",
 }
 _entered: ContextVar[tuple[Target, ...]] = ContextVar("targets", default=())
@@ -62,20 +63,38 @@ class TvmTarget(Protocol):
 
 @dataclass(frozen=True, init=False)
 class Target:
-    """A GPU, from a name such as "sm_90", a TVM tag or TVM's Target. `with target:` makes it the default."""
+    """A GPU, from a name such as "sm_90", a TVM tag or TVM's Target. `with target:` makes it the default.
+
+    `max_cluster` is for a GPU that runs smaller clusters than is usual for its architecture.
+    """
 
     sm: int
     multiprocessors: int
+    _cluster_limit: int | None = None
 
-    def __init__(self, name: str | TvmTarget, multiprocessors: int | None = None) -> None:
+    def __init__(
+        self, name: str | TvmTarget, multiprocessors: int | None = None, max_cluster: int | None = None
+    ) -> None:
         sm = _architecture(name)
         if multiprocessors is not None and not (isinstance(multiprocessors, int) and multiprocessors > 0):
             raise Error(f"multiprocessors must be a positive integer, got {multiprocessors!r}")
         object.__setattr__(self, "sm", sm)
         object.__setattr__(self, "multiprocessors", multiprocessors or _ARCHITECTURES[sm][0])
+        if max_cluster not in (None, self.max_cluster):
+            if (
+                type(max_cluster) is not int
+                or max_cluster not in (1, 2, 4, 8)
+                or max_cluster > self.max_cluster
+            ):
+                raise Error(
+                    f"max_cluster must be a power of two up to {self.max_cluster} for {self.arch}, "
+                    f"got {max_cluster!r}"
+                )
+            object.__setattr__(self, "_cluster_limit", max_cluster)
 
     def __repr__(self) -> str:
-        return f"Target({self.arch!r}, multiprocessors={self.multiprocessors})"
+        limit = f", max_cluster={self._cluster_limit}" if self._cluster_limit else ""
+        return f"Target({self.arch!r}, multiprocessors={self.multiprocessors}{limit})"
 
     def __enter__(self) -> Target:
         _entered.set((*_entered.get(), self))
@@ -109,7 +128,7 @@ class Target:
         """The most blocks in a cluster; 1 where there are no clusters. Only data-centre cards go past 8."""
         if self.sm < 90:
             return 1
-        return 16 if self.sm in (90, 100, 103) else PORTABLE_CLUSTER
+        return self._cluster_limit or (16 if self.sm in (90, 100, 103) else PORTABLE_CLUSTER)
 
     @property
     def has_async_copy(self) -> bool:

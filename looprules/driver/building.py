@@ -5,21 +5,32 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.stage import is_bound
+from looprules.analysis.verify import why_partly_written
 from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
-from looprules.driver.scheduling import Rules, TargetName, check_hand_schedule, collector_paused, context_for
+from looprules.driver.scheduling import (
+    Rules,
+    TargetName,
+    check_hand_schedule,
+    chosen_target,
+    collector_paused,
+    context_for,
+)
 from looprules.driver.specialization import CallClass, Classifier
 from looprules.primitives.support.sites import find_block
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import Decision, NoRuleError, apply_rules
 from looprules.rules.engine.rule import Context, Rule
 from looprules.rules.fallback import Fallback
-from looprules.runtime.backends import Backend
+from looprules.runtime.backends import Backend, get_backend
 from looprules.runtime.kernel import Kernel
+from looprules.runtime.variants import Variants
+from looprules.target import Target
 from looprules.tir.build import product
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import PrimFunc, Var
@@ -42,22 +53,32 @@ def build(
     """A kernel that takes arrays in parameter order. It compiles a variant for each class of sizes it meets."""
     one = one_function(func)
     check_hand_schedule(one)
-    variants = _Variants(one, rule_list(rules), context_for(target, fast_math))
+    backend = get_backend(backend)  # A GPU's initialises CUDA, which makes the device quick to ask about.
+    variants = _Variants(one, rule_list(rules), context_for(target, fast_math), not chosen_target(target))
     kernel = Kernel(one, variants, backend)
     variants.fail_early(typical=rules is not None)
     return kernel
 
 
-class _Variants:
-    def __init__(self, func: PrimFunc, rules: list[Rule], context: Context) -> None:
-        self._func, self._rules, self._context = func, rules, context
+class _Variants(Variants):
+    def __init__(self, func: PrimFunc, rules: list[Rule], context: Context, any_gpu: bool = False) -> None:
+        """With `any_gpu`, the context's target is only a guess at the GPU that will hold the arguments."""
+        self._func, self._rules, self._context, self._any_gpu = func, rules, context, any_gpu
+        self._on: dict[Target, _Variants] = {}
         self._classifier = Classifier(func)
         self._is_scheduled = func.is_scheduled or all(map(is_bound, func.body))
         self._programs: dict[CallClass | None, Program] = {}
         self._checks: dict[CallClass | None, SizeCheck] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _Variants, (self._func, self._rules, self._context)
+        return _Variants, (self._func, self._rules, self._context, self._any_gpu)
+
+    def on(self, target: Target) -> _Variants:
+        if not self._any_gpu or target == self._context.target:
+            return self
+        if target not in self._on:
+            self._on[target] = _Variants(self._func, self._rules, replace(self._context, target=target))
+        return self._on[target]
 
     def fail_early(self, *, typical: bool) -> None:
         """Raises now what would be raised by every call."""
@@ -77,7 +98,7 @@ class _Variants:
     @collector_paused()
     def program(self, key: CallClass | None) -> Program:
         if key not in self._programs:
-            func = self._func if key is None else self._classifier.specialize(key)
+            func = self._specialized(key)
             try:
                 sch, decisions = apply_rules(func, self._rules, self._context)
             except NoRuleError as declined:
@@ -92,8 +113,14 @@ class _Variants:
 
     def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
         if key not in self._checks:
-            self._checks[key] = SizeCheck(self._func if key is None else self._classifier.specialize(key))
+            self._checks[key] = SizeCheck(self._specialized(key))
         self._checks[key].check(values)
+
+    def why_partly_written(self, key: CallClass | None, position: int) -> str | None:
+        return why_partly_written(self._specialized(key), position)
+
+    def _specialized(self, key: CallClass | None) -> PrimFunc:
+        return self._func if key is None else self._classifier.specialize(key)
 
 
 def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> None:
@@ -112,5 +139,5 @@ def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> Non
                 warnings.warn(
                     f"block `{block.name}` of `{func.name}` is a large reduction, and Fallback gives each of its "
                     f"results to one thread, which is slow{reasons}",
-                    stacklevel=6,
+                    stacklevel=7,
                 )

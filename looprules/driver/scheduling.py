@@ -89,6 +89,11 @@ def check_hand_schedule(func: PrimFunc) -> None:
 def context_for(target: TargetName, fast_math: bool | None) -> Context:
     if not isinstance(fast_math, bool | None):
         raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
+    return Context(chosen_target(target) or present_target() or DEFAULT_TARGET, fast_math)
+
+
+def chosen_target(target: TargetName) -> Target | None:
+    """The target that the user named, here or in a `with`. None leaves it to the GPU."""
     if target is None or (isinstance(target, str) and target == "cuda"):
-        target = Target.current() or present_target() or DEFAULT_TARGET
-    return Context(target if isinstance(target, Target) else Target(target), fast_math)
+        return Target.current()
+    return target if isinstance(target, Target) else Target(target)

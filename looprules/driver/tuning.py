@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,8 @@ from looprules.rules.engine.for_block import ForBlock
 from looprules.rules.engine.rule import Context, Rule
 from looprules.runtime.arrays.view import view
 from looprules.runtime.backends import Backend
+from looprules.runtime.gpu.cuda_driver import CudaContext
+from looprules.runtime.gpu.streams import call_context
 from looprules.runtime.host_copies import host_copy
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.variants import SingleProgram
@@ -50,16 +53,26 @@ def tune(
     The arguments are those of a call, and are only read. A plan counts only if its outputs agree with those
     of the untuned kernel. The result's `repr` is code, after `from looprules.rules import *`.
     """
-    from tqdm import tqdm  # It is slow to import, and only needed here.
-
-    one, listed, context = one_function(func), rule_list(rules), context_for(target, fast_math)
+    one, listed = one_function(func), rule_list(rules)
     if one.is_scheduled:
         raise Error(f"`{one.name}` is already scheduled, so it has no plans to choose: tune its plain loops")
-    bench = _Bench(build(one, listed, context.target, backend, fast_math), args, context)
-    best = bench.schedule(listed)
+    untuned = build(one, listed, target, backend, fast_math)
+    # Bad arguments are refused here, as a call would refuse them.
+    context = context_for(untuned.compile_for(*args).target, fast_math)
+    arrays = [array for array in map(view, args) if array]
+    # Calls on host copies go to the current GPU.
+    gpu = call_context(one, arrays) if untuned.backend.on_gpu else None
+    with gpu or nullcontext():
+        return _search(_Bench(untuned, args, context, gpu), listed, progress)
+
+
+def _search(bench: _Bench, rules: list[Rule], progress: bool) -> list[Rule]:
+    from tqdm import tqdm  # It is slow to import, and only needed here.
+
+    best = bench.schedule(rules)
     bench.times[best.source] = untuned = bench.untuned.time(*bench.args)
     done: set[str] = set()
-    with tqdm(desc=f"tuning {one.name}", total=0, unit="plan", disable=not progress) as bar:
+    with tqdm(desc=f"tuning {bench.untuned.func.name}", total=0, unit="plan", disable=not progress) as bar:
         # One kernel at a time, with the winners so far in place. A new plan may split off another kernel.
         while decision := next((d for d in best.decisions if _subject(d) not in done), None):
             done.add(_subject(decision))
@@ -116,11 +129,12 @@ class _Trial:
 class _Bench:
     """Runs one function under many lists of rules, always on host copies of one call's arguments."""
 
-    def __init__(self, untuned: Kernel, args: Sequence[Any], context: Context) -> None:
-        self.untuned, self.context = untuned, context
+    def __init__(
+        self, untuned: Kernel, args: Sequence[Any], context: Context, gpu: CudaContext | None
+    ) -> None:
+        self.untuned, self.context, self._gpu = untuned, context, gpu
         self.times: dict[str, float] = {}  # by CUDA source; infinite for one that failed
         func, parameters = untuned.func, Parameters(untuned.func)
-        untuned.compile_for(*args)  # Bad arguments are refused here, as a call would refuse them.
         given = [host_copy(array) if (array := view(arg)) else arg for arg in args]
         match = parameters.match(
             [ArrayType(a.shape, str(a.dtype)) if isinstance(a, np.ndarray) else a for a in given]
@@ -141,7 +155,9 @@ class _Bench:
     def prepare(self, best: _Trial, decision: Decision) -> list[_Trial]:
         """The candidates that fit and differ, compiled side by side, and all before the first is timed."""
         trials: dict[str, _Trial] = {}
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(
+            os.cpu_count(), initializer=self._gpu.__enter__ if self._gpu else None
+        ) as pool:
             for planned in _planned_rules(decision, best.decisions, self.context):
                 try:
                     trial = self.schedule(_inserted(planned, best.rules, decision))

@@ -12,8 +12,8 @@ from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError, Error
 from looprules.runtime.arrays.view import Array
 from looprules.runtime.cpu import CpuBackend
-from looprules.runtime.gpu import cuda_driver
-from looprules.runtime.gpu.nvrtc import NvrtcBackend
+from looprules.runtime.gpu.devices import peek_target
+from looprules.runtime.gpu.nvrtc import INSTALL, NvrtcBackend
 from looprules.runtime.gpu.pycuda import PycudaBackend
 from looprules.runtime.sized_program import SizedProgram
 from looprules.target import Target
@@ -62,8 +62,7 @@ def _first_gpu_backend() -> Backend | None:
             return make()
     if present_target():
         warnings.warn(
-            "there is a GPU but no back end for it, so kernels run on the slow cpu back end: "
-            "install one with `pip install 'looprules[nvrtc]'`",
+            f"there is a GPU but no back end for it, so kernels run on the slow cpu back end: {INSTALL}",
             stacklevel=2,
         )
     return None
@@ -72,6 +71,5 @@ def _first_gpu_backend() -> Backend | None:
 def present_target() -> Target | None:
     """The calling thread's GPU, or the first. None without one, or if its architecture is unknown."""
     with suppress(Error):
-        device = cuda_driver.current_device()
-        return Target(f"sm_{device.sm}", device.multiprocessors)
+        return peek_target()
     return None

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError, Error
 from looprules.runtime.arrays.allocation import empty_like
+from looprules.runtime.arrays.autograd import mark_overwritten, needs_gradient
 from looprules.runtime.arrays.view import Array, dense_strides, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu.backend import GpuExecutable
-from looprules.runtime.gpu.fast_path import MISS, Repeats, repeats_for
+from looprules.runtime.gpu.cuda_driver import CudaContext
+from looprules.runtime.gpu.devices import target_of
+from looprules.runtime.gpu.fast_path import MISS, LaunchCache, launch_cache_for
+from looprules.runtime.gpu.nvrtc import INSTALL
+from looprules.runtime.gpu.pycuda_arrays import empty_gpuarray
+from looprules.runtime.gpu.streams import call_context
 from looprules.runtime.memo import Memo
 from looprules.runtime.sized_program import SizedProgram, size_program
 from looprules.runtime.variants import Variants
@@ -36,11 +46,13 @@ class Prepared:
     executable: Executable
     sized: SizedProgram
     missing: tuple[tuple[tuple[int, ...], DType], ...]  # the outputs to make
+    context: CudaContext | None  # None on the cpu back end
 
 
 class _Variant:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, variants: Variants, key: Hashable) -> None:
+        self.program = variants.program(key)
+        self.why_partly_written = cache(partial(variants.why_partly_written, key))
         self._lock = threading.Lock()
         self._executable: Executable | None = None
 
@@ -66,7 +78,7 @@ class Kernel:
         self._written = [func.params.index(buffer) in self._parameters.written for buffer in self._buffers]
         self._compiled: dict[Hashable, _Variant] = {}
         self._prepared: Memo[Hashable, Prepared] = Memo()
-        self._repeats: Repeats | None = None
+        self._repeats: LaunchCache | None = None  # the fast path, for calls like an earlier one
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.func.params)
@@ -85,11 +97,20 @@ class Kernel:
             return result
         prepared, given = self._prepare(args)
         arrays = self._with_outputs(prepared, given)
+        if detached := next(compress(self._buffers, map(needs_gradient, given)), None):
+            warnings.warn(
+                f"`{detached.name}` needs a gradient, but autograd cannot see a call of {self.func.name}: wrap "
+                "it with looprules.torch.custom_op, or detach the tensor, or call under torch.no_grad()",
+                stacklevel=2,
+            )
         if prepared.sized.launches:
             prepared.executable.run(prepared.sized, arrays, self._written)
-        if isinstance(prepared.executable, GpuExecutable) and (kind := repeats_for(prepared.sized, arrays)):
-            self._repeats = repeats = self._repeats if isinstance(self._repeats, kind) else kind()
-            repeats.remember(args, prepared.executable, prepared.sized, arrays, self._written)
+            mark_overwritten(list(compress(given, self._written)))
+        if isinstance(prepared.executable, GpuExecutable) and (
+            kind := launch_cache_for(prepared.sized, arrays)
+        ):
+            self._repeats = launches = self._repeats if isinstance(self._repeats, kind) else kind()
+            launches.remember(args, prepared.executable, prepared.sized, arrays, self._written)
         made = tuple(array.owner for array in arrays[len(given) :])
         return made[0] if len(made) == 1 else made or None
 
@@ -125,7 +146,7 @@ class Kernel:
                     f"the source of {self.func.name} depends on its arguments: call it or use "
                     "compile_for(*args) first, or get one source for all sizes from emit_cuda"
                 )
-            self._variant({}, frozenset())
+            self._variant({}, frozenset(), None)
         return "\n".join(program.source for program in self.variants.values())
 
     def _prepare(self, args: Sequence[Any]) -> tuple[Prepared, list[Array]]:
@@ -138,31 +159,46 @@ class Kernel:
             if array and array.address % VECTOR_BYTES and array.nbytes and array.on_gpu == self.backend.on_gpu
         )
         given = [array.type if array else argument for array, argument in zip(views, args, strict=True)]
+        arrays = [array for array in views if array]
+        context = call_context(self.func, arrays[: len(self._buffers)]) if self.backend.on_gpu else None
         # Equal numbers can differ, as 1 does from 1.0 and 0.0 from -0.0.
         key: tuple[object, ...] = (
+            context,
             misaligned,
             *(a.type if a else (type(b), _spelling(b)) for a, b in zip(views, args, strict=True)),
         )
-        arrays = [array for array in views if array]
         if prepared := self._prepared.get(key):
             self._check_memory(arrays)
             return prepared, arrays
         match = self._parameters.match(given)
         self._check_memory(arrays)
-        variant = self._variant(match.values, misaligned)
+        variant = self._variant(match.values, misaligned, context)
         check_assumptions(variant.program.func, match.values)
         sized = size_program(variant.program, match.values)
         missing = tuple((shape_of(buffer, match.values), buffer.dtype) for buffer in match.missing)
-        prepared = Prepared(variant.program, variant.compile(self.backend), sized, missing)
+        for position, buffer in enumerate(match.missing, len(args)):
+            with _analysis_lock:
+                why = variant.why_partly_written(position)
+            if why:
+                warnings.warn(
+                    f"this call of {self.func.name} makes the output `{buffer.name}`, but {why}, and the rest is "
+                    "uninitialised memory: pass that output, which a custom_op takes if `mutates=` names it",
+                    stacklevel=3,
+                )
+        with context or nullcontext():
+            prepared = Prepared(variant.program, variant.compile(self.backend), sized, missing, context)
         return self._prepared.remember(key, prepared), arrays
 
-    def _variant(self, values: Values, misaligned: frozenset[int]) -> _Variant:
+    def _variant(self, values: Values, misaligned: frozenset[int], context: CudaContext | None) -> _Variant:
         with _analysis_lock:
-            key = self._variants.classify(values, misaligned)
-            if key not in self._compiled:
-                self._compiled[key] = _Variant(self._variants.program(key))
-            self._variants.check(key, values)
-            return self._compiled[key]
+            target = context and target_of(context)
+            variants = self._variants.on(target) if target else self._variants
+            key = variants.classify(values, misaligned)
+            name = key if variants is self._variants else (key, target)
+            if name not in self._compiled:
+                self._compiled[name] = _Variant(variants, key)
+            variants.check(key, values)
+            return self._compiled[name]
 
     def _view(self, position: int, argument: object) -> Array | None:
         try:
@@ -182,7 +218,7 @@ class Kernel:
         if array.on_gpu and not self.backend.on_gpu:
             return (
                 "must be in host memory for the cpu back end, got an array on a GPU device: copy it to the "
-                "host, or install a GPU back end with `pip install 'looprules[nvrtc]'`"
+                f"host, or {INSTALL}"
             )
         if not array.is_dense:
             dense = dense_strides(array.type.shape, array.itemsize)
@@ -210,7 +246,9 @@ class Kernel:
 
     def _with_outputs(self, prepared: Prepared, given: list[Array]) -> list[Array]:
         model = max(given, key=lambda array: array.on_gpu, default=None)
-        return given + [empty_like(model, shape, dtype) for shape, dtype in prepared.missing]
+        if model and model.library == "pycuda" and prepared.context:
+            return given + [empty_gpuarray(model, prepared.context, *wanted) for wanted in prepared.missing]
+        return given + [empty_like(model, *wanted) for wanted in prepared.missing]
 
 
 def _spelling(scalar: Any) -> Hashable:

@@ -1,6 +1,8 @@
 """Other libraries' GPU arrays: their kinds, streams, graphs and contexts."""
 
 import importlib
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,7 +11,10 @@ import pytest
 from support import handmade
 from support.handmade import GPU_BACKENDS, kernel, need, need_torch_gpu
 
+import looprules as lr
 from looprules.errors import ArgumentError, BackendError
+from looprules.runtime.backends import present_target
+from looprules.runtime.gpu import cuda_driver, devices
 from looprules.tir.dtypes import DType
 
 # Long enough that work which ignores a stream's order overtakes it.
@@ -206,3 +211,115 @@ def test_pycuda_arrays_in_any_context(backend, own_context):
         del y, total
     finally:
         context.pop()
+
+
+@pytest.mark.parametrize("own_context", [False, True])
+def test_a_made_gpuarray_lies_in_its_inputs_context(backend, own_context):
+    cuda = pytest.importorskip("pycuda.driver")
+    gpuarray = importlib.import_module("pycuda.gpuarray")
+    cuda.init()
+    context = cuda.Device(0).make_context()
+    x = gpuarray.to_gpu(np.arange(30, dtype=np.float32))
+    context.pop()
+    other = own_context and cuda.Device(0).make_context()
+    try:
+        y = kernel(handmade.scale(), backend)(x, 2)
+    finally:
+        if other:
+            other.pop()
+    address = int(y.gpudata)
+    assert cuda_driver.context_of(address).handle == context.handle
+    context.push()
+    try:
+        assert y[1:].get().tolist() == list(range(2, 60, 2))
+        del x, y
+        assert cuda_driver.context_of(address) is None
+    finally:
+        context.pop()
+
+
+@pytest.fixture(params=[True, False], ids=["pools", "no pools"])
+def pools(request, backend, monkeypatch):
+    context = cuda_driver.primary_context(0)
+    if not request.param:
+        monkeypatch.setattr(context, "device", replace(context.device, has_memory_pools=False))
+
+
+def test_workspace_from_the_driver(backend, pools):
+    x = np.arange(30, dtype=np.float32)
+    np.testing.assert_array_equal(kernel(handmade.reverse_and_sum(), backend)(x)[0], x[::-1])
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_cupy_graph_keeps_its_temporary_memory(backend, cupy, pools, warm):
+    reverse, increment = (
+        kernel(handmade.reverse_and_sum(), backend),
+        kernel(handmade.increment_vectors(), backend),
+    )
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, y, total = (
+            cupy.arange(257, dtype="float32")[1:],
+            cupy.zeros(256, "float32"),
+            cupy.zeros((), "float32"),
+        )
+        if warm:
+            reverse(x, y, total)
+        stream.begin_capture()
+        reverse(x, y, total)
+        increment(x, y)  # through an aligned copy of x
+        graph = stream.end_capture()
+        others = [cupy.full(256, 7, "float32") for _ in range(16)]
+        for _ in range(2):
+            graph.launch(stream)
+        assert y.tolist() == [257] * 256 and all((other == 7).all() for other in others)
+
+
+def test_the_fast_path_sees_negated_views_and_missing_storage(backend, torch):
+    scale, whole = kernel(handmade.scale(), backend), ramp(torch, 16)
+    head, tail = whole[:8], whole[8:]
+    scale(head, 2)
+    with pytest.raises(ArgumentError, match="one by one"):
+        scale(torch._neg_view(head), 2)
+    with pytest.raises(ArgumentError, match="memory of its own"):
+        scale(torch._efficientzerotensor(8, device="cuda"), 2)
+    for nbytes, gone in [(48, tail), (0, tail), (0, head)]:
+        whole.untyped_storage().resize_(nbytes)
+        with pytest.raises(ArgumentError, match=r"freed or shrunk|memory of its own"):
+            scale(gone, 2)
+
+
+def test_jax_does_not_narrow_an_output_unseen(backend, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    widen = lr.build(
+        """
+        @T.prim_func
+        def widen(X: T.Buffer((4,), "int32"), Y: T.Buffer((4,), "int64")):
+            for i in range(4):
+                Y[i] = X[i]
+        """,
+        backend=backend,
+    )
+    with pytest.raises(ArgumentError, match=r"dtype int32 .* jax_enable_x64"), pytest.warns(UserWarning):
+        widen(jax.numpy.arange(4))
+
+
+def test_making_text_leaves_cuda_usable_after_a_fork(backend):
+    code = """
+import ctypes, os, looprules as lr
+gelu = lr.ops.gelu(8, 64)
+lr.schedule(gelu), lr.explain(gelu), lr.build(gelu, backend="cpu")
+target = lr.emit_cuda(gelu).target
+if (child := os.fork()) == 0:
+    os._exit(ctypes.CDLL("libcuda.so.1").cuInit(0))
+print(os.waitpid(child, 0)[1], target.sm, target.multiprocessors)
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.split() == ["0", str(present_target().sm), str(present_target().multiprocessors)]
+
+
+def test_the_largest_cluster_that_the_device_reports_runs(backend):
+    need(backend, sm=90)
+    cluster = devices.target_of(cuda_driver.primary_context(0)).max_cluster
+    ranks = handmade.one_block("y[blockIdx.x * 32 + t] = lr_cluster_rank();", blocks=cluster, cluster=cluster)
+    assert kernel(ranks, backend)(np.zeros(32 * cluster, "float32"))[::32].tolist() == list(range(cluster))

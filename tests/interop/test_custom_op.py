@@ -1,6 +1,8 @@
 """Kernels as PyTorch operators."""
 
+import copy
 import importlib
+import pickle
 
 import pytest
 from support import handmade
@@ -11,7 +13,8 @@ from looprules.errors import Error
 from looprules.script import tir as T
 
 torch = pytest.importorskip("torch")
-custom_op = importlib.import_module("looprules.torch").custom_op
+operators = importlib.import_module("looprules.torch.operators")
+custom_op = operators.custom_op
 
 
 def scale_op(backend, backward_names=("dy", "dx")):
@@ -112,3 +115,124 @@ def test_options_are_checked_and_arguments_keep_their_names():
     with pytest.raises(Error, match="built already"):
         custom_op(build(func, backend="cpu"), backend="cpu")
     assert custom_op(func, backend="cpu")(X=torch.ones(2, 3)).tolist() == [3, 3]
+
+
+@T.prim_func
+def two(x: T.Buffer((4,)), y: T.Buffer((4,)), r: T.Buffer((4,))):
+    for i in range(4):
+        y[i] = 2.0 * x[i]
+        r[i] = 3.0 * x[i]
+
+
+@T.prim_func
+def from_y(dy: T.Buffer((4,)), dx: T.Buffer((4,))):
+    for i in range(4):
+        dx[i] = 2.0 * dy[i]
+
+
+@T.prim_func
+def from_both(dy: T.Buffer((4,)), dr: T.Buffer((4,)), dx: T.Buffer((4,))):
+    for i in range(4):
+        dx[i] = 2.0 * dy[i] + 3.0 * dr[i]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_that_the_backward_does_not_take_raises(compiled):
+    operator, x = custom_op(two, from_y, backend="cpu"), torch.ones(4, requires_grad=True)
+    torch.compiler.reset()
+    call = torch.compile(lambda x: operator(x), fullgraph=True, backend="aot_eager") if compiled else operator
+    call(x)[0].sum().backward()
+    assert x.grad.tolist() == [2] * 4
+    with pytest.raises(Error, match=r"reaches the output `r`.* add an input `dr`"):
+        sum(call(x)).sum().backward()
+
+
+def test_an_unused_output_has_a_gradient_of_zeros():
+    x = torch.ones(4, requires_grad=True)
+    custom_op(two, from_both, backend="cpu")(x)[1].sum().backward()
+    assert x.grad.tolist() == [3] * 4
+
+
+@T.prim_func
+def append(K: T.Buffer((2,)), pos: T.int32, Twice: T.Buffer((2,)), Cache: T.Buffer(("n",))):
+    for i in range(2):
+        Twice[i] = 2.0 * K[i]
+        Cache[pos + i] = K[i]
+
+
+def test_outputs_that_the_caller_passes():
+    operator, cache = custom_op(append, mutates=["Cache"], backend="cpu"), torch.zeros(5)
+    assert operator(torch.ones(2), 1, cache).tolist() == [2, 2]
+    torch.compiler.reset()
+    torch.compile(lambda k: operator(k, 3, cache), fullgraph=True, backend="aot_eager")(torch.full((2,), 7.0))
+    assert cache.tolist() == [0, 1, 1, 7, 7]
+    torch.library.opcheck(operator, (torch.ones(2), 1, cache), test_utils=("test_schema", "test_faketensor"))
+    with pytest.raises(Error, match=r"names 'K', but the outputs of append are Twice, Cache"):
+        custom_op(append, mutates="K")
+    with pytest.raises(Error, match="cannot make `Twice`"):
+        custom_op(operator_kernel := build(append, backend="cpu"), mutates="Cache")
+    assert (
+        custom_op(operator_kernel, mutates=["Twice", "Cache"])(cache[:2], 0, cache[2:4], torch.ones(2))
+        is None
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_kernel_that_overwrites_a_saved_tensor_spoils_the_backward_pass(backend):
+    scale, x, w = (
+        kernel(handmade.scale(), backend),
+        random(backend, 4),
+        random(backend, 4, requires_grad=True),
+    )
+    y = torch.empty_like(x)
+    for _ in range(3):  # The later calls take the fast path.
+        read, overwritten = (w * x).sum(), (w * y).sum()
+        scale(x, 2, y)
+        read.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            overwritten.backward()
+    with torch.inference_mode():
+        scale(x, 2, y := torch.empty_like(x))
+    scale(x, 3, y)
+    assert torch.equal(y, 3 * x)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_plain_call_warns_that_it_detaches(backend):
+    scale, x = kernel(handmade.scale(), backend), random(backend, 4, requires_grad=True)
+    scale(x.detach(), 2)
+    with torch.no_grad():
+        scale(x, 2)
+    custom_op(scale)(x, 2.0)
+    with pytest.warns(UserWarning, match=r"`x` needs a gradient.*custom_op"):
+        scale(x, 2)
+
+
+@pytest.mark.parametrize("name", [None, "tests::stored"])
+def test_a_module_with_an_operator_is_copied_and_pickled(name, monkeypatch):
+    module = torch.nn.Module()
+    module.operator = custom_op(build(two, backend="cpu"), from_y, name, backend="cpu")
+    stored = pickle.dumps(module)
+    assert copy.deepcopy(module).operator is pickle.loads(stored).operator is module.operator
+    monkeypatch.setattr(operators, "_operators", {})  # as in another process
+    x = torch.ones(4, requires_grad=True)
+    y, _ = pickle.loads(stored).operator(x)
+    y.sum().backward()
+    assert y.tolist() == x.grad.tolist() == [2] * 4
+
+
+def test_a_tensor_whose_storage_is_gone_is_refused():
+    scale, whole = kernel(handmade.scale()), torch.ones(16)
+    tail = whole[8:]
+    for nbytes in (48, 0):
+        whole.untyped_storage().resize_(nbytes)
+        with pytest.raises(Error, match="freed or shrunk"):
+            scale(tail, 2)
+
+
+def test_a_made_output_that_is_partly_written_warns():
+    operator = custom_op(append.script().replace("(n,)", "(6,)"), backend="cpu")
+    with pytest.warns(UserWarning, match=r"`Cache`, but writes only a part.*mutates=") as caught:
+        operator(torch.ones(2), 1)
+    assert len(caught) == 1

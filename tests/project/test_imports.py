@@ -102,7 +102,7 @@ def test_no_files_import_one_another():
 
 def test_every_package_has_its_place():
     packages = {path.parent.name for path in PACKAGE.glob("*/__init__.py")}
-    assert packages - set(MAY_IMPORT) <= {"cli"}
+    assert packages - set(MAY_IMPORT) <= {"cli", "torch"}
 
 
 def test_sympy_and_isl_stay_inside_analysis():

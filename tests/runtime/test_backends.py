@@ -12,8 +12,9 @@ from looprules.target import Target
 
 @pytest.fixture
 def no_driver(monkeypatch):
-    monkeypatch.setattr(cuda_driver, "_LIBRARY", "no-such-driver.so")
+    monkeypatch.setattr(cuda_driver, "LIBRARY", "no-such-driver.so")
     monkeypatch.setattr(cuda_driver, "_load", cuda_driver._load.__wrapped__)
+    monkeypatch.setattr(cuda_driver, "_initialise", cuda_driver._initialise.__wrapped__)
     monkeypatch.setattr(backends, "_first_gpu_backend", backends._first_gpu_backend.__wrapped__)
 
 
@@ -26,7 +27,7 @@ def test_without_a_driver(no_driver):
 
 
 def test_a_gpu_that_cannot_be_used_is_pointed_out(no_driver, monkeypatch):
-    monkeypatch.setattr(cuda_driver, "current_device", lambda: cuda_driver.Device(0, 86, 28, 101376))
+    monkeypatch.setattr(backends, "peek_target", lambda: Target("sm_86", 28))
     assert backends.present_target() == Target("sm_86", 28)
     with pytest.warns(UserWarning, match=r"looprules\[nvrtc\]"):
         assert backends.get_backend().name == "cpu"

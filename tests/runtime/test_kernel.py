@@ -14,6 +14,7 @@ from support.handmade import BACKENDS, kernel, need
 from looprules.errors import ArgumentError, BackendError, Error, VerifyError
 from looprules.runtime import memo
 from looprules.runtime.kernel import Kernel
+from looprules.runtime.variants import Variants
 from looprules.tir.dtypes import DType
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -162,7 +163,7 @@ def test_assumptions_are_checked_at_each_call():
         scale(ramp(9), 1)
 
 
-class ByAlignment:
+class ByAlignment(Variants):
     def __init__(self):
         self.only, self.made = handmade.scale(), []
 

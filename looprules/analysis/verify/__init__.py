@@ -11,13 +11,13 @@ from itertools import chain
 
 from looprules.analysis.verify.bounds import bounds_claims
 from looprules.analysis.verify.coverage import coverage_claims
-from looprules.analysis.verify.initialization import output_claims, read_claims
+from looprules.analysis.verify.initialization import gap_in, output_claims, read_claims
 from looprules.analysis.verify.model.events import Events
 from looprules.analysis.verify.model.single_valued import definitions
 from looprules.analysis.verify.races import race_claims
 from looprules.analysis.verify.report import Obligation, Report
 from looprules.errors import VerifyError
-from looprules.tir.nodes import PrimFunc
+from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.parser import Script, one_function
 
 __all__ = ["Obligation", "Report", "verify"]
@@ -37,6 +37,15 @@ def verify_threads(func: PrimFunc) -> Report:
     events = Events(func)
     fixed, private = definitions(events), [buffer for buffer in events.by_buffer if buffer.scope != "global"]
     return _report(func, chain(race_claims(events, fixed), read_claims(events, private, fixed)))
+
+
+def why_partly_written(func: PrimFunc, position: int) -> str | None:
+    """None if `func` is proved to write every element of its parameter at `position`."""
+    output = func.params[position]
+    assert isinstance(output, Buffer)
+    if (gap := gap_in(output, Events(func))) is None:
+        return None
+    return f"{'writes' if gap.status == 'refuted' else 'may write'} only a part of it"
 
 
 def _claims(events: Events) -> Iterator[Obligation]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import sys
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from looprules.errors import ArgumentError, BackendError
 from looprules.runtime.arrays.view import Array, view
+from looprules.tir.arguments import ArrayType
 from looprules.tir.dtypes import DType
 
 
@@ -22,8 +22,25 @@ def empty_like(model: Array | None, shape: tuple[int, ...], dtype: DType) -> Arr
         raise out_of_memory(math.prod(shape) * dtype.bytes, error) from error
     if array is None:
         raise ArgumentError("cannot make an output of the inputs' kind: pass every output")
+    if problem := _why_unfit(array, model, ArrayType(shape, dtype)):
+        raise ArgumentError(
+            f"asked for an output of dtype {dtype} and shape {shape}, {type(array.owner).__module__} made "
+            f"{problem}: pass every output"
+            + (", or let JAX make 64-bit arrays with `jax_enable_x64`" if dtype.bits == 64 else "")
+        )
     array.writable = True  # Even where arrays are immutable, nobody else has seen this one.
     return array
+
+
+def _why_unfit(array: Array, model: Array | None, wanted: ArrayType) -> str | None:
+    """A library may quietly make something else, and a kernel would write past the end of that."""
+    if array.type != wanted:
+        return f"one of dtype {array.type.dtype} and shape {array.type.shape}"
+    if not array.is_dense or (array.nbytes and not array.address):
+        return "one that is not contiguous memory"
+    if model and array.nbytes and (array.on_gpu != model.on_gpu or model.device not in (None, array.device)):
+        return "one on another device"
+    return None
 
 
 def _empty(model: Array | None, shape: tuple[int, ...], dtype: DType) -> Any:
@@ -35,8 +52,6 @@ def _empty(model: Array | None, shape: tuple[int, ...], dtype: DType) -> Any:
     if model.library == "cupy":
         with model.owner.device:
             return sys.modules["cupy"].empty(shape, dtype.numpy)
-    if model.library == "pycuda":
-        return importlib.import_module("pycuda.gpuarray").empty(shape, dtype.numpy, model.owner.allocator)
     if hasattr(model.owner, "__array_namespace__"):
         namespace = model.owner.__array_namespace__()
         return namespace.empty(shape, dtype=getattr(namespace, dtype, dtype.numpy), device=model.owner.device)

@@ -42,6 +42,18 @@ class Array:
         return math.prod(self.type.shape) * self.itemsize
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The offsets from `address` of the first byte that it has, and of the one past the last."""
+        if self.strides is None or self.nbytes == 0:
+            return 0, self.nbytes
+        reaches = [
+            (extent - 1) * stride for extent, stride in zip(self.type.shape, self.strides, strict=True)
+        ]
+        return sum(min(reach, 0) for reach in reaches), sum(
+            max(reach, 0) for reach in reaches
+        ) + self.itemsize
+
+    @property
     def is_dense(self) -> bool:
         if self.strides is None or self.nbytes == 0:
             return True
@@ -111,10 +123,18 @@ def _view_torch(torch: Any, tensor: Any) -> Array:
     size = tensor.element_size()
     strides = None if tensor.is_contiguous() else tuple(stride * size for stride in tensor.stride())
     array = Array(tensor, "torch", _type(tensor), size, tensor.data_ptr(), strides, on_gpu=tensor.is_cuda)
+    if array.address and array.nbytes and bytes_behind(tensor, size) < array.bounds[1]:
+        raise BufferError("its storage has been freed or shrunk")
     if tensor.is_cuda:
         array.device = tensor.get_device()
         array.stream = torch._C._cuda_getCurrentRawStream(array.device)
     return array
+
+
+def bytes_behind(tensor: Any, itemsize: int) -> int:
+    """How much of a PyTorch tensor's storage lies from its first element on. FSDP frees that between uses."""
+    nbytes: int = tensor.untyped_storage().nbytes() - tensor.storage_offset() * itemsize
+    return nbytes
 
 
 def _view_dlpack(argument: Any) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from ctypes import c_int, c_void_p
+from ctypes import c_void_p
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError
@@ -17,10 +17,6 @@ from looprules.runtime.gpu.streams import GpuCall
 from looprules.runtime.gpu.timing import device_time
 from looprules.runtime.memo import Memo
 from looprules.runtime.sized_program import SizedProgram
-from looprules.target import PORTABLE_CLUSTER
-
-# Values of the driver's enumeration of a function's attributes.
-_STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER = 1, 8, 14
 
 
 class GpuBackend(ABC):
@@ -37,6 +33,7 @@ class GpuBackend(ABC):
     def compile_cubin(self, source: str, arch: str) -> bytes: ...
 
     def compile(self, program: Program) -> GpuExecutable:
+        """Compiles for the current context's device now, and for others when they are met."""
         executable = GpuExecutable(self, program)
         executable.cubin(cuda_driver.current_device())
         return executable
@@ -94,24 +91,11 @@ class GpuExecutable:
         return self._launchers.remember(key, Launcher(context, self._functions[context], sized))
 
     def _load(self, context: cuda_driver.CudaContext) -> dict[str, c_void_p]:
-        cubin, functions = self.cubin(context.device), {}
-        with context, cuda_driver.outside_capture():
-            module = context.module(cubin)
-            for launch in self._program.launches:
-                function = c_void_p(
-                    cuda_driver.get(c_void_p, "cuModuleGetFunction", module, launch.name.encode())
-                )
-                # Only a ceiling: each launch takes what it asks for.
-                static_bytes = cuda_driver.get(c_int, "cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
-                most = context.device.shared_bytes - static_bytes
-                cuda_driver.call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, most)
-                if launch.cluster > PORTABLE_CLUSTER:
-                    cuda_driver.call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER, 1)
-                functions[launch.name] = function
-        return functions
+        cubin, launches = self.cubin(context.device), self._program.launches
+        return {launch.name: context.function(cubin, launch.name, launch.cluster) for launch in launches}
 
     def run(self, sized: SizedProgram, arrays: Sequence[Array], written: Sequence[bool]) -> None:
-        with GpuCall(self._program, sized, arrays) as call:
+        with GpuCall(self._program, arrays) as call:
             addresses = [
                 array.address if array.on_gpu and array.address % slot.alignment == 0 else call.copy_in(array)
                 for slot, array in zip(sized.arrays, arrays, strict=True)
@@ -125,7 +109,7 @@ class GpuExecutable:
     def time(
         self, sized: SizedProgram, arrays: Sequence[Array], written: Sequence[bool], budget: float
     ) -> float:
-        with GpuCall(self._program, sized, arrays) as call:
+        with GpuCall(self._program, arrays) as call:
             addresses = [
                 array.address
                 if array.on_gpu and array.address % slot.alignment == 0 and not is_written

@@ -17,11 +17,13 @@ from functools import cache
 from typing import Any
 
 from looprules.errors import BackendError
+from looprules.target import PORTABLE_CLUSTER
 
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _OLDEST_VERSION = 12000
 # Values of the driver's enumerations.
-_MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
+DEVICE_ATTRIBUTES = (75, 76, 16, 97, 115)  # those that `Device.of` takes
+_STATIC_SHARED_BYTES, _MOST_DYNAMIC_SHARED_BYTES, _NON_PORTABLE_CLUSTER = 1, 8, 14
 _POINTER_CONTEXT, _POINTER_DEVICE = 1, 9
 _CAPTURE_RELAXED = 2
 _EVENT_WITHOUT_TIMING = 2
@@ -39,29 +41,44 @@ _ADVICE = {
     **dict.fromkeys(
         (900, 906), "Only arrays of the capturing library can be used while a graph is captured."
     ),
-    912: "This GPU cannot run clusters of that size: build for a target without clusters, such as sm_80.",
+    912: "This GPU cannot run clusters of that size: build with no `target=`, or give the Target a `max_cluster`.",
 }
 
 
 @cache
 def _load() -> ctypes.CDLL | str:
-    """The initialised driver, or why there is none."""
+    """The driver, or why there is none."""
     try:
-        cuda = ctypes.CDLL(_LIBRARY)
+        cuda = ctypes.CDLL(LIBRARY)
     except OSError:
-        return f'no NVIDIA driver was found ({_LIBRARY}): install one, or use backend="cpu"'
+        return f'no NVIDIA driver was found ({LIBRARY}): install one, or use backend="cpu"'
     version = c_int()
     cuda.cuDriverGetVersion(byref(version))
     if version.value < _OLDEST_VERSION:
         return f"the NVIDIA driver is too old: update it to one for CUDA {_OLDEST_VERSION // 1000} or later"
+    return cuda
+
+
+@cache
+def _initialise() -> ctypes.CDLL | str:
+    if isinstance(cuda := _load(), str):
+        return cuda
     status = cuda.cuInit(0)
     return _describe(cuda, "cuInit", status) if status else cuda
 
 
 def library() -> ctypes.CDLL:
-    if isinstance(cuda := _load(), str):
+    """The initialised driver."""
+    if isinstance(cuda := _initialise(), str):
         raise BackendError(cuda)
     return cuda
+
+
+def is_initialised() -> bool:
+    """Whether any library in this process has initialised CUDA. Raises if there is no driver."""
+    if isinstance(cuda := _load(), str):
+        raise BackendError(cuda)
+    return not cuda.cuCtxGetCurrent(byref(c_void_p()))
 
 
 def _describe(cuda: ctypes.CDLL, function: str, status: int) -> str:
@@ -94,16 +111,18 @@ class Device:
     sm: int
     multiprocessors: int
     shared_bytes: int
+    has_memory_pools: bool
+
+    @staticmethod
+    def of(ordinal: int, *attributes: int) -> Device:
+        major, minor, multiprocessors, shared_bytes, pools = attributes
+        return Device(ordinal, 10 * major + minor, multiprocessors, shared_bytes, bool(pools))
 
 
 @cache
 def device(ordinal: int) -> Device:
     handle = get(c_int, "cuDeviceGet", ordinal)
-    major, minor, multiprocessors, shared_bytes = (
-        get(c_int, "cuDeviceGetAttribute", attribute, handle)
-        for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _MOST_SHARED_BYTES)
-    )
-    return Device(ordinal, 10 * major + minor, multiprocessors, shared_bytes)
+    return Device.of(ordinal, *(get(c_int, "cuDeviceGetAttribute", a, handle) for a in DEVICE_ATTRIBUTES))
 
 
 def current_device() -> Device:
@@ -127,12 +146,23 @@ class CudaContext:
     def __exit__(self, *exception: object) -> None:
         get(c_void_p, "cuCtxPopCurrent_v2")
 
-    def module(self, cubin: bytes) -> c_void_p:
-        """Each cubin is loaded once, and stays: a captured graph may run it after its kernel is gone."""
-        with self._lock:
-            if cubin not in self._modules:
-                self._modules[cubin] = get(c_void_p, "cuModuleLoadData", cubin)
-            return c_void_p(self._modules[cubin])
+    def function(self, code: bytes, name: str, cluster: int) -> c_void_p:
+        """A kernel of a cubin or of PTX, allowed all the shared memory and clusters of that size.
+
+        Each module is loaded once, and stays: a captured graph may run it after its kernel is gone.
+        """
+        with self._lock, self, outside_capture():
+            if code not in self._modules:
+                self._modules[code] = get(c_void_p, "cuModuleLoadData", code)
+            function = c_void_p(
+                get(c_void_p, "cuModuleGetFunction", c_void_p(self._modules[code]), name.encode())
+            )
+            # Only a ceiling: each launch takes what it asks for.
+            most = self.device.shared_bytes - get(c_int, "cuFuncGetAttribute", _STATIC_SHARED_BYTES, function)
+            call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, most)
+            if cluster > PORTABLE_CLUSTER:
+                call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER, 1)
+        return function
 
 
 # By identifier: the handle of a context that was destroyed can come back as another's.
@@ -143,6 +173,11 @@ def _context(handle: int) -> CudaContext:
     identifier = c_uint64()
     call("cuCtxGetId", c_void_p(handle), byref(identifier))
     return _contexts.get(identifier.value) or _contexts.setdefault(identifier.value, CudaContext(handle))
+
+
+def current_context() -> CudaContext | None:
+    handle = get(c_void_p, "cuCtxGetCurrent")
+    return _context(handle) if handle else None
 
 
 @cache
@@ -175,7 +210,7 @@ def is_capturing(stream: int) -> bool:
 
 @contextmanager
 def outside_capture() -> Iterator[None]:
-    """Lets this thread load code while a graph is being captured."""
+    """Lets this thread load code or allocate while a graph is being captured."""
     mode = c_int(_CAPTURE_RELAXED)
     call("cuThreadExchangeStreamCaptureMode", byref(mode))
     try:

@@ -11,11 +11,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations
+from itertools import combinations, compress
 from threading import get_ident
-from typing import Any
+from typing import Any, TypeAlias
 
-from looprules.runtime.arrays.view import Array, Library, dense_strides
+from looprules.runtime.arrays.view import DEFAULT_STREAM, Array, Library, bytes_behind, dense_strides
 from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.backend import GpuExecutable
 from looprules.runtime.memo import Memo
@@ -23,20 +23,24 @@ from looprules.runtime.sized_program import SizedProgram
 from looprules.target import VECTOR_BYTES
 from looprules.tir.dtypes import DType
 
-# What `run` gives for a call that must go the long way, which is also the one that reports errors.
+# What `run` gives for a call that must take the slow path, which is also the one that reports errors.
 MISS = object()
+# For each array: its position among the arguments, its itemsize, and the bytes that it reaches over.
+Spans: TypeAlias = tuple[tuple[int, int, int], ...]
 
 
 @dataclass(frozen=True, slots=True)
-class _Repeat:
+class _CachedLaunch:
     launch: Callable[[Sequence[int], int], None]
     device: int
     allocators: tuple[Callable[[], Any], ...]  # for the outputs left out, then the workspace
     outputs: int
+    spans: Spans
+    overwritten: tuple[int, ...]  # positions among the arguments
     apart: tuple[tuple[int, int, int, int], ...]  # two arrays that must not overlap, and the bytes of each
 
 
-class Repeats(ABC):
+class LaunchCache(ABC):
     """One kernel's earlier calls with one library's arrays."""
 
     _array_types: frozenset[type]
@@ -44,23 +48,34 @@ class Repeats(ABC):
     _current_stream: Callable[[int], int]
 
     def __init__(self) -> None:
-        self._memo: Memo[Hashable, _Repeat] = Memo()
+        self._memo: Memo[Hashable, _CachedLaunch] = Memo()
 
     @abstractmethod
     def _describe(self, array: Any) -> Hashable:
-        """The shape, dtype, device and density of an array."""
+        """All that the slow path checks of an array, but for its address."""
+
+    def _have_memory(self, args: Sequence[Any], spans: Spans) -> bool:
+        """Whether each array's memory still reaches as far as its shape says."""
+        return True
+
+    def _can_allocate(self, device: int) -> bool:
+        """Whether the library's allocator may lend workspace now."""
+        return True
+
+    def _mark_overwritten(self, array: Any) -> None:  # noqa: B027
+        """Tells the library that this array has changed."""
 
     @abstractmethod
     def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]: ...
 
     def _key(self, args: Sequence[Any], addresses: list[int]) -> Hashable:
-        """None for a call that has no short way. The arrays' addresses are added to `addresses`."""
+        """None for a call that has no fast path. The arrays' addresses are added to `addresses`."""
         key: list[Hashable] = [get_ident()]
         for arg in args:
             kind = type(arg)
             if kind in self._array_types:
                 addresses.append(address := self._address(arg))
-                key += (self._describe(arg), address % VECTOR_BYTES)
+                key += (self._describe(arg), address % VECTOR_BYTES if address else None)
             elif kind is int or kind is bool:
                 key.append(arg)
             elif kind is float:
@@ -72,20 +87,24 @@ class Repeats(ABC):
     def run(self, args: Sequence[Any]) -> Any:
         addresses: list[int] = []
         try:
-            repeat = self._memo.get(self._key(args, addresses))
-            if repeat is None:
+            cached = self._memo.get(self._key(args, addresses))
+            if cached is None or not self._have_memory(args, cached.spans):
+                return MISS
+            if len(cached.allocators) > cached.outputs and not self._can_allocate(cached.device):
                 return MISS
             made = []
-            for allocate in repeat.allocators:
+            for allocate in cached.allocators:
                 made.append(array := allocate())
                 addresses.append(self._address(array))
         except (RuntimeError, MemoryError):  # A tensor with no storage, or a full GPU.
             return MISS
-        for first, second, first_bytes, second_bytes in repeat.apart:
+        for first, second, first_bytes, second_bytes in cached.apart:
             if -second_bytes < addresses[second] - addresses[first] < first_bytes:
                 return MISS
-        repeat.launch(addresses, self._current_stream(repeat.device))
-        return made[0] if repeat.outputs == 1 else tuple(made[: repeat.outputs]) or None
+        cached.launch(addresses, self._current_stream(cached.device))
+        for position in cached.overwritten:
+            self._mark_overwritten(args[position])
+        return made[0] if cached.outputs == 1 else tuple(made[: cached.outputs]) or None
 
     def remember(
         self,
@@ -109,19 +128,41 @@ class Repeats(ABC):
         )
         launcher = executable.launcher(cuda_driver.primary_context(device), sized)
         allocators = tuple(self._allocator(shape, dtype, device) for shape, dtype in wanted)
-        self._memo.remember(key, _Repeat(launcher.launch, device, allocators, len(arrays) - given, apart))
+        positions = [position for position, arg in enumerate(args) if type(arg) in self._array_types]
+        spans = tuple(
+            (p, a.itemsize, a.bounds[1]) for p, a in zip(positions, arrays, strict=False) if a.nbytes
+        )
+        overwritten = tuple(compress(positions, written))
+        cached = _CachedLaunch(
+            launcher.launch, device, allocators, len(arrays) - given, spans, overwritten, apart
+        )
+        self._memo.remember(key, cached)
 
 
-class _TorchRepeats(Repeats):
+class _TorchLaunchCache(LaunchCache):
     def __init__(self) -> None:
         super().__init__()
         self._torch = torch = sys.modules["torch"]
         self._array_types = frozenset({torch.Tensor, torch.nn.Parameter})
         self._address = torch.Tensor.data_ptr
         self._current_stream = torch._C._cuda_getCurrentRawStream
+        self._mark_overwritten = torch.autograd.graph.increment_version  # type: ignore[method-assign]
 
     def _describe(self, array: Any) -> Hashable:
-        return array.shape, array.dtype, array.device, array.is_contiguous()
+        return (
+            array.shape,
+            array.dtype,
+            array.get_device(),
+            array.stride(),
+            array.is_neg(),
+            array.requires_grad and self._torch.is_grad_enabled(),
+        )
+
+    def _have_memory(self, args: Sequence[Any], spans: Spans) -> bool:
+        for position, itemsize, nbytes in spans:  # noqa: SIM110, as a generator takes longer to start
+            if bytes_behind(args[position], itemsize) < nbytes:
+                return False
+        return True
 
     def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
         torch, strides = self._torch, dense_strides(shape, 1)
@@ -133,7 +174,7 @@ class _TorchRepeats(Repeats):
         return partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype), device=place)
 
 
-class _CupyRepeats(Repeats):
+class _CupyLaunchCache(LaunchCache):
     def __init__(self) -> None:
         super().__init__()
         self._cupy = cupy = sys.modules["cupy"]
@@ -142,7 +183,11 @@ class _CupyRepeats(Repeats):
         self._current_stream = lambda device: cupy.cuda.get_current_stream(device).ptr
 
     def _describe(self, array: Any) -> Hashable:
-        return array.shape, array.dtype, array.data.device_id, array.flags.c_contiguous
+        return array.shape, array.dtype, array.data.device_id, array.strides
+
+    def _can_allocate(self, device: int) -> bool:
+        stream = self._cupy.cuda.get_current_stream(device)
+        return stream.ptr == DEFAULT_STREAM or not stream.is_capturing()
 
     def _allocator(self, shape: tuple[int, ...], dtype: DType, device: int) -> Callable[[], Any]:
         cupy = self._cupy
@@ -156,11 +201,11 @@ class _CupyRepeats(Repeats):
         return allocate
 
 
-_BY_LIBRARY: dict[Library, type[Repeats]] = {"torch": _TorchRepeats, "cupy": _CupyRepeats}
+_BY_LIBRARY: dict[Library, type[LaunchCache]] = {"torch": _TorchLaunchCache, "cupy": _CupyLaunchCache}
 
 
-def repeats_for(sized: SizedProgram, arrays: Sequence[Array]) -> type[Repeats] | None:
-    """The class that can repeat this call: it must have used one library's GPU arrays, where they lie."""
+def launch_cache_for(sized: SizedProgram, arrays: Sequence[Array]) -> type[LaunchCache] | None:
+    """The class that can cache this call: it must have used one library's GPU arrays, where they lie."""
     in_place = all(
         array.on_gpu
         and array.library == arrays[0].library

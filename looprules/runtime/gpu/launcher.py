@@ -19,7 +19,7 @@ _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 
-class _Config(ctypes.Structure):
+class LaunchConfig(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint * 3),
         ("block", c_uint * 3),
@@ -82,9 +82,9 @@ class Launcher:
         self._addresses: Any = (c_uint64 * (len(sized.arrays) + len(sized.workspace)))()
         self._scalars: list[object] = []
         self._maps: list[_EncodedMap] = []
-        self._launches: list[tuple[str, _Config, tuple[Any, ...]]] = []
+        self._launches: list[tuple[str, LaunchConfig, tuple[Any, ...]]] = []
         for launch in sized.launches:
-            config = _Config(launch.grid, launch.block, launch.shared_bytes)
+            config = LaunchConfig(launch.grid, launch.block, launch.shared_bytes)
             pointers = (c_void_p * len(launch.args))(*map(self._locate, launch.args))
             self._launches.append(
                 (launch.name, config, (byref(config), functions[launch.name], pointers, None))

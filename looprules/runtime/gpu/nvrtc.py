@@ -14,7 +14,9 @@ from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.backend import GpuBackend, compile_failure
 
 _OPTIONS = ("--std=c++17",)
-_INSTALL = "install it with `pip install 'looprules[nvrtc]'`"
+INSTALL = (
+    "install NVRTC with the extra `looprules[nvrtc]` for CUDA 13, or `looprules[nvrtc-cu12]` for CUDA 12"
+)
 
 
 class NvrtcBackend(GpuBackend):
@@ -56,7 +58,7 @@ def _nvrtc() -> Any:
         nvrtc = importlib.import_module("cuda.bindings.nvrtc")
         nvrtc.nvrtcVersion()  # The compiler itself is loaded at the first call.
     except (ImportError, RuntimeError, OSError) as error:
-        raise BackendError(f"the nvrtc back end needs NVRTC ({error}): {_INSTALL}") from error
+        raise BackendError(f"the nvrtc back end needs NVRTC ({error}): {INSTALL}") from error
     return nvrtc
 
 
@@ -72,4 +74,4 @@ def _headers() -> Path:
     for root in [*roots, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]:
         if (root / "include/cuda_fp16.h").exists():
             return root / "include"
-    raise BackendError(f"the nvrtc back end needs cuda_fp16.h from nvidia-cuda-runtime: {_INSTALL}")
+    raise BackendError(f"the nvrtc back end needs cuda_fp16.h from nvidia-cuda-runtime: {INSTALL}")

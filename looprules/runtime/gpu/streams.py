@@ -11,8 +11,43 @@ from looprules.errors import ArgumentError
 from looprules.runtime.arrays.allocation import empty_like
 from looprules.runtime.arrays.view import DEFAULT_STREAM, Array
 from looprules.runtime.gpu import cuda_driver
-from looprules.runtime.sized_program import SizedProgram
 from looprules.tir.dtypes import DType
+from looprules.tir.nodes import PrimFunc
+from looprules.tir.signature import buffer_params
+
+
+def call_context(func: PrimFunc, arrays: Sequence[Array]) -> cuda_driver.CudaContext:
+    """The context that holds the arrays. If all are on the host, the current device's primary context."""
+
+    def refusal(position: int, problem: str) -> ArgumentError:
+        return ArgumentError(f"{func.name}: `{buffer_params(func)[position].name}` {problem}")
+
+    stream, found = _streams_of(arrays)[0], None
+    for position, array in enumerate(arrays):
+        if not array.on_gpu:
+            continue
+        if array.library in ("torch", "cupy"):
+            context = cuda_driver.primary_context(array.device or 0)
+        elif not array.nbytes:
+            continue
+        elif owner := cuda_driver.context_of(array.address):
+            context = owner
+        else:
+            raise refusal(position, "must be in a GPU's memory, but is not")
+        if found and context.device != found.device:
+            raise refusal(
+                position,
+                f"must be on the device cuda:{found.device.ordinal}, as the "
+                f"arrays before it are, got cuda:{context.device.ordinal}",
+            )
+        # A stream belongs to a context, so the array that gives the one gives the other.
+        if not found or (array.stream == stream != DEFAULT_STREAM):
+            found = context
+    return found or cuda_driver.primary_context(cuda_driver.current_device().ordinal)
+
+
+def _streams_of(arrays: Sequence[Array]) -> list[int]:
+    return list(dict.fromkeys(a.stream for a in arrays if a.stream is not None)) or [DEFAULT_STREAM]
 
 
 class GpuCall(ExitStack):
@@ -23,37 +58,14 @@ class GpuCall(ExitStack):
     the host, only waiting can ensure that.
     """
 
-    def __init__(self, program: Program, sized: SizedProgram, arrays: Sequence[Array]) -> None:
+    def __init__(self, program: Program, arrays: Sequence[Array]) -> None:
         super().__init__()
         self._name = program.func.name
         self._arrays = arrays
-        self._streams = list(dict.fromkeys(array.stream for array in arrays if array.stream is not None))
-        self.stream = self._streams[0] if self._streams else DEFAULT_STREAM
-        self.context = self._find_context(sized)
+        self._streams = _streams_of(arrays)
+        self.stream = self._streams[0]
+        self.context = call_context(program.func, arrays)
         self._temporaries: list[Array] = []
-
-    def _find_context(self, sized: SizedProgram) -> cuda_driver.CudaContext:
-        found: cuda_driver.CudaContext | None = None
-        for slot, array in zip(sized.arrays, self._arrays, strict=True):
-            if not (array.on_gpu and slot.nbytes):
-                continue
-            is_primary = array.library in ("torch", "cupy")
-            context = (
-                cuda_driver.primary_context(array.device or 0)
-                if is_primary
-                else cuda_driver.context_of(array.address)
-            )
-            if context is None:
-                raise ArgumentError(f"{self._name}: `{slot.name}` must be in a GPU's memory, but is not")
-            if found and context.device != found.device:
-                raise ArgumentError(
-                    f"{self._name}: `{slot.name}` must be on the device cuda:{found.device.ordinal}, as the "
-                    f"arrays before it are, got cuda:{context.device.ordinal}"
-                )
-            # A stream belongs to a context, so the array that gives the one gives the other.
-            if not found or (array.stream == self.stream != DEFAULT_STREAM):
-                found = context
-        return found or cuda_driver.primary_context(cuda_driver.current_device().ordinal)
 
     def __enter__(self) -> GpuCall:
         with ExitStack() as undo:
@@ -78,14 +90,26 @@ class GpuCall(ExitStack):
         """Memory for this call alone. It is reused only by later work on the same stream."""
         if nbytes == 0:
             return 0
-        # A library's own allocator is the quickest, knows about its graphs, and may hold all the memory.
+        # A library's own allocator is the quickest, and may hold all the memory. PyTorch's keeps what a graph
+        # has captured for that graph. CuPy's would lend it to the next array, for each replay to overwrite.
+        is_captured = cuda_driver.is_capturing(self.stream)
+        lenders = ("torch",) if is_captured else ("torch", "cupy")
         for array in self._arrays:
-            if array.library in ("torch", "cupy") and array.stream == self.stream:
+            if array.library in lenders and array.stream == self.stream:
                 self._temporaries.append(empty_like(array, (nbytes,), DType.UINT8))
                 return self._temporaries[-1].address
         stream = c_void_p(self.stream)
-        address: int = cuda_driver.get(c_uint64, "cuMemAllocAsync", c_size_t(nbytes), stream)
-        self.callback(cuda_driver.call, "cuMemFreeAsync", c_uint64(address), stream)
+
+        if self.context.device.has_memory_pools:
+            # Under capture these two become nodes of the graph, which then owns the memory.
+            address = int(cuda_driver.get(c_uint64, "cuMemAllocAsync", c_size_t(nbytes), stream))
+            self.callback(cuda_driver.call, "cuMemFreeAsync", c_uint64(address), stream)
+            return address
+        with cuda_driver.outside_capture():
+            address = int(cuda_driver.get(c_uint64, "cuMemAlloc_v2", c_size_t(nbytes)))
+        if not is_captured:  # A graph may be replayed at any time, so its memory stays.
+            self.callback(cuda_driver.call, "cuMemFree_v2", c_uint64(address))
+            self.callback(cuda_driver.call, "cuStreamSynchronize", stream)
         return address
 
     def copy_in(self, array: Array) -> int:
