@@ -46,10 +46,10 @@ class Classifier:
         rank = max((len(param.shape) for param in params), default=0)
         lengths = [param.shape[-1] for param in params if len(param.shape) == rank > 0]
         lengths += [it.extent for block in blocks(func.body) for it in block.iters if it.kind == "reduce"]
-        self.lanes: dict[Var, int] = {}
+        self.vector_lengths: dict[Var, int] = {}
         for size in {var for length in lengths for var in variables(length)}:
             items = (p.dtype.bytes for p in params if any(size in variables(extent) for extent in p.shape))
-            self.lanes[size] = VECTOR_BYTES // min(items, default=VECTOR_BYTES)
+            self.vector_lengths[size] = VECTOR_BYTES // min(items, default=VECTOR_BYTES)
 
     def classify(
         self, values: Mapping[Var, int | float], misaligned: frozenset[int] = frozenset()
@@ -59,11 +59,11 @@ class Classifier:
     def _class_of(self, size: Var, value: int) -> SizeClass:
         if value == 0:
             return SizeClass(0, int(size.dtype.highest))
-        step = 1 if size in self.lanes else COARSE_DOUBLINGS
+        step = 1 if size in self.vector_lengths else COARSE_DOUBLINGS
         power = -(-(value - 1).bit_length() // step) * step
-        lanes = self.lanes.get(size, 1)
+        vector_length = self.vector_lengths.get(size, 1)
         low = 1 if power == 0 else (1 << (power - step)) + 1
-        multiple = lanes if value % lanes == 0 else 1
+        multiple = vector_length if value % vector_length == 0 else 1
         return SizeClass(low + -low % multiple, 1 << power, multiple)
 
     def specialize(self, key: CallClass) -> PrimFunc:

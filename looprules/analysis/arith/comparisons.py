@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from looprules.analysis.arith.assume import learn_nonnegative, learn_zero
-from looprules.analysis.arith.division import lanes, recombine
+from looprules.analysis.arith.division import digit_splits, recombine
 from looprules.analysis.arith.polynomial import ONE, Compound, Poly
 from looprules.analysis.arith.prover import at_least, is_zero
 from looprules.analysis.arith.ranges import Ranges
@@ -40,7 +40,7 @@ def learn_comparison(ranges: Ranges, op: str, a: Poly, b: Poly) -> None:
 
 
 def clear_division(ranges: Ranges, op: BinaryOp, a: Poly, b: Poly) -> tuple[BinaryOp, Poly, Poly]:
-    """`r + x // m < n` as `x < (n - r) * m`: dividing by a size is slow, and hides the lanes of `x`."""
+    """`r + x // m < n` as `x < (n - r) * m`: dividing by a size is slow, and hides the digits of `x`."""
     if op in ("==", "!="):
         return op, a, b
     margin = slack(op, a, b)
@@ -63,7 +63,7 @@ def shorten_comparison(ranges: Ranges, op: str, a: Poly, b: Poly) -> tuple[Poly,
     if op not in ("==", "!="):
         # `x < 0` and `x >= 0` do not change when x is rounded down to a multiple of anything.
         sign = 1 if op in ("<", ">=") else -1
-        for high, low, _ in lanes(ranges, gap * sign):
+        for high, low, _ in digit_splits(ranges, gap * sign):
             if low.terms or (a.terms and a.constant):
                 gap = high * sign
                 break

@@ -89,14 +89,14 @@ def _use_assumed_factor(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly] |
     if not ranges.multiples:
         return None
     modulus = gcd(ranges.stride(b), b.constant)
-    for high, low, step in lanes(ranges, a, modulus):
+    for high, low, step in digit_splits(ranges, a, modulus):
         if high != ZERO and low != ZERO:
             quotient, remainder = floor_divmod(ranges, high, b)
             return quotient, (low if Poly.of(step) == b else remainder + low)
     return None
 
 
-def lanes(ranges: Ranges, poly: Poly, modulus: int = 0) -> Iterator[tuple[Poly, Poly, int]]:
+def digit_splits(ranges: Ranges, poly: Poly, modulus: int = 0) -> Iterator[tuple[Poly, Poly, int]]:
     """Each `(high, low, step)` with `poly == high + low`, `0 <= low < step`, and `step` dividing `high`
     and `modulus`. The largest step comes first."""
     divisors = {monomial: ranges.term_divisor(monomial, c) for monomial, c in poly.terms.items()}

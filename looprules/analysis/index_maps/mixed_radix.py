@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from looprules.analysis.arith.division import exact_quotient, floor_divmod, lanes
+from looprules.analysis.arith.division import digit_splits, exact_quotient, floor_divmod
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import ordered_terms
 from looprules.analysis.arith.polynomial import ONE, ZERO, Atom, Compound, Leaf, Poly, leaf
@@ -116,7 +116,7 @@ class Solver:
                     self.add(low + shift - floor, (value - offset) % divisor)
                     return True
         # A stride that is only assumed, as that of `t * 8 % m` is where `m % 8 == 0`.
-        for high, low, step in lanes(self.ranges, open_terms):
+        for high, low, step in digit_splits(self.ranges, open_terms):
             if high.terms and low.terms and (offset := self.value(poly - open_terms)) is not None:
                 self.add(high, (value - offset) // step * step)
                 self.add(low, (value - offset) % step)

@@ -1,7 +1,7 @@
 """Buffer compaction: shrinks local and shared buffers to what one thread or one block holds.
 
-An index such as `row * 4096 + step * 1024 + thread * 8 + lane` loses the terms that its owner fixes (`row`,
-`thread`), and the gaps between the rest close: `step * 8 + lane`.
+An index such as `row * 4096 + step * 1024 + thread * 8 + element` loses the terms that its owner fixes (`row`,
+`thread`), and the gaps between the rest close: `step * 8 + element`.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def compact(kernel: KernelIR) -> KernelIR:
         for i, access in enumerate(accesses):
             moved[access.element] = Load(small, tuple(dimension.indices[i] for dimension in dimensions))
         buffers.append(small)
-        if _has_room_for_every_lane(accesses, dimensions, kernel.facts):
+        if _has_room_for_every_element(accesses, dimensions, kernel.facts):
             written_once.add(small)
 
     def move(expr: Expr) -> Expr:
@@ -212,7 +212,7 @@ def _last_extent(digits: list[Expr], indices: list[_Index], bound: int, facts: F
     return facts.simplify_index(fold("max", extent, 0))
 
 
-def _has_room_for_every_lane(
+def _has_room_for_every_element(
     accesses: list[LoweredAccess], dimensions: list[_Dimension], facts: Facts
 ) -> bool:
     """Whether each iteration of the one store has a slot of its own, even where its guard fails."""

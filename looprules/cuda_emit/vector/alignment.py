@@ -1,4 +1,4 @@
-"""What the lanes of a vectorized loop have in common: guards, runs of addresses, and their alignment."""
+"""What the elements of a vectorized loop have in common: guards, runs of addresses, and their alignment."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from looprules.tir.build import all_of, as_int, index, product
 from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop
 from looprules.tir.visit import buffers_read, buffers_written, operands, statements, substitute, variables
 
-# A run may skip elements, as interleaved pairs do, but loading is wasteful past this many for each lane.
+# A run may skip elements, as interleaved pairs do, but loading is wasteful past this many for each one used.
 MAX_SPREAD = 2
 
 
 @dataclass(frozen=True)
 class Run:
-    """`count` consecutive elements from `start`, of which each lane uses the one at `offset`."""
+    """`count` consecutive elements from `start`, of which each iteration uses the one at `offset`."""
 
     buffer: Buffer
     start: Expr
@@ -41,29 +41,29 @@ class Run:
         return Run(buffer, index(0), self.offset, self.count, self.is_dense)
 
 
-class Lanes:
+class VectorLoop:
     """`facts` hold just outside `loop`. `written` are the buffers that the kernel stores to."""
 
     def __init__(self, loop: Loop, facts: Facts, written: frozenset[Buffer]) -> None:
-        self.lane, self.count = loop.var, as_int(loop.extent) or 0
+        self.var, self.count = loop.var, as_int(loop.extent) or 0
         self.facts, self._written = facts, written
         self._varying = {loop.var} | {s.var for s in statements(loop.body) if isinstance(s, Let | Loop)}
         self._changing = set(buffers_written(loop.body))
 
     @property
     def inside(self) -> Facts:
-        return self.facts.with_loop(self.lane, index(self.count))
+        return self.facts.with_loop(self.var, index(self.count))
 
-    def assuming(self, condition: Expr) -> Lanes:
-        lanes = copy(self)
-        lanes.facts = self.facts.assuming(condition)
-        return lanes
+    def assuming(self, condition: Expr) -> VectorLoop:
+        vector_loop = copy(self)
+        vector_loop.facts = self.facts.assuming(condition)
+        return vector_loop
 
     def is_uniform(self, expr: Expr) -> bool:
         return not self._varying & set(variables(expr)) and not self._changing & set(buffers_read(expr))
 
     def uniform_part(self, guards: list[Expr]) -> list[Expr]:
-        """The guards that all lanes share, and that are safe to test without the others."""
+        """The guards that all elements share, and that are safe to test without the others."""
         uniform: list[Expr] = []
         for i, guard in enumerate(guards):
             if self.is_uniform(guard) and (len(uniform) == i or not buffers_read(guard)):
@@ -71,19 +71,19 @@ class Lanes:
         return uniform
 
     def is_monotone(self, guard: Expr) -> bool:
-        """Whether `guard` holds in the lanes up to some point, or from some point on."""
+        """Whether `guard` holds in the elements up to some point, or from some point on."""
         is_order = isinstance(guard, Binary) and guard.op in ("<", "<=", ">", ">=") and guard.a.dtype.is_index
         return is_order and self._slope(operands(guard)[0] - operands(guard)[1]) is not None
 
     def _slope(self, value: Expr) -> int | None:
-        """1 if `value` never falls from one lane to the next, -1 if it never rises, 0 if it stays."""
+        """1 if `value` never falls from one element to the next, -1 if it never rises, 0 if it stays."""
         if not self.facts.is_index(value):
             return None
         slopes: set[int | None] = set()
         for term, coefficient in self.inside.terms(value)[0].items():
             while isinstance(term, Cast):
                 term = term.value
-            slope = 0 if self.is_uniform(term) else 1 if term is self.lane else None
+            slope = 0 if self.is_uniform(term) else 1 if term is self.var else None
             if (
                 isinstance(term, Binary)
                 and term.op == "//"
@@ -99,7 +99,7 @@ class Lanes:
         return self.facts.simplify(all_of(self._at_end(guard, worst=True) for guard in guards))
 
     def in_any(self, guards: list[Expr]) -> Expr:
-        """A condition that holds if some lane passes all of the monotone `guards`."""
+        """A condition that holds if some element passes all of the monotone `guards`."""
         return self.facts.simplify(all_of(self._at_end(guard, worst=False) for guard in guards))
 
     def _at_end(self, guard: Expr, *, worst: bool) -> Expr:
@@ -107,31 +107,30 @@ class Lanes:
             return guard
         rises = self._slope(guard.a - guard.b) == 1
         last_is_worst = rises == (guard.op in ("<", "<="))
-        return substitute(guard, {self.lane: index(self.count - 1 if last_is_worst == worst else 0)})
+        return substitute(guard, {self.var: index(self.count - 1 if last_is_worst == worst else 0)})
 
     def run(self, element: Load) -> Run | None:
-        """The run of addresses that the lanes' accesses to `element` fall in, if it is short."""
+        """The run of addresses that the iterations' accesses to `element` fall in, if it is short."""
         terms, constant = self.inside.terms(element.indices[0])
         start, offset = index(constant), index(0)
         for term, coefficient in terms.items():
             if self.is_uniform(term):
                 start += term * coefficient
-            elif variables(term) == [self.lane] and is_index(term):
+            elif variables(term) == [self.var] and is_index(term):
                 offset += term * coefficient
             else:
                 return None
         low, high = self.inside.bounds(offset)
         if low is None or high is None or not 1 < high - low + 1 <= MAX_SPREAD * self.count:
             return None
-        # A load covers the run from end to end, so both ends must be elements that some lane uses.
+        # A load covers the run from end to end, so both ends must be elements that some iteration uses.
         ends = {
-            as_int(self.facts.simplify(substitute(offset, {self.lane: index(i)})))
-            for i in (0, self.count - 1)
+            as_int(self.facts.simplify(substitute(offset, {self.var: index(i)}))) for i in (0, self.count - 1)
         }
         if ends != {low, high}:
             return None
         start, offset = self.facts.simplify_index(start + low), self.inside.simplify_index(offset - low)
-        return Run(element.buffer, start, offset, high - low + 1, offset is self.lane)
+        return Run(element.buffer, start, offset, high - low + 1, offset is self.var)
 
     def width(self, *runs: Run) -> int:
         """The widest access, in bytes, to which all of `runs` are aligned."""
@@ -161,21 +160,21 @@ class Lanes:
         return (effect(f"lr_copy<{to.count}, {width}>", write_to(to.first), read_from(origin.first)),)
 
     def load(self, vector: Run, origin: Run, guards: list[Expr]) -> Body | None:
-        """Fills `vector` for a load that each lane makes only where `guards` hold."""
+        """Fills `vector` for a load that each iteration makes only where `guards` hold."""
         uniform = self.uniform_part(guards)
         rest = [guard for guard in guards if guard not in uniform]
-        lanes = self.assuming(all_of(uniform))
+        vector_loop = self.assuming(all_of(uniform))
         if not rest:
-            body = lanes.copy(vector, origin)
-        elif lanes.can_overread(vector, origin):
-            body = lanes.overread(vector, origin)
-            uniform.append(lanes.in_any([guard for guard in rest if self.is_monotone(guard)]))
+            body = vector_loop.copy(vector, origin)
+        elif vector_loop.can_overread(vector, origin):
+            body = vector_loop.overread(vector, origin)
+            uniform.append(vector_loop.in_any([guard for guard in rest if self.is_monotone(guard)]))
         else:
             return None
         return body if body is None or all_of(uniform) == TRUE else (If(all_of(uniform), body),)
 
     def can_overread(self, to: Run, origin: Run) -> bool:
-        """Whether all of `origin` may be read, as far as it lies in its buffer, though some lanes would not."""
+        """Whether all of `origin` may be read, as far as it lies in its buffer, though some iterations would not."""
         return (
             origin.buffer.scope == "global"
             and origin.buffer not in self._written

@@ -9,7 +9,7 @@ from functools import partial
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import map_bodies_with_facts
 from looprules.cuda_emit.scalar.simplify import simplify_body
-from looprules.cuda_emit.vector.alignment import Lanes
+from looprules.cuda_emit.vector.alignment import VectorLoop
 from looprules.tir.annotations import SPLIT_INTERIOR
 from looprules.tir.build import all_of, as_int, conjuncts, index
 from looprules.tir.nodes import FALSE, TRUE, Body, Expr, If, Let, Loop, Stmt, Store
@@ -23,13 +23,16 @@ def split_off_interior(body: Body, facts: Facts, *, repeated: bool = False) -> B
 
     def split(stmt: Stmt) -> Body:
         if repeated and isinstance(stmt, Loop) and stmt.kind == "unroll" and (as_int(stmt.extent) or 0) > 1:
-            lanes, guards, inner = Lanes(stmt, facts, frozenset()), list[Expr](), stmt.body
+            vector_loop, guards, inner = VectorLoop(stmt, facts, frozenset()), list[Expr](), stmt.body
             while len(inner) == 1 and isinstance(inner[0], If):
                 parts = conjuncts(inner[0].condition)
-                if not all(map(lanes.is_monotone, parts)):
+                if not all(map(vector_loop.is_monotone, parts)):
                     break
                 guards, inner = guards + parts, inner[0].then
-            if not all(map(lanes.is_uniform, guards)) and (always := lanes.in_all(guards)) != FALSE:
+            if (
+                not all(map(vector_loop.is_uniform, guards))
+                and (always := vector_loop.in_all(guards)) != FALSE
+            ):
                 return (If(always, (replace(stmt, body=inner),), (stmt,)),)
         if isinstance(stmt, Loop) and (cut := _cut_steps(stmt, facts)):
             return cut
@@ -46,12 +49,12 @@ def _cut_steps(loop: Loop, facts: Facts) -> Body:
     """
     match loop.body:
         case (If(condition, (Store() | Let(), *_) as then, ()),) if loop.kind == "unroll":
-            count, lanes = as_int(loop.extent) or 0, Lanes(loop, facts, frozenset())
+            count, vector_loop = as_int(loop.extent) or 0, VectorLoop(loop, facts, frozenset())
         case _:
             return ()
-    uniform = lanes.uniform_part(conjuncts(condition))
+    uniform = vector_loop.uniform_part(conjuncts(condition))
     guards = [guard for guard in conjuncts(condition) if guard not in uniform]
-    if count <= MAX_GUARDED_STEPS or len(guards) != 1 or not lanes.is_monotone(guards[0]):
+    if count <= MAX_GUARDED_STEPS or len(guards) != 1 or not vector_loop.is_monotone(guards[0]):
         return ()
 
     def passes(step: Expr | int) -> Expr:

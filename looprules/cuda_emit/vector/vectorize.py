@@ -12,7 +12,7 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.scalar.simplify import simplify_body
-from looprules.cuda_emit.vector.alignment import Lanes, Run
+from looprules.cuda_emit.vector.alignment import Run, VectorLoop
 from looprules.cuda_emit.vector.unswitch import split_off_interior
 from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.attrs import Attrs
@@ -53,7 +53,7 @@ def vectorize(kernel: KernelIR) -> KernelIR:
         for stmt in body:
             stmt = map_bodies_with_facts(stmt, facts, in_body)
             if isinstance(stmt, Loop) and stmt.kind == "vectorized":
-                result += _lower(stmt, Lanes(stmt, facts, written), kernel)
+                result += _lower(stmt, VectorLoop(stmt, facts, written), kernel)
             else:
                 result += (stmt,)
         return result
@@ -61,7 +61,7 @@ def vectorize(kernel: KernelIR) -> KernelIR:
     return replace(kernel, body=split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts))
 
 
-def _lower(loop: Loop, lanes: Lanes, kernel: KernelIR) -> Body:
+def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     if as_int(loop.extent) is None:
         return (replace(loop, kind="serial"),)
     match loop.body:
@@ -69,32 +69,32 @@ def _lower(loop: Loop, lanes: Lanes, kernel: KernelIR) -> Body:
             guards, body = conjuncts(guarded.condition), guarded.then
         case _:
             guards, body = [], loop.body
-    uniform = lanes.uniform_part(guards)
+    uniform = vector_loop.uniform_part(guards)
     guards = [guard for guard in guards if guard not in uniform]
-    lanes = lanes.assuming(all_of(uniform))
-    if not all(map(lanes.is_monotone, guards)):
+    vector_loop = vector_loop.assuming(all_of(uniform))
+    if not all(map(vector_loop.is_monotone, guards)):
         return _guarded(all_of(uniform), _unrolled(loop, _guarded(all_of(guards), body)))
 
-    copy = _as_copy(body, lanes)
+    copy = _as_copy(body, vector_loop)
     asynchronous = bool(loop.annotations.get(ASYNC_VECTORS))
-    if guards and copy and copy[0].buffer in kernel.written_once and lanes.can_overread(*copy):
-        # The lanes past the edge land in slots that nobody reads, so the edge needs no slow path.
-        overread = lanes.overread(*copy, asynchronous=asynchronous)
-        return _guarded(all_of([*uniform, lanes.in_any(guards)]), overread)
+    if guards and copy and copy[0].buffer in kernel.written_once and vector_loop.can_overread(*copy):
+        # The elements past the edge land in slots that nobody reads, so the edge needs no slow path.
+        overread = vector_loop.overread(*copy, asynchronous=asynchronous)
+        return _guarded(all_of([*uniform, vector_loop.in_any(guards)]), overread)
 
-    whole = lanes.in_all(guards)
-    if not guards and (padded := _padded_copy(loop, body, lanes)):
+    whole = vector_loop.in_all(guards)
+    if not guards and (padded := _padded_copy(loop, body, vector_loop)):
         return _guarded(all_of(uniform), padded)
-    known = lanes.assuming(whole)
+    known = vector_loop.assuming(whole)
     fast = known.copy(*copy, asynchronous=asynchronous) if copy else None
     if fast is None:
         # Where there is an edge anyway, it also takes the vectors too near an array's end for a shifted load.
         needs: list[Expr] | None = [] if guards else None
         fast = _through_registers(loop, simplify_body(body, known.inside), known, needs)
-        whole = lanes.facts.simplify(all_of([whole, *(needs or ())]))
+        whole = vector_loop.facts.simplify(all_of([whole, *(needs or ())]))
     if whole != TRUE:
         edge = _edge(loop, all_of(guards), body)
-        fast = edge if whole == FALSE else (If(whole, fast, _guarded(lanes.in_any(guards), edge)),)
+        fast = edge if whole == FALSE else (If(whole, fast, _guarded(vector_loop.in_any(guards), edge)),)
     return _guarded(all_of(uniform), fast)
 
 
@@ -107,7 +107,7 @@ def _unrolled(loop: Loop, body: Body) -> Body:
 
 
 def _edge(loop: Loop, guard: Expr, body: Body) -> Body:
-    """One lane at a time, but all loads first: a load after a guarded store would wait for its turn."""
+    """One element at a time, but all loads first: a load after a guarded store would wait for its turn."""
     written = buffers_written(body)
     needed = [e for stmt in body if isinstance(stmt, Store | Let) for e in always_computed(stmt.value)]
     early = [
@@ -131,11 +131,11 @@ def _edge(loop: Loop, guard: Expr, body: Body) -> Body:
     return (*allocs, *_unrolled(loop, _guarded(guard, fetch)), *_unrolled(loop, _guarded(guard, rest)))
 
 
-def _as_copy(body: Body, lanes: Lanes) -> tuple[Run, Run] | None:
+def _as_copy(body: Body, vector_loop: VectorLoop) -> tuple[Run, Run] | None:
     """Where to and where from, if `body` only moves consecutive elements between two buffers."""
     match body:
         case (Store(value=Load() as source) as store,) if source.buffer is not store.buffer:
-            to, origin = lanes.run(store.target), lanes.run(source)
+            to, origin = vector_loop.run(store.target), vector_loop.run(source)
             if (
                 to
                 and origin
@@ -147,28 +147,28 @@ def _as_copy(body: Body, lanes: Lanes) -> tuple[Run, Run] | None:
     return None
 
 
-def _padded_copy(loop: Loop, body: Body, lanes: Lanes) -> Body | None:
+def _padded_copy(loop: Loop, body: Body, vector_loop: VectorLoop) -> Body | None:
     """For `cache = source if inside else filler`: a plain copy of each vector that is all inside."""
     match body:
         case (Store(buffer, indices, Select(condition, Load() as source) as value),) if (
             buffer.scope != "global"
         ):
             guards = conjuncts(condition)
-            copy = _as_copy((Store(buffer, indices, source),), lanes)
-            if copy is None or not all(map(lanes.is_monotone, guards)):
+            copy = _as_copy((Store(buffer, indices, source),), vector_loop)
+            if copy is None or not all(map(vector_loop.is_monotone, guards)):
                 return None
-            whole, (to, origin) = lanes.in_all(guards), copy
-            fast = lanes.assuming(whole).copy(
+            whole, (to, origin) = vector_loop.in_all(guards), copy
+            fast = vector_loop.assuming(whole).copy(
                 to, origin, asynchronous=bool(loop.annotations.get(ASYNC_VECTORS))
             )
             vector = to.vector(f"{buffer.name}_edge")
-            if fast is not None and (finish := lanes.copy(to, vector)) is not None:
+            if fast is not None and (finish := vector_loop.copy(to, vector)) is not None:
                 gather = _unrolled(loop, (Store(vector.buffer, vector.element.indices, value),))
                 return (If(whole, fast, (Alloc(vector.buffer), *gather, *finish)),)
     return None
 
 
-def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] | None) -> Body:
+def _through_registers(loop: Loop, body: Body, vector_loop: VectorLoop, needs: list[Expr] | None) -> Body:
     """If `needs` is a list, the result may rely on conditions that it adds there."""
     before: list[Stmt] = []
     after: list[Stmt] = []
@@ -186,24 +186,31 @@ def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] |
             case Binary("and" | "or", a, b):
                 decided = conjuncts(a) if expr.op == "and" else [negate(a)]
                 return Binary(expr.op, fetch(a, guards, stale), fetch(b, [*guards, *decided], stale))
-            case Load(buffer) if buffer.scope != "local" and buffer not in stale and (run := lanes.run(expr)):
+            case Load(buffer) if (
+                buffer.scope != "local" and buffer not in stale and (run := vector_loop.run(expr))
+            ):
                 for key in ((expr, TRUE), (expr, all_of(guards))):
                     if key in fetched:
                         return fetched[key]
                 vector = run.vector(f"{buffer.name}_vector")
-                if needs is not None and not guards and lanes.can_shift(vector, run) and is_index(run.start):
+                if (
+                    needs is not None
+                    and not guards
+                    and vector_loop.can_shift(vector, run)
+                    and is_index(run.start)
+                ):
                     load: Body | None = (
                         effect(f"lr_copy_shifted<{run.count}>", write_to(vector.first), read_from(run.first)),
                     )
                     needs.append(run.start + 2 * run.count <= product(buffer.shape))
                 else:
-                    load = lanes.load(vector, run, guards)
+                    load = vector_loop.load(vector, run, guards)
                 if load is not None:
                     before.extend((Alloc(vector.buffer), *load))
                     return fetched.setdefault((expr, all_of(guards)), vector.element)
         return map_operands(expr, lambda operand: fetch(operand, guards, stale))
 
-    # A buffer is safe to move out of the loop if each lane keeps to its own element of it.
+    # A buffer is safe to move out of the loop if each iteration keeps to its own element of it.
     elements = {*loads(body), *(store.target for store in stores(body))}
     tangled = {b for b in buffers_written(body) if sum(element.buffer is b for element in elements) > 1}
     inner: list[Stmt] = []
@@ -213,9 +220,9 @@ def _through_registers(loop: Loop, body: Body, lanes: Lanes, needs: list[Expr] |
             stmt = map_own_exprs(stmt, partial(fetch, guards=[], stale=stale))
         later = {*(load.buffer for load in loads(body[i + 1 :])), *buffers_written(body[i + 1 :])}
         if isinstance(stmt, Store) and stmt.buffer.scope != "local" and stmt.buffer not in tangled | later:
-            run = lanes.run(stmt.target)
+            run = vector_loop.run(stmt.target)
             vector = run.vector(f"{stmt.buffer.name}_result") if run and run.is_dense else None
-            if run and vector and (copy := lanes.copy(run, vector)) is not None:
+            if run and vector and (copy := vector_loop.copy(run, vector)) is not None:
                 before.append(Alloc(vector.buffer))
                 after.extend(copy)
                 stmt = Store(vector.buffer, vector.element.indices, stmt.value)

@@ -108,7 +108,7 @@ class Frame:
 
     @cached_property
     def combined(self) -> set[Var]:
-        """The reduce loops whose threads or lanes lowering gives a partial result each, and then combines."""
+        """The reduce loops whose threads or vector elements lowering gives a partial result each, and then combines."""
         loops = [loop for loop in self.place.loops if loop.var in self.reduce_loops and loop.kind != "serial"]
         reduction = match_reduction(self.block, self.outside.local_facts) if loops else None
         if reduction is None or reduction.ordered:
