@@ -13,6 +13,8 @@ from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
 from looprules.cuda_emit.scalar.cse import share_values
 from looprules.cuda_emit.scalar.simplify import simplify
+from looprules.cuda_emit.scalar.unswitch_selects import unswitch_selects
+from looprules.cuda_emit.tensor_core.fragments import lay_out_fragments
 from looprules.cuda_emit.tensor_core.passes import check_pipelines, lower_tiles
 from looprules.cuda_emit.tensor_core.persistent import share_out_tiles
 from looprules.cuda_emit.threads.barriers import insert_barriers
@@ -26,6 +28,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     store_nested_inits,
     find_axes,
     lower_blocks,
+    lay_out_fragments,
     compact,
     insert_barriers,
     check_convergence,
@@ -35,6 +38,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     lower_tiles,
     flatten,
     simplify,
+    unswitch_selects,
     await_peers,
     vectorize,
     share_values,

@@ -82,6 +82,9 @@ why_not_concatenate_products = _check(
 )
 why_not_pair_products = _check(Schedule.pair_products, horizontal_fusion.why_not_pair_products)
 why_not_tensorize = _check(Schedule.tensorize, tensorize.why_not_tensorize)
+why_not_operand_from_registers = _check(
+    Schedule.operand_from_registers, tensorize.why_not_operand_from_registers
+)
 why_not_pipeline = _check(Schedule.pipeline)
 why_not_swizzle = _check(Schedule.swizzle)
 why_not_persist = _check(Schedule.persist)
@@ -103,6 +106,7 @@ __all__ = [
     "why_not_merge",
     "why_not_merge_max_sum",
     "why_not_move_before",
+    "why_not_operand_from_registers",
     "why_not_order_ties",
     "why_not_pair_products",
     "why_not_parallel",

@@ -389,17 +389,21 @@ class Schedule:
         require_unit_iters(preserve_unit_iters)
         self._apply(tensorize.tensorize, block_or_loop, tensor_intrin)
 
-    def pipeline(self, loop: LoopRef, stages: int) -> None:
+    def operand_from_registers(self, loop: LoopRef) -> None:
+        """Has a tensorized product take its left operand from the registers of the lanes that computed it."""
+        self._apply(tensorize.operand_from_registers, loop)
+
+    def pipeline(self, loop: LoopRef, stages: int, turns: bool = False) -> None:
         """Fills the shared tiles of a loop some iterations ahead of their use."""
-        self._apply(tensorize.pipeline, loop, stages)
+        self._apply(tensorize.pipeline, loop, stages, turns=turns)
 
     def swizzle(self, loop: LoopRef) -> None:
         """Lays out the shared tiles that a loop fills without bank conflicts."""
         self._apply(tensorize.swizzle, loop)
 
-    def persist(self, loop: LoopRef, blocks: int, teams: int = 1) -> None:
+    def persist(self, loop: LoopRef, blocks: int, teams: int = 1, mirrored: bool = False) -> None:
         """Shares the iterations of a loop on blockIdx.x among a fixed number of thread blocks."""
-        self._apply(tensorize.persist, loop, blocks, teams)
+        self._apply(tensorize.persist, loop, blocks, teams, mirrored=mirrored)
 
     # The whole function
 

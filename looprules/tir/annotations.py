@@ -4,12 +4,20 @@ from __future__ import annotations
 
 # The intrinsic that does the loop's work.
 TENSORIZE = "tensorize"
+# It takes its left operand from the registers of the lanes that computed it.
+LEFT_IN_REGISTERS = "left_in_registers"
 # How many iterations' shared tiles exist at once.
 STAGES = "pipeline_stages"
+# Warpgroups take turns at the tensor cores.
+TURNS = "turns"
 # The shared tiles that the loop fills are swizzled.
 SWIZZLE = "swizzle"
 # How many thread blocks share out the iterations, and how many teams of a block take turns at them.
 PERSISTENT, TEAMS = "persistent_blocks", "teams"
+# A persistent block follows each iteration with the one as far from the other end.
+MIRRORED = "mirrored"
+# A condition that is the same in all iterations of the loop is tested once, outside it.
+UNSWITCH = "unswitch"
 # How many blocks the compiler must leave room for on a multiprocessor.
 MIN_BLOCKS = "min_blocks_per_multiprocessor"
 # The vectors that the loop copies to shared memory go there asynchronously.

@@ -13,15 +13,21 @@ An intrinsic is one instruction and the layouts of its operands:
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.merge_dimensions import Dimension, dimensions
 from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.match_fragments import (
+    Threads,
+    Warps,
+    fragment_position,
+    warps_of,
+    why_not_in_registers,
+)
 from looprules.target import WARP
+from looprules.tir.annotations import LEFT_IN_REGISTERS, TENSORIZE
 from looprules.tir.build import all_of, as_int, conjuncts, flat_index, index, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
@@ -57,9 +63,6 @@ DEPTH = 16  # products that one instruction adds to each element
 WARPGROUP = 4  # warps that share one wgmma
 MAX_BOX, MAX_BOX_RANK, MAX_BOX_STRIDE = 256, 5, 8
 
-# The loop variable of each thread axis of a block, with its extent.
-Threads: TypeAlias = Mapping[str, tuple[Var, Expr]]
-
 
 class _Mismatch(Exception):
     """Why the loops do not mean what the intrinsic means."""
@@ -75,12 +78,16 @@ class Operand:
 
 @dataclass(frozen=True, slots=True)
 class MatrixProduct:
-    """`registers` accumulators, from `sums` on, gain their part of `a` times `b`."""
+    """`registers` accumulators, from `sums` on, gain their part of `a` times `b`.
+
+    They are consecutive if `is_dense`, and else where the rows and columns of a matrix put them.
+    """
 
     sums: Load
     registers: int
     a: Operand
     b: Operand
+    is_dense: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,11 +132,25 @@ def match_intrinsic(
             raise _Mismatch(f"there is no such intrinsic: use one of {', '.join(ARCHITECTURES)}")
         if name in (MMA, WGMMA) and len(buffers_written(loop)) == len(stores(loop)) > 0:
             nests = [_Nest(_only(loop, buffer), facts) for buffer in buffers_written(loop)]
-            return [_match_product(nest, threads, WARPGROUP if name == WGMMA else 1) for nest in nests]
+            group, lowered = WARPGROUP if name == WGMMA else 1, LEFT_IN_REGISTERS in loop.annotations
+            return [_match_product(nest, warps_of(threads), group, lowered) for nest in nests]
         nest = _Nest(loop, facts)
         return _match_vector(nest) if name == ASYNC_COPY else _match_box(nest)
     except _Mismatch as mismatch:
         return str(mismatch)
+
+
+def left_operand(loop: Loop, launch: Stmt, facts: Facts, outside: Facts, threads: Threads) -> Buffer | str:
+    """The left operand of a tensorized product, if it can stay in registers. `outside` holds around `launch`."""
+    found = match_intrinsic(loop.annotations.get(TENSORIZE), loop, facts, threads)
+    if not isinstance(found, list):
+        return f"It must be tensorized as `{MMA}` or `{WGMMA}`."
+    left = found[0].a.origin.buffer
+    if left.scope != "shared" or any(x.a.transposed or x.a.origin.buffer is not left for x in found):
+        return "Its left operand must be one shared buffer, whose rows run along the sum."
+    if not all(facts.divides(16, x.a.origin.indices[-2]) for x in found):
+        return f"Its rows of `{left.name}` must start at a multiple of 16."
+    return why_not_in_registers(left, loop, launch, outside) or left
 
 
 def _only(loop: Loop, buffer: Buffer) -> Stmt:
@@ -196,7 +217,7 @@ def _address(element: Load) -> Expr:
     return flat_index(element.indices, element.buffer.shape)
 
 
-def _match_product(nest: _Nest, threads: Threads, warps: int) -> MatrixProduct:
+def _match_product(nest: _Nest, warps: Warps | None, group: int, from_registers: bool) -> MatrixProduct:
     match nest.value:
         case Binary("+", sums, Binary("*", Cast(value=Load() as a), Cast(value=Load() as b))) if (
             sums == nest.target and sums.dtype is DType.FLOAT32 and a.dtype.is_half and a.dtype is b.dtype
@@ -204,18 +225,14 @@ def _match_product(nest: _Nest, threads: Threads, warps: int) -> MatrixProduct:
             pass
         case _:
             raise _Mismatch("it must add to a float32 the product of two 16-bit floats of one type, widened")
-    if [load.buffer.scope for load in (nest.target, a, b)] != ["local", "shared", "shared"]:
-        raise _Mismatch("the sums must be in local memory, and both operands in shared memory")
-    lane, lanes = threads.get("threadIdx.x", (Var("lane"), index(1)))
-    warp, count = threads.get("threadIdx.y", (Var("warp"), index(1)))
-    if (
-        as_int(lanes) != WARP
-        or (as_int(count) or 1) % warps
-        or "threadIdx.z" in threads
-        or nest.guard != TRUE
+    scopes = {a.buffer.scope, b.buffer.scope}
+    if nest.target.buffer.scope != "local" or not (
+        scopes == {"shared"} or (from_registers and "global" not in scopes)
     ):
+        raise _Mismatch("the sums must be in local memory, and both operands in shared memory")
+    if warps is None or warps.count % group or nest.guard != TRUE:
         raise _Mismatch(
-            f"all of {WARP} lanes on threadIdx.x, in each of {warps} warps on threadIdx.y, must run it"
+            f"all of {WARP} lanes on the first thread axes, in each of {group} warps on the next, must run it"
         )
 
     spatial = [var for var in nest.extents if var in variables(nest.target)]
@@ -224,28 +241,46 @@ def _match_product(nest: _Nest, threads: Threads, warps: int) -> MatrixProduct:
         math.prod(map(nest.extents.__getitem__, spatial)),
         *map(nest.position, (spatial, summed)),
     )
-    if math.prod(nest.extents.values()) != registers * DEPTH or not nest.is_dense(nest.target, register):
+    row, column = fragment_position(register, warps.lane)
+    is_dense = nest.is_dense(nest.target, register)
+    if math.prod(nest.extents.values()) != registers * DEPTH or not (
+        is_dense or _is_matrix(nest.target, row, column, nest, warps)
+    ):
         raise _Mismatch(f"it must add {DEPTH} products to each of some consecutive registers")
-    if registers % 4 or registers > (4 if warps == 1 else 128):
+    if registers % 4 or registers > (4 if group == 1 else 128):
         raise _Mismatch(f"no such instruction has {registers} sums in a thread")
 
-    row = warp % warps * 16 + register // 2 % 2 * 8 + lane // 4
-    column = register // 4 * 8 + lane % 4 * 2 + register % 2
-    leader: dict[Var, Expr] = {lane: index(0), warp: warp // warps * warps}
+    row += warps.warp % group * 16
+    leader = warps.first_lane | {warps.warp: warps.warp // group * group}
     for left, right in ((a, b), (b, a)):
         first, second = _operand(left, row, k, nest, leader), _operand(right, column, k, nest, leader)
+        if left.buffer.scope == "local" and nest.is_dense(left, k // 8 * 4 + register // 2 % 2 * 2 + k % 2):
+            first = Operand(nest.first(left), transposed=False)
         if first and second:
-            return MatrixProduct(nest.first(nest.target), registers, first, second)
+            return MatrixProduct(nest.first(nest.target), registers, first, second, is_dense)
     raise _Mismatch(
-        f"register r of a lane must be row {'warp % 4 * 16 + ' * (warps > 1)}r // 2 % 2 * 8 + lane // 4 and "
+        f"register r of a lane must be row {'warp % 4 * 16 + ' * (group > 1)}r // 2 % 2 * 8 + lane // 4 and "
         "column r // 4 * 8 + lane % 4 * 2 + r % 2 of tiles that start at multiples of 8"
+    )
+
+
+def _is_matrix(sums: Load, row: Expr, column: Expr, nest: _Nest, warps: Warps) -> bool:
+    """Whether the last two indices are `row` and `column` of a warp's own 16 rows."""
+    origin = [nest.outside.simplify_index(substitute(i, warps.first_lane)) for i in nest.first(sums).indices]
+    return (
+        len(origin) >= 2
+        and nest.facts.divides(16, origin[-2])
+        and nest.facts.divides(8, origin[-1])
+        and all(map(nest.facts.equal, sums.indices, (*origin[:-2], origin[-2] + row, origin[-1] + column)))
     )
 
 
 def _operand(load: Load, at: Expr, k: Expr, nest: _Nest, leader: dict[Var, Expr]) -> Operand | None:
     facts, rank = nest.facts, len(load.indices)
     origin = [nest.outside.simplify_index(substitute(i, leader)) for i in nest.first(load).indices]
-    if rank < 2 or not all(facts.divides(8, n) for n in (*origin[-2:], load.buffer.shape[-1])):
+    if load.buffer.scope != "shared" or rank < 2:
+        return None
+    if not all(facts.divides(8, n) for n in (*origin[-2:], load.buffer.shape[-1])):
         return None
     for transposed, offsets in ((False, (at, k)), (True, (k, at))):
         expected = (*origin[:-2], origin[-2] + offsets[0], origin[-1] + offsets[1])

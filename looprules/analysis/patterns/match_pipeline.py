@@ -4,37 +4,56 @@ from __future__ import annotations
 
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.tir.annotations import STAGES
+from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Block, Body, Buffer, Loop
+from looprules.tir.nodes import Block, Body, Buffer, Loop, Stmt
 from looprules.tir.visit import statements
 
 
 def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
-    """None if `loop` fills shared tiles from memory that `launch` leaves alone, then sums in registers."""
-    stages = loop.annotations.get(STAGES)
-    if loop.kind != "serial" or type(stages) is not int or stages < 2:
-        return "It must be a serial loop, and have 2 stages or more."
+    """None if `loop` first fills shared tiles from memory that `launch` leaves alone, and then uses them."""
+    stages, is_persistent = loop.annotations.get(STAGES), PERSISTENT in loop.annotations
+    if not (loop.kind == "serial" or is_persistent) or type(stages) is not int or stages < 2:
+        return "It must be a serial or a persistent loop, and have 2 stages or more."
     if not all(isinstance(stmt, Loop | Block) for stmt in loop.body):
         return "Its body must be loops and blocks."
-    if any(isinstance(inner, Loop) and STAGES in inner.annotations for inner in statements(loop.body)):
-        return "Pipelines do not nest."
-    fills = [
-        n for n, stmt in enumerate(loop.body) if any(b.scope == "shared" for b in footprint(stmt).writes)
-    ]
-    if not fills or fills[-1] == len(loop.body) - 1:
+    count = _filling(loop.body)
+    if not 0 < count < len(loop.body):
         return "It must first fill tiles in shared memory, and then use them."
-    ahead = footprint(Loop(loop.var, loop.extent, loop.body[: fills[-1] + 1]))
-    behind = footprint(Loop(loop.var, loop.extent, loop.body[fills[-1] + 1 :]))
+    is_nested = any(isinstance(s, Loop) and STAGES in s.annotations for s in statements(loop.body))
+    if (is_nested or is_persistent) and not all(map(is_bulk_copy, loop.body[:count])):
+        return "Only a pipeline of bulk copies can hold another, or be persistent."
+    ahead = footprint(Loop(loop.var, loop.extent, loop.body[:count]))
+    behind = footprint(Loop(loop.var, loop.extent, loop.body[count:]))
     written = {buffer for stmt in launch for buffer in footprint(stmt).writes}
     for buffer in sorted(ahead.reads | ahead.writes | behind.reads | behind.writes, key=lambda b: b.name):
         if buffer in ahead.writes:
-            passed_on = buffer not in ahead.reads if buffer.scope == "shared" else not behind.touches(buffer)
+            if buffer.scope == "shared":
+                passed_on = buffer not in ahead.reads | behind.writes
+            else:
+                passed_on = not behind.touches(buffer)
             if buffer.scope == "global" or not passed_on or not _is_fresh(buffer, loop, launch):
                 return f"Each iteration must have a tile of `{buffer.name}` of its own, and pass it on once."
-        elif buffer in written and (buffer.scope != "local" or buffer in ahead.reads):
+        elif buffer in written and (
+            buffer in ahead.reads or (buffer.scope == "global" and not is_persistent)
+        ):
             return f"`{buffer.name}` changes while the pipeline runs."
     return None
+
+
+def is_bulk_copy(stmt: Stmt) -> bool:
+    return isinstance(stmt, Loop) and stmt.annotations.get(TENSORIZE) == BULK_COPY
+
+
+def _filling(body: Body) -> int:
+    """How many statements it takes to fill the tiles: those that are written before any tile is read."""
+    count = 0
+    for n, touched in enumerate(map(footprint, body)):
+        if any(buffer.scope == "shared" for buffer in touched.reads):
+            break
+        count = n + 1 if any(buffer.scope == "shared" for buffer in touched.writes) else count
+    return count
 
 
 def _is_fresh(buffer: Buffer, loop: Loop, launch: Body) -> bool:

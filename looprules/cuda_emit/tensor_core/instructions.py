@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_intrinsic import (
@@ -21,17 +22,17 @@ from looprules.analysis.patterns.match_intrinsic import (
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.memory.async_copies import copy_async
 from looprules.cuda_emit.program import TensorMapArg, as_size
+from looprules.cuda_emit.tensor_core.overwrite import without_clearing
 from looprules.cuda_emit.tensor_core.swizzle import Swizzle
 from looprules.cuda_emit.text.expressions import C_TYPES
-from looprules.cuda_emit.threads.launch_axes import first_thread
+from looprules.cuda_emit.threads.launch_axes import block_threads, first_thread
 from looprules.errors import EmitError
-from looprules.tir.annotations import STAGES, TENSORIZE
+from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import as_int, index, product
+from looprules.tir.build import all_of, as_int, eq, index, product
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     BLOCK_AXES,
-    TRUE,
     Alloc,
     Body,
     Buffer,
@@ -44,9 +45,10 @@ from looprules.tir.nodes import (
     Var,
     While,
 )
-from looprules.tir.visit import buffers_written, loads, variables
+from looprules.tir.visit import buffers_read, buffers_written, variables
 
 COPY_BOX = "lr_copy_box"
+BEGIN_PRODUCTS, COMMIT_PRODUCTS = effect("lr_wgmma_begin"), effect("lr_wgmma_commit")
 AWAIT_PRODUCTS = effect("lr_wgmma_wait<0>")
 
 
@@ -70,35 +72,40 @@ def _holds_only(stmt: Stmt, intrinsic: str) -> bool:
 class _Selector:
     def __init__(self, kernel: KernelIR, swizzles: Mapping[Buffer, Swizzle]) -> None:
         self.kernel, self.swizzles = kernel, swizzles
-        self.threads = {
-            str(name): (axis.var, axis.extent) for name, axis in kernel.axes.items() if name in BLOCK_AXES
-        }
+        self.threads, self.written = block_threads(kernel), set(buffers_written(kernel.body))
         self.maps: dict[TensorMapArg, Var] = {}
         # Fragments on their way out to the loop before which they are loaded, with the loops that they span.
         self.fragments: dict[tuple[Operand, bool], Load] = {}
         self.fetches: list[tuple[int, Body]] = []
+        # The sums that the present group of wgmma overwrites, in place of the loop that cleared them.
+        self.fresh: list[Buffer] = []
 
     def body(self, body: Body, facts: Facts, path: tuple[Stmt, ...]) -> Body:
         result: Body = ()
         for stmt in body:
+            is_group = _holds_only(stmt, WGMMA) and not (path and _holds_only(path[-1], WGMMA))
+            if is_group:
+                result, self.fresh = without_clearing(result, stmt, facts)
             if isinstance(stmt, Loop) and intrinsic_of(stmt) is not None:
                 new = self._instruction(stmt, facts, path)
             else:
                 new = (map_bodies_with_facts(stmt, facts, partial(self.body, path=(*path, stmt))),)
-            result += tuple(s for depth, fetch in self.fetches if depth == len(path) for s in fetch)
+            fetched = tuple(s for depth, fetch in self.fetches if depth == len(path) for s in fetch)
             self.fetches = [(depth, fetch) for depth, fetch in self.fetches if depth < len(path)]
             self.fragments = self.fragments if self.fetches else {}
-            if _holds_only(stmt, WGMMA) and not (path and _holds_only(path[-1], WGMMA)):
-                pins = tuple(map(_pin, buffers_written(stmt)))
+            if is_group:
+                sums = buffers_written(stmt)
+                inputs = [s.buffer for s in fetched if isinstance(s, Alloc)]
+                inputs += [buffer for buffer in sums if buffer not in self.fresh]
                 new = (
-                    *pins,
-                    effect("lr_wgmma_begin"),
+                    *map(_pin, inputs),
+                    BEGIN_PRODUCTS,
                     *new,
-                    effect("lr_wgmma_commit"),
+                    COMMIT_PRODUCTS,
                     AWAIT_PRODUCTS,
-                    *pins,
+                    *map(_pin, sums),
                 )
-            result += new
+            result += fetched + new
         return result
 
     def _instruction(self, loop: Loop, facts: Facts, path: tuple[Stmt, ...]) -> Body:
@@ -115,9 +122,11 @@ class _Selector:
         controls = [
             s.extent if isinstance(s, Loop) else s.condition for s in path if isinstance(s, Loop | If | While)
         ]
-        if any(ours & set(variables(control)) or loads(control) for control in controls):
+        if any(ours & set(variables(c)) or self.written & set(buffers_read(c)) for c in controls):
             raise _refusal(loop, "not all threads may reach it together")
-        each = (self._mma(one, path) if name == MMA else self._wgmma(loop, one, facts) for one in found)
+        if not all(one.is_dense for one in found):
+            raise _refusal(loop, "its sums are not in consecutive registers")
+        each = (self._mma(one, path) if name == MMA else self._wgmma(loop, one, facts, path) for one in found)
         return tuple(stmt for body in each for stmt in body)
 
     def _mma(self, found: MatrixProduct, path: tuple[Stmt, ...]) -> Body:
@@ -131,43 +140,58 @@ class _Selector:
 
     def _fragment(self, operand: Operand, is_left: bool, path: tuple[Stmt, ...], depth: int) -> Load:
         if (operand, is_left) not in self.fragments:
-            lane, origin, count = self.threads["threadIdx.x"][0], operand.origin, 4 if is_left else 2
-            # Lane 8 * i + r points at row r of matrix i. Those of the left operand go down, then along the sum.
-            across, along = (lane // 8 % 2 * 8, lane // 16 * 8) if is_left else (index(0), lane // 8 % 2 * 8)
-            row, column = (along, across) if operand.transposed else (across, along)
-            *outer, top, left = origin.indices
-            source = Load(origin.buffer, (*outer, top + row + lane % 8, left + column))
+            origin, count = operand.origin, 4 if is_left else 2
             loops = [loop for loop in path[depth:] if isinstance(loop, Loop) and _moves(loop, origin)]
             name = f"{origin.buffer.name.removesuffix('_shared')}_fragment"
             buffer = Buffer(name, (*(loop.extent for loop in loops), index(count)), DType.UINT32, "local")
             first = Load(buffer, (*(loop.var for loop in loops), index(0)))
-            helper = f"lr_load_matrices<{count}, {str(operand.transposed).lower()}>"
-            fetch: Stmt = effect(helper, write_to(first), read_from(source))
+            fetch: Stmt = effect("lr_pack_fragment", write_to(first), read_from(origin))
+            if origin.buffer.scope == "shared":
+                helper = f"lr_load_matrices<{count}, {str(operand.transposed).lower()}>"
+                fetch = effect(helper, write_to(first), read_from(self._own_row(operand, is_left)))
             for loop in reversed(loops):
                 fetch = replace(loop, body=(fetch,), annotations=Attrs())
             self.fetches.append((depth, (Alloc(buffer), fetch)))
             self.fragments[operand, is_left] = first
         return self.fragments[operand, is_left]
 
-    def _wgmma(self, loop: Loop, found: MatrixProduct, facts: Facts) -> Body:
-        descriptors = []
-        for operand in (found.a, found.b):
-            origin, swizzle = operand.origin, self.swizzles.get(operand.origin.buffer)
-            if swizzle is None:
-                raise _refusal(loop, f"`{origin.buffer.name}` must be swizzled, in rows of 32 bytes or more")
-            if not facts.divides(swizzle.columns if operand.transposed else 16, origin.indices[-1]):
-                raise _refusal(loop, f"its part of `{origin.buffer.name}` starts in the middle of a panel")
-            helper = f"lr_describe_tile<{swizzle.width}, {swizzle.width * swizzle.rows}>"
-            # The descriptors of a tile's parts differ by constants, which saves computing each.
-            *outer, row, column = origin.indices
-            tile = read_from(Load(origin.buffer, (*outer, index(0), index(0))))
-            offset = (
-                column // swizzle.columns * swizzle.rows + row
-            ) * swizzle.columns + column % swizzle.columns
-            descriptors.append(Call(helper, (tile, offset), DType.UINT64))
+    def _own_row(self, operand: Operand, is_left: bool) -> Load:
+        """Lane 8 * i + r points at row r of matrix i. Those of the left operand go down, then along the sum."""
+        lane = self.threads["threadIdx.x"][0]
+        across, along = (lane // 8 % 2 * 8, lane // 16 * 8) if is_left else (index(0), lane // 8 % 2 * 8)
+        row, column = (along, across) if operand.transposed else (across, along)
+        *outer, top, left = operand.origin.indices
+        return Load(operand.origin.buffer, (*outer, top + row + lane % 8, left + column))
+
+    def _wgmma(self, loop: Loop, found: MatrixProduct, facts: Facts, path: tuple[Stmt, ...]) -> Body:
+        group = list(takewhile(lambda outer: _holds_only(outer, WGMMA), reversed(path)))
         flags = ", ".join(str(operand.transposed).lower() for operand in (found.a, found.b))
-        helper = f"lr_wgmma<{C_TYPES[found.a.origin.dtype]}, {2 * found.registers}, {flags}>"
-        return (effect(helper, write_to(found.sums), *descriptors),)
+        shape = f"<{C_TYPES[found.a.origin.dtype]}, {2 * found.registers}, {flags}>"
+        sums, b = write_to(found.sums), self._describe(loop, found.b, facts)
+        if found.a.origin.buffer.scope == "local":
+            left = self._fragment(found.a, True, path, len(path) - len(group))
+            return (effect(f"lr_wgmma_registers{shape}", sums, read_from(left), b),)
+        a = self._describe(loop, found.a, facts)
+        adding = (effect(f"lr_wgmma{shape}", sums, a, b),)
+        if found.sums.buffer not in self.fresh:
+            return adding
+        summed = (outer.var for outer in group if isinstance(outer, Loop) and not _moves(outer, found.sums))
+        return (
+            If(all_of(eq(var, 0) for var in summed), (effect(f"lr_wgmma_set{shape}", sums, a, b),), adding),
+        )
+
+    def _describe(self, loop: Loop, operand: Operand, facts: Facts) -> Expr:
+        origin, swizzle = operand.origin, self.swizzles.get(operand.origin.buffer)
+        if swizzle is None:
+            raise _refusal(loop, f"`{origin.buffer.name}` must be swizzled, in rows of 32 bytes or more")
+        if not facts.divides(swizzle.columns if operand.transposed else 16, origin.indices[-1]):
+            raise _refusal(loop, f"its part of `{origin.buffer.name}` starts in the middle of a panel")
+        helper = f"lr_describe_tile<{swizzle.width}, {swizzle.width * swizzle.rows}>"
+        # The descriptors of a tile's parts differ by constants, which saves computing each.
+        *outer, row, column = origin.indices
+        tile = read_from(Load(origin.buffer, (*outer, index(0), index(0))))
+        offset = (column // swizzle.columns * swizzle.rows + row) * swizzle.columns + column % swizzle.columns
+        return Call(helper, (tile, offset), DType.UINT64)
 
     def _copy(self, loop: Loop, copy: Copy, path: tuple[Stmt, ...]) -> Body:
         body: Body = ()
@@ -180,15 +204,17 @@ class _Selector:
                 move = self._box(loop, copy, source)
             body = (If(source.chosen, move, body),) if body else move
         if isinstance(copy.sources[0], BoxSource):
-            is_pipelined = path and isinstance(path[-1], Loop) and STAGES in path[-1].annotations
-            if not is_pipelined or copy.guard not in (TRUE, self._first_thread):
-                raise _refusal(loop, "it must lie directly in a pipelined loop, and run in each iteration")
+            in_ring = not path or (
+                isinstance(path[-1], Loop) and {STAGES, PERSISTENT} & {*path[-1].annotations}
+            )
+            first = self.kernel.facts.assuming(first_thread(self.kernel, set(BLOCK_AXES)))
+            if not (in_ring and first.prove(copy.guard)):
+                raise _refusal(
+                    loop,
+                    "it must lie directly in a pipelined loop or in that over blocks, and run in each iteration",
+                )
             return body
         return (If(copy.guard, body),)
-
-    @property
-    def _first_thread(self) -> Expr:
-        return self.kernel.facts.simplify(first_thread(self.kernel, set(BLOCK_AXES)))
 
     def _box(self, loop: Loop, copy: Copy, source: BoxSource) -> Body:
         """A copy for each panel of the tile."""

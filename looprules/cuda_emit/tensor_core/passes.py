@@ -11,6 +11,7 @@ from looprules.cuda_emit.tensor_core.pipeline import calls, is_pipelined, pipeli
 from looprules.cuda_emit.tensor_core.swizzle import apply_swizzles, find_swizzles
 from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC
+from looprules.cuda_emit.threads.launch_axes import merge_lane_axes
 from looprules.errors import EmitError
 from looprules.tir.annotations import SWIZZLE
 from looprules.tir.nodes import Loop
@@ -32,6 +33,7 @@ def lower_tiles(kernel: KernelIR) -> KernelIR:
         intrinsic_of(loop) is not None or is_pipelined(loop) or SWIZZLE in loop.annotations for loop in loops
     ):
         return kernel
+    kernel = merge_lane_axes(kernel)
     swizzles = find_swizzles(kernel)
     kernel = apply_swizzles(select_instructions(kernel, swizzles), swizzles)
     if calls(kernel.body, COPY_BOX):

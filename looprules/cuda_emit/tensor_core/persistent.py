@@ -7,8 +7,8 @@ from dataclasses import replace
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.errors import EmitError
-from looprules.tir.annotations import PERSISTENT
-from looprules.tir.build import cast, ceildiv, fold
+from looprules.tir.annotations import MIRRORED, PERSISTENT
+from looprules.tir.build import cast, ceildiv, eq, fold, select
 from looprules.tir.nodes import Alloc, Body, Let, Loop, Var
 from looprules.tir.visit import statements
 
@@ -24,20 +24,23 @@ def share_out_tiles(kernel: KernelIR) -> KernelIR:
         raise EmitError(
             f"loop `{tiles.var.name}` must be on blockIdx.x, without clusters, for 1 or more blocks"
         )
-    block = Axis(Var("block"), kernel.facts.simplify_index(fold("min", tiles.extent, count)))
-    turn = Var("round", tiles.var.dtype)
-    tile = Let(tiles.var, cast(tiles.var.dtype, turn * count + block.var))
-    rounds = ceildiv(tiles.extent - block.var, count)
-    loop = Loop(
-        turn, rounds, (tile, *tiles.body, *closing_barrier(tiles.body)), annotations=tiles.annotations
-    )
-    facts = kernel.facts.with_loop(block.var, count).assuming(block.var < tiles.extent)
+    firsts = ceildiv(tiles.extent, 2) if MIRRORED in tiles.annotations else tiles.extent
+    block = Axis(Var("block"), kernel.facts.simplify_index(fold("min", firsts, count)))
+    turn, rounds = Var("round", tiles.var.dtype), ceildiv(firsts - block.var, count)
+    number = turn * count + block.var
+    if MIRRORED in tiles.annotations:
+        first = turn // 2 * count + block.var
+        number = select(eq(turn % 2, 0), first, tiles.extent - 1 - first)
+        rounds += ceildiv(tiles.extent // 2 - block.var, count)
+    body = (Let(tiles.var, cast(tiles.var.dtype, number)), *tiles.body, *_closing_barrier(tiles.body))
+    loop = Loop(turn, rounds, body, annotations=tiles.annotations)
+    facts = kernel.facts.with_loop(block.var, count).assuming(block.var < firsts)
     return replace(
         kernel, body=(*kernel.body[:-1], loop), axes={**kernel.axes, "blockIdx.x": block}, facts=facts
     )
 
 
-def closing_barrier(body: Body) -> Body:
+def _closing_barrier(body: Body) -> Body:
     """What keeps one round from overwriting the shared memory that the last still reads."""
     inside = list(statements(body))
     return tuple(barrier for barrier in (BLOCK_SYNC, WARP_SYNC) if barrier in inside)[:1]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.memory.async_copies import COPY_ASYNC
 from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
+from looprules.cuda_emit.threads.accesses import touches
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.tir.annotations import STAGES, UNROLL_FACTOR
 from looprules.tir.attrs import Attrs
@@ -20,22 +22,41 @@ NOT_UNROLLED = Attrs({UNROLL_FACTOR: 1})
 
 
 class PipelineBody:
-    """The body of a pipelined loop, without its barriers, in two parts: filling the tiles, and using them."""
+    """The body of a pipelined loop in two parts: filling the tiles, and using them."""
 
     def __init__(self, loop: Loop) -> None:
         count = loop.annotations[STAGES]
         self.count = count if isinstance(count, int) else 2
-        body = rewrite_stmts(loop.body, lambda stmt: () if stmt in (BLOCK_SYNC, WARP_SYNC) else (stmt,))
-        cut = max((n + 1 for n, stmt in enumerate(body) if shared_written((stmt,))), default=0)
-        self.filling, self.using = body[:cut], body[cut:]
-        self.rings = replicas(shared_written(body), self.count)
-        # Products that run in the background need not be waited for where they are started.
-        last = max(
-            (n for n, stmt in enumerate(self.using) if stmt == AWAIT_PRODUCTS), default=len(self.using)
+        reading = next((n for n, stmt in enumerate(loop.body) if _shared_read((stmt,))), len(loop.body))
+        cut = max((n + 1 for n in range(reading) if shared_written((loop.body[n],))), default=0)
+        self.filling, using = _without_barriers(loop.body[:cut]), loop.body[cut:]
+        self.rings = replicas(shared_written(self.filling), self.count)
+        # Each iteration starts with a barrier, which is all that the rings need.
+        if shared_written(using):
+            using = _without_barriers(loop.body[cut:reading]) + loop.body[reading:]
+        else:
+            using = _without_barriers(using)
+        self.using, self.finishing = split_off_wait(using)
+        self.shares_more = any(
+            buffer not in self.rings for buffer in _shared_read(using) + shared_written(using)
         )
-        self.finishing: Body = ()
-        if all(calls(stmt, "lr_pin") and isinstance(stmt, Effect) for stmt in self.using[last + 1 :]):
-            self.using, self.finishing = self.using[:last], self.using[last:]
+
+
+def split_off_wait(body: Body) -> tuple[Body, Body]:
+    """`body` up to the wait for products that it ends with, if any, and the rest. They can run on meanwhile."""
+    last = max((n for n, stmt in enumerate(body) if stmt == AWAIT_PRODUCTS), default=len(body))
+    if all(calls(stmt, "lr_pin") and isinstance(stmt, Effect) for stmt in body[last + 1 :]):
+        return body[:last], body[last:]
+    return body, ()
+
+
+def _without_barriers(body: Body) -> Body:
+    return rewrite_stmts(body, lambda stmt: () if stmt in (BLOCK_SYNC, WARP_SYNC) else (stmt,))
+
+
+def _shared_read(body: Body) -> list[Buffer]:
+    read = (touch.element.buffer for touch in touches(body, Facts()) if not touch.writes)
+    return [buffer for buffer in read if buffer.scope == "shared"]
 
 
 def is_pipelined(stmt: Stmt) -> bool:
@@ -55,7 +76,9 @@ def pipeline_loops(kernel: KernelIR) -> KernelIR:
         stages = PipelineBody(stmt)
         rings.update(stages.rings)
         # A loop that runs again would begin to refill tiles that slower threads still read.
-        return _pipeline(stmt, stages) + (() if stmt in kernel.body else (BLOCK_SYNC,))
+        return _pipeline(stmt, stages) + (
+            () if stmt in kernel.body and not stages.shares_more else (BLOCK_SYNC,)
+        )
 
     body = rewrite_stmts(kernel.body, lower)
     return replace(kernel, body=in_replica(body, rings, index(0)))

@@ -1,29 +1,36 @@
 """Warp specialisation: a producer warp issues the TMA loads, and consumer warps compute.
 
-Each slot of the ring of tiles has two barriers in shared memory: the copies complete `full`, and the warps
-that have used the slot arrive at `empty`. Teams of such warps take the rounds of a persistent loop in turn.
+Both walk the same loops, and meet at the barriers of `rings`. Teams of consumers may take the rounds of a
+persistent loop in turn, or the warpgroups of one team may take turns at the tensor cores (ping-pong).
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Axis, KernelIR, effect, read_from, write_to
-from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
+from looprules.analysis.patterns.match_intrinsic import WARPGROUP
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR, effect, write_to
+from looprules.cuda_emit.tensor_core.instructions import (
+    AWAIT_PRODUCTS,
+    BEGIN_PRODUCTS,
+    COMMIT_PRODUCTS,
+    COPY_BOX,
+)
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
-from looprules.cuda_emit.tensor_core.persistent import closing_barrier
-from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, PipelineBody, calls, is_pipelined
+from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, calls, split_off_wait
+from looprules.cuda_emit.tensor_core.rings import Stream, arrive, barriers, is_copy, wait
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
 from looprules.errors import EmitError
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP
-from looprules.tir.annotations import PERSISTENT, TEAMS
+from looprules.tir.annotations import PERSISTENT, TEAMS, TURNS
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import all_of, as_int, cast, eq, index, product
+from looprules.tir.build import all_of, as_int, cast, eq, index, product, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Effect, Expr, If, Let, Load, Loop, Stmt, Var
-from looprules.tir.visit import loads, rewrite_stmts, statements, variables
+from looprules.tir.visit import bodies, loads, rewrite_stmts, statements, variables
 
 ALL_LANES = Const(2**WARP - 1, DType.UINT32)
 MAX_REGISTERS, COPIER_REGISTERS = 240, 24
@@ -34,7 +41,10 @@ MAX_STEPS = 2**31 - 64
 
 
 def specialize_warps(kernel: KernelIR) -> KernelIR:
-    return _Roles(kernel).kernel()
+    roles = _Roles(kernel)
+    if why := roles.obstacle():
+        raise EmitError(f"the bulk copies of `{kernel.name}` cannot have their own warp: {why}")
+    return roles.kernel()
 
 
 class _Roles:
@@ -42,53 +52,64 @@ class _Roles:
         self.old, self.declarations = kernel, tuple(s for s in kernel.body if isinstance(s, Alloc))
         code = tuple(stmt for stmt in kernel.body if not isinstance(stmt, Alloc))
         persistent = isinstance(code[0], Loop) and PERSISTENT in code[0].annotations
-        self.rounds = (
-            code[0] if persistent and isinstance(code[0], Loop) else Loop(Var("round"), index(1), code)
-        )
-        teams = self.rounds.annotations.get(TEAMS, 1)
+        rounds = code[0] if persistent and isinstance(code[0], Loop) else Loop(Var("round"), index(1), code)
+        self.rounds = Stream(rounds)
+        self.streams = self.rounds.all
+        self.rings = [ring for stream in self.streams for ring in stream.rings]
+        self.tiles = {tile: slots for ring in self.rings for tile, slots in ring.tiles.items()}
+        teams = rounds.annotations.get(TEAMS, 1)
         self.teams, self.warps = teams if isinstance(teams, int) else 0, kernel.threads("threadIdx.y")
-        loops = [stmt for stmt in statements(code) if isinstance(stmt, Loop) and is_pipelined(stmt)]
-        self.loop, self.stages = loops[0], PipelineBody(loops[0])
-        if why := self._obstacle(len(loops)):
-            raise EmitError(
-                f"the bulk copies of loop `{self.loop.var.name}` cannot have their own warp: {why}"
-            )
-        self.lane, self.warp = kernel.axes["threadIdx.x"].var, Var("block_warp")
+        self.lane = kernel.axes["threadIdx.x"].var if "threadIdx.x" in kernel.axes else Var("lane")
+        self.warp = Var("block_warp")
         self.team = self.warp // self.warps if self.teams > 1 else index(0)
-        self.full, self.empty, self.turn = (
-            Buffer(name, (index(count),), DType.UINT64, "shared")
-            for name, count in (
-                ("full", self.stages.count),
-                ("empty", self.stages.count),
-                ("turn", self.teams),
-            )
-        )
-        self.step = Var("count")
-        self.slot, self.lap = self.step % self.stages.count, self.step // self.stages.count
+        self.alternating = [stream for stream in self.streams if TURNS in stream.loop.annotations]
+        # The warps that take a turn together.
+        self.side = WARPGROUP if self.alternating else max(1, self.warps)
+        self.turn = barriers("turn", self.teams * self.warps // self.side)
 
-    def _obstacle(self, pipelines: int) -> str | None:
-        kernel, filling = self.old, self.stages.filling
-        if pipelines > 1 or self.loop not in self.rounds.body:
-            return "a launch can have one such loop, directly in the loop over its blocks"
-        if not all(calls(stmt, COPY_BOX) for stmt in filling) or len(filling) != len(self.stages.rings):
-            return "each of its tiles must be filled by one bulk copy"
+    def obstacle(self) -> str | None:
+        kernel, nested = self.old, self.streams[1:]
         if kernel.threads("threadIdx.x") != WARP or kernel.threads("threadIdx.z") > 1:
-            return f"threadIdx.x must be the {WARP} lanes of a warp, and threadIdx.y the warps"
+            return f"the first thread axes must be the {WARP} lanes of a warp, and the next the warps"
         if not 0 < self.teams * self.warps <= MAX_THREADS // WARP - QUARTERS:
             return f"{self.teams} teams of {self.warps} warps do not fit a block"
-        own = {stmt.var for stmt in self.rounds.body if isinstance(stmt, Let)}
-        if loads(self.loop.extent) or own & set(variables(self.loop.extent)):
-            return "its extent must depend on sizes alone"
+        if self.teams > 1 and (len(nested) != 1 or nested[0].counter or self.alternating):
+            return "teams need one pipelined loop without turns, whose extent depends on sizes alone"
+        products = [stream.work.count(BEGIN_PRODUCTS) for stream in self.alternating]
+        if products and (products != [2] or self.warps % WARPGROUP or self.warps == WARPGROUP):
+            return "turns need several warpgroups, and one loop with two wgmma products"
+        copies = [stmt for ring in self.rings for stmt in statements(ring.copies) if not bodies(stmt)]
+        if len(copies) != sum(isinstance(s, Effect) and calls(s, COPY_BOX) for s in statements(kernel.body)):
+            return "nothing but serial loops may lie around them"
+        if not all(map(self._owns_its_tiles, self.streams)):
+            return "each of their tiles must be filled by one copy, and read after it in the same loop"
+        written = {touch.element.buffer for touch in touches(kernel.body, Facts()) if touch.writes}
+        copier = self._copier(self.rounds)
+        inputs = {t.element.buffer for t in touches(copier, Facts()) if t.element.buffer not in self.tiles}
+        named = {stmt.var for stmt in statements(kernel.body) if isinstance(stmt, Let) and loads(stmt.value)}
+        inputs |= {arg.buffer for arg in kernel.tensor_maps.values()}
+        if inputs & written or named & set(variables(copier)):
+            return "what they copy, and how often, must not depend on what the launch computes"
         return None
+
+    def _owns_its_tiles(self, stream: Stream) -> bool:
+        def uses(body: Body, tile: Buffer) -> list[bool]:
+            return [touch.writes for touch in touches(body, Facts()) if touch.element.buffer is tile]
+
+        body = stream.loop.body
+        return all(
+            uses(self.old.body, tile) == uses((copy,), tile) + [False] * len(uses(body[n + 1 :], tile))
+            for n, copy in enumerate(body)
+            if is_copy(copy)
+            for tile in shared_written((copy,))
+        )
 
     def kernel(self) -> KernelIR:
         kernel, workers = self.old, self.teams * self.warps
         copiers, fewer, more = self._share_registers(workers)
-        first = eq(self.lane, 0)
         slot, row = Var("slot"), Var("thread_row")
-        counts = ((self.full, 1), (self.empty, self.warps), (self.turn, self.warps))[
-            : 3 if self.teams > 1 else 2
-        ]
+        arrivals = {ring.full: 1 for ring in self.rings} | {ring.empty: self.warps for ring in self.rings}
+        arrivals |= {self.turn: self.side} if self.side < workers else {}
         setup = tuple(
             Loop(
                 slot,
@@ -96,33 +117,35 @@ class _Roles:
                 (effect("lr_mbarrier_init", write_to(Load(barrier, (slot,))), count),),
                 "unroll",
             )
-            for barrier, count in counts
+            for barrier, count in arrivals.items()
         )
-        is_copier = all_of([eq(self.warp, workers), first])
+        is_copier = all_of([eq(self.warp, workers), eq(self.lane, 0)])
         warm_up = (effect("lr_prefetch_map", tensor_map) for tensor_map in kernel.tensor_maps)
         own_warp = kernel.axes.get("threadIdx.y")
         named = (Let(own_warp.var, cast(own_warp.var.dtype, self.warp % self.warps)),) if own_warp else ()
+        team_sync = effect("lr_sync_team", self.team + 1, self.warps * WARP)
+        worker = rewrite_stmts(self._worker(self.rounds), lambda s: (team_sync if s == BLOCK_SYNC else s,))
         body: Body = (
             *self.declarations,
-            *(Alloc(barrier) for barrier, _ in counts),
+            *map(Alloc, arrivals),
+            *(stmt for stream in self.streams for stmt in stream.reset()),
             # After a shuffle the compiler knows that all lanes agree, and keeps descriptors in uniform registers.
             Let(self.warp, Call("__shfl_sync", (ALL_LANES, row, index(0)), row.dtype)),
             If(is_copier, (*warm_up, *setup, effect("lr_fence_async_proxy"))),
             BLOCK_SYNC,
             If(
                 self.warp >= workers,
-                (*fewer, If(is_copier, self._copier())),
-                (*more, *named, *self._worker()),
+                (*fewer, If(is_copier, self._copier(self.rounds))),
+                (*more, *named, *worker),
             ),
         )
-        body = in_replica(body, self.stages.rings, index(0))
+        body = in_replica(body, self.tiles, index(0))
         if self.teams > 1:
-            ours = (*self.stages.rings.values(), self.full, self.empty, self.turn)
-            private = [buffer for buffer in shared_written(body) if buffer not in ours]
+            private = [b for b in shared_written(body) if b not in (*self.tiles.values(), *arrivals)]
             body = in_replica(body, replicas(private, self.teams), self.team)
         axes = {**kernel.axes, "threadIdx.y": Axis(row, index(workers + copiers))}
-        facts = kernel.facts.with_loop(self.warp, workers + copiers).with_loop(self.step, MAX_STEPS)
-        facts = facts.with_loop(row, workers + copiers)
+        facts = kernel.facts.with_loops(dict.fromkeys((self.warp, row), index(workers + copiers)))
+        facts = facts.with_loops({stream.count: index(MAX_STEPS) for stream in self.streams})
         return replace(kernel, body=body, axes=axes, facts=facts, min_blocks=kernel.min_blocks or 1)
 
     def _share_registers(self, workers: int) -> tuple[int, Body, Body]:
@@ -144,76 +167,79 @@ class _Roles:
             (effect(f"lr_set_registers<{more}, true>"),),
         )
 
-    def _steps(self, body: Body) -> Loop:
-        """The pipelined loop around `body`, with its steps counted on through all rounds."""
-        step = Let(self.step, cast(self.step.dtype, self.rounds.var * self.loop.extent + self.loop.var))
-        body = (step, *in_replica(body, self.stages.rings, self.slot))
-        return replace(self.loop, body=body, annotations=NOT_UNROLLED)
+    def _loop(self, stream: Stream, body: Body) -> Loop:
+        for ring in stream.rings:
+            body = in_replica(body, ring.tiles, stream.count % stream.slots)
+        annotations = NOT_UNROLLED if stream.outer or stream.loop.annotations else Attrs()
+        return replace(stream.loop, body=(*stream.advance(), *body), annotations=annotations)
 
-    def _each_round(self, body: Body) -> Body:
-        return (
-            Loop(
-                self.rounds.var,
-                self.rounds.extent,
-                body,
-                annotations=NOT_UNROLLED if self.rounds.annotations else Attrs(),
-            ),
-        )
+    def _copier(self, stream: Stream) -> Body:
+        names = (stmt for stmt in stream.work if isinstance(stmt, Let) and not loads(stmt.value))
+        fills = (stmt for ring in stream.rings for stmt in ring.fill(stream.count))
+        inner = (stmt for each in stream.inner.values() for stmt in self._copier(each))
+        return (self._loop(stream, (*names, *fills, *inner)),)
 
-    def _copier(self) -> Body:
-        full = write_to(Load(self.full, (self.slot,)))
+    def _worker(self, stream: Stream) -> Body:
+        loop, count = stream.loop, stream.count
+        work, finishing = _leaving_products_in_flight(stream)
+        # What goes before each statement of the work, and at its end.
+        added: dict[int, Body] = defaultdict(tuple)
+        total, head, tail = stream.so_far(loop.extent), tuple[Stmt, ...](), tuple[Stmt, ...]()
+        for ring in stream.rings:
+            added[ring.first - (work[ring.first - 1 : ring.first] == (BEGIN_PRODUCTS,))] += (
+                ring.acquire(count),
+            )
+        if finishing:
+            # Its slots are released a step late, when the products that follow it are waited for or started.
+            awaited = work.index(AWAIT_PRODUCTS) + 1 if AWAIT_PRODUCTS in work else len(work)
+            added[awaited] += finishing[1:] if AWAIT_PRODUCTS in work else (effect("lr_wgmma_wait<1>"),)
+        for ring in stream.rings:
+            if finishing and ring.last + 2 == len(work):
+                added[awaited] += (ring.release(count - 1, self.lane, loop.var > 0),)
+                tail += (ring.release(total - 1, self.lane, loop.extent > 0),)
+            else:
+                end = ring.last + 1 + 2 * (work[ring.last + 1 : ring.last + 2] == (COMMIT_PRODUCTS,))
+                added[end] = (WARP_SYNC, ring.release(count, self.lane), *added[end])
+        passing: Body = ()
+        if stream in self.alternating:
+            # A turn spans the last product of a step and the first of the next. Others do their arithmetic then.
+            head, passing = (self._take_turn(stream.so_far(index(0)) + stream.visits),), (self._pass_turn(),)
+            added[work.index(COMMIT_PRODUCTS) + 1] += passing
+            added[len(work) - 1 - work[::-1].index(BEGIN_PRODUCTS)] += (
+                self._take_turn(count + stream.visits + 1),
+            )
+        elif self.teams > 1 and stream.outer:
+            head, passing = (self._take_turn(stream.visits // self.teams),), (self._pass_turn(),)
+        body: Body = ()
+        for n, stmt in enumerate(work):
+            body += added[n] + (self._worker(stream.inner[n]) if n in stream.inner else (stmt,))
+        body += added[len(work)]
+        if not stream.outer:
+            body = (If(eq(count % self.teams, self.team), body),)
+        return (*head, self._loop(stream, body), *passing, *finishing, *tail)
 
-        def complete_at_barrier(stmt: Stmt) -> Body:
-            return (effect(COPY_BOX, full, *stmt.call.args) if isinstance(stmt, Effect) else stmt,)
+    def _take_turn(self, taken: Expr) -> Stmt:
+        """The first side has its first turn without waiting."""
+        side = self.warp // self.side
+        return wait(self.turn, side, taken + select(eq(side, 0), index(1), index(0)))
 
-        size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.stages.rings)
-        copies = rewrite_stmts(self.stages.filling, complete_at_barrier)
-        body = (_wait(self.empty, self.slot, self.lap + 1), effect("lr_mbarrier_expect", full, size), *copies)
-        names = (stmt for stmt in self._around()[0] if isinstance(stmt, Let) and not loads(stmt.value))
-        return self._each_round((*names, self._steps(body)))
-
-    def _around(self) -> tuple[Body, Body]:
-        """The code of a round before and after the pipelined loop."""
-        at = self.rounds.body.index(self.loop)
-        return self.rounds.body[:at], self.rounds.body[at + 1 :]
-
-    def _worker(self) -> Body:
-        stages, turn, steps = self.stages, self.rounds.var, self.loop.extent
-        before, after = self._around()
-        if self.rounds.annotations:
-            # The barrier that closed a round may have been there for the ring, which needs none now.
-            after = after[:-1] + closing_barrier(before + after[:-1])
-        body: Body = (_wait(self.full, self.slot, self.lap), *stages.using)
-        finish: Body = ()
-        if stages.finishing:
-            # One group of products stays in flight, so a slot is released a step late.
-            previous = self._arrive(self.empty, (self.step - 1) % stages.count, self.loop.var > 0)
-            body += (effect("lr_wgmma_wait<1>"), previous)
-            last = self._arrive(self.empty, (turn * steps + steps - 1) % stages.count, steps > 0)
-            finish = (*stages.finishing, last)
-        else:
-            body += (WARP_SYNC, self._arrive(self.empty, self.slot))
-        summing: Body = (self._steps(body),)
-        if self.teams > 1:
-            mine = _wait(self.turn, self.team, (turn + 2 * self.teams - 1) // self.teams)
-            summing = (mine, *summing, self._arrive(self.turn, (self.team + 1) % self.teams))
-        shared = {t.element.buffer for t in touches(self.old.body, Facts()) if t.writes}
-        if any(
-            t.element.buffer in shared and t.element.buffer.scope != "local" for t in touches(before, Facts())
-        ):
-            # The barriers in the loop may have kept this code apart from what follows.
-            finish += (BLOCK_SYNC,)
-        team_sync = effect("lr_sync_team", self.team + 1, self.warps * WARP)
-        body = rewrite_stmts(
-            before + summing + finish + after, lambda s: (team_sync if s == BLOCK_SYNC else s,)
-        )
-        return self._each_round((If(eq(turn % self.teams, self.team), body),))
-
-    def _arrive(self, barrier: Buffer, which: Expr, *conditions: Expr) -> Stmt:
-        """One lane arrives for its warp."""
-        arrival = effect("lr_mbarrier_arrive", write_to(Load(barrier, (which,))))
-        return If(all_of([*conditions, eq(self.lane, 0)]), (arrival,))
+    def _pass_turn(self) -> Stmt:
+        return arrive(self.turn, (self.warp // self.side + 1) % self.turn.shape[0], self.lane)
 
 
-def _wait(barrier: Buffer, which: Expr, phase: Expr) -> Stmt:
-    return effect("lr_mbarrier_wait", read_from(Load(barrier, (which,))), phase % 2)
+def _leaving_products_in_flight(stream: Stream) -> tuple[Body, Body]:
+    """A loop's work without the wait that it ends with, and that wait, if the next iteration can start before it."""
+    work, finishing = split_off_wait(stream.work)
+    if not finishing or stream.slots < 2 or stream.inner:
+        return stream.work, ()
+    sums = {touch.element.buffer for touch in touches(finishing, Facts())}
+    if AWAIT_PRODUCTS in work:
+        meanwhile = work[: work.index(AWAIT_PRODUCTS)]
+    else:
+        meanwhile = tuple(stmt for stmt in work[:-2] if not calls(stmt, "lr_pin"))
+    is_free = not any(touch.element.buffer in sums for touch in touches(meanwhile, Facts()))
+    return (work, finishing) if is_free and _has_no_registers_in_flight(work) else (stream.work, ())
+
+
+def _has_no_registers_in_flight(work: Body) -> bool:
+    return not calls(work, "lr_wgmma_registers")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import Inverse
+from looprules.analysis.patterns.match_pipeline import is_bulk_copy
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, facts_in
 from looprules.cuda_emit.threads.accesses import LoweredAccess, own_touches
 from looprules.target import WARP
 from looprules.tir.build import eq
 from looprules.tir.nodes import BLOCK_AXES, Body, Effect, Loop, Stmt, ThreadAxis, Var, While
-from looprules.tir.visit import bodies, map_bodies
+from looprules.tir.visit import bodies, buffers_written, map_bodies, statements
 
 BLOCK_SYNC = effect("__syncthreads")
 WARP_SYNC = effect("__syncwarp")
@@ -23,11 +25,11 @@ def insert_barriers(kernel: KernelIR) -> KernelIR:
     body = kernel.body
     if kernel.threads("clusterRank") > 1:
         body = _Placer(kernel, CLUSTER_SYNC, ("clusterRank",)).place(body, (), kernel.facts).body
-    # Where threadIdx.x is the lanes of a warp, threads that differ only in it need no more than a warp's barrier.
-    by_warp = kernel.threads("threadIdx.x") == WARP
-    body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES[by_warp:]).place(body, (), kernel.facts).body
-    if by_warp:
-        body = _Placer(kernel, WARP_SYNC, BLOCK_AXES[:1]).place(body, (), kernel.facts).body
+    # Threads that differ only along the axes that make up a warp's lanes need no more than a warp's barrier.
+    lanes = next((n for n in (1, 2) if math.prod(map(kernel.threads, BLOCK_AXES[:n])) == WARP), 0)
+    body = _Placer(kernel, BLOCK_SYNC, BLOCK_AXES[lanes:]).place(body, (), kernel.facts).body
+    if lanes:
+        body = _Placer(kernel, WARP_SYNC, BLOCK_AXES[:lanes]).place(body, (), kernel.facts).body
 
     return replace(kernel, body=body)
 
@@ -49,6 +51,8 @@ class _Placer:
         self.kernel, self.barrier = kernel, barrier
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
+        # The tiles that TMA fills have barriers of their own.
+        self.in_rings = buffers_written(tuple(filter(is_bulk_copy, statements(kernel.body))))
         self.as_strong = BARRIERS[BARRIERS.index(barrier) :]
         self.inverses: dict[LoweredAccess, Inverse] = {}
 
@@ -68,6 +72,7 @@ class _Placer:
         if isinstance(stmt, Effect) and stmt in self.as_strong:
             return _Stretch((stmt,), has_barrier=True)
         own = [touch for touch in own_touches(stmt, path, facts) if touch.element.buffer.scope in self.scopes]
+        own = [touch for touch in own if touch.element.buffer not in self.in_rings]
         inside = zip(bodies(stmt), facts_in(stmt, facts), strict=True)
         parts = [self.place(body, (*path, stmt), known) for body, known in inside]
         repeats = isinstance(stmt, While) or (isinstance(stmt, Loop) and not stmt.thread)

@@ -6,9 +6,10 @@ import math
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_fragments import Threads, warps_of
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.errors import EmitError
-from looprules.target import MAX_THREADS
+from looprules.target import MAX_THREADS, WARP
 from looprules.tir.build import all_of, as_int, eq, index
 from looprules.tir.nodes import (
     BLOCK_AXES,
@@ -67,6 +68,23 @@ def remove_thread_loops(kernel: KernelIR) -> KernelIR:
         return (If(stmt.var < stmt.extent, stmt.body),)
 
     return replace(kernel, body=rewrite_stmts(kernel.body, remove))
+
+
+def block_threads(kernel: KernelIR) -> Threads:
+    return {str(name): (axis.var, axis.extent) for name, axis in kernel.axes.items() if name in BLOCK_AXES}
+
+
+def merge_lane_axes(kernel: KernelIR) -> KernelIR:
+    """Where two axes make up the lanes of a warp, puts the lanes on threadIdx.x and the warps on threadIdx.y."""
+    warps = warps_of(block_threads(kernel))
+    if warps is None or len(warps.digits) == 1:
+        return kernel
+    lane, low = Var("lane"), kernel.threads("threadIdx.x")
+    axes = {name: axis for name, axis in kernel.axes.items() if name not in BLOCK_AXES}
+    axes |= {"threadIdx.x": Axis(lane, index(WARP)), "threadIdx.y": Axis(warps.warp, index(warps.count))}
+    body = substitute_body(kernel.body, dict(zip(warps.digits, (lane % low, lane // low), strict=True)))
+    facts = kernel.facts.with_loop(warps.warp, warps.count).with_loop(lane, WARP)
+    return replace(kernel, body=body, axes=axes, facts=facts)
 
 
 def first_thread(kernel: KernelIR, axes: set[ThreadAxis]) -> Expr:

@@ -18,6 +18,13 @@ __device__ __forceinline__ void lr_load_matrices(unsigned* to, const void* row) 
                  : "=r"(to[0]), "=r"(to[1]) : "r"(at) : "memory");
 }
 
+// Makes a left operand's four registers of the eight 16-bit elements that a lane has computed.
+template <class T> __device__ __forceinline__ void lr_pack_fragment(unsigned* to, const T* from) {
+  const unsigned short* bits = (const unsigned short*)from;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm("mov.b32 %0, {%1, %2};" : "=r"(to[i]) : "h"(bits[2 * i]), "h"(bits[2 * i + 1]));
+}
+
 // d (16x8) += a (16x16) times b (16x8), each spread over the warp.
 __device__ __forceinline__ void lr_mma_f16(float* d, const unsigned* a, const unsigned* b) {
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -43,10 +50,4 @@ __device__ __forceinline__ void lr_copy_async_or_zero(void* shared, const void* 
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                  ::"r"(to), "l"(global), "n"(BYTES), "r"(count) : "memory");
-}
-
-// A reciprocal that is 0 where the true one is below 2^-126.
-__device__ __forceinline__ float lr_rcp_flushed(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }

@@ -21,11 +21,16 @@ __device__ __forceinline__ void lr_wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING_GROUPS) : "memory");
 }
 
-// Keeps the compiler from moving uses of the accumulators across this point.
+// Keeps the compiler from moving uses of the registers of a product across this point.
 template <int COUNT>
 __device__ __forceinline__ void lr_pin(float* sums) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+template <int COUNT>
+__device__ __forceinline__ void lr_pin(unsigned* fragments) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(fragments[i])::"memory");
 }
 
 // Shows this thread's stores in shared memory to the tensor cores and the copy engine.

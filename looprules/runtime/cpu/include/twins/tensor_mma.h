@@ -20,6 +20,8 @@ void lr_load_matrices(unsigned* to, const void* row) {
   });
 }
 
+inline void lr_pack_fragment(unsigned* to, const void* from) { memcpy(to, from, 16); }
+
 template <class T>
 void lr_cpu_mma(float* d, const unsigned* a, const unsigned* b) {
   struct Record { float* d; const unsigned *a, *b; } mine{d, a, b};
@@ -41,5 +43,3 @@ void lr_cpu_mma(float* d, const unsigned* a, const unsigned* b) {
 
 inline void lr_mma_f16(float* d, const unsigned* a, const unsigned* b) { lr_cpu_mma<half>(d, a, b); }
 inline void lr_mma_bf16(float* d, const unsigned* a, const unsigned* b) { lr_cpu_mma<__nv_bfloat16>(d, a, b); }
-
-inline float lr_rcp_flushed(float x) { return x > 0x1p126f ? 0 : 1 / x; }

@@ -27,24 +27,54 @@ void lr_cpu_read_tile(float* values, unsigned long long descriptor, int at) {
   }
 }
 
-template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
-void lr_wgmma(float* d, unsigned long long a, unsigned long long b) {
+// `read_left(values, h)` gives the lower or upper one of this thread's two rows of the left operand.
+template <class T, int N, bool TRANSPOSE_B, class ReadLeft>
+void lr_cpu_wgmma(float* d, unsigned long long a, unsigned long long b, ReadLeft read_left) {
   struct Record { unsigned long long a, b; } mine{a, b};
   lr_cpu_meet_threads(128, "wgmma", &mine, [](void* const* records) {
     for (int thread = 1; thread < 128; ++thread)
       if (__builtin_memcmp(records[thread], records[0], sizeof(Record)))
         lr_cpu_fail("the threads of a warpgroup give wgmma different descriptors");
   });
-  const int row = lr_cpu_here.thread % 128 / 32 * 16 + lr_cpu_lane() / 4, column = lr_cpu_lane() % 4 * 2;
+  const int column = lr_cpu_lane() % 4 * 2;
   lr_cpu_defer(&lr_cpu_products, [=] {
     float left[2][16], right[16];
-    for (int h = 0; h < 2; ++h) lr_cpu_read_tile<T, TRANSPOSE_A>(left[h], a, row + 8 * h);
+    for (int h = 0; h < 2; ++h) read_left(left[h], h);
     for (int j = 0; j < N / 8; ++j)
       for (int e = 0; e < 2; ++e) {
         lr_cpu_read_tile<T, TRANSPOSE_B>(right, b, 8 * j + column + e);
         for (int h = 0; h < 2; ++h)
           for (int k = 0; k < 16; ++k) d[4 * j + 2 * h + e] += left[h][k] * right[k];
       }
+  });
+}
+
+template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
+void lr_wgmma(float* d, unsigned long long a, unsigned long long b) {
+  const int row = lr_cpu_here.thread % 128 / 32 * 16 + lr_cpu_lane() / 4;
+  lr_cpu_wgmma<T, N, TRANSPOSE_B>(
+      d, a, b, [=](float* values, int h) { lr_cpu_read_tile<T, TRANSPOSE_A>(values, a, row + 8 * h); });
+}
+
+template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
+void lr_wgmma_set(float* d, unsigned long long a, unsigned long long b) {
+  memset(d, 0, N / 2 * sizeof(float));
+  lr_wgmma<T, N, TRANSPOSE_A, TRANSPOSE_B>(d, a, b);
+}
+
+template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
+void lr_wgmma_registers(float* d, const unsigned* a, unsigned long long b) {
+  struct Rows { unsigned pairs[2][8]; } rows;
+  struct Record { const unsigned* a; Rows* rows; } mine{a, &rows};
+  lr_cpu_meet_warp(~0u, "wgmma", &mine, [](void* const* records) {
+    auto lanes = (Record* const*)records;
+    for (int lane = 0; lane < warpSize; ++lane)
+      for (int h = 0; h < 2; ++h)
+        for (int pair = 0; pair < 8; ++pair)
+          lanes[lane]->rows->pairs[h][pair] = lanes[lane / 4 * 4 + pair % 4]->a[pair / 4 * 2 + h];
+  });
+  lr_cpu_wgmma<T, N, TRANSPOSE_B>(d, 0, b, [=](float* values, int h) {
+    for (int k = 0; k < 16; ++k) values[k] = lr_cpu_bits<T>((unsigned short)(rows.pairs[h][k / 2] >> k % 2 * 16));
   });
 }
 
@@ -58,7 +88,7 @@ void lr_wgmma_wait() {
 }
 
 template <int COUNT>
-void lr_pin(float*) {}
+void lr_pin(void*) {}
 
 inline void lr_fence_async_proxy() {}
 

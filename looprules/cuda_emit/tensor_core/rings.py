@@ -1,0 +1,131 @@
+"""Rings of tiles that TMA fills, and the count of iterations that picks their slots.
+
+Each slot has two barriers in shared memory: the copies complete `full`, and the warps that have used the slot
+arrive at `empty`. Tiles that different statements use have rings of their own, so each is freed at the earliest.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.analysis.arith.facts import Facts
+from looprules.cuda_emit.kernel_ir import effect, read_from, write_to
+from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
+from looprules.cuda_emit.tensor_core.multibuffer import replicas, shared_written
+from looprules.cuda_emit.tensor_core.pipeline import calls
+from looprules.cuda_emit.threads.accesses import touches
+from looprules.tir.annotations import STAGES
+from looprules.tir.build import all_of, as_int, cast, eq, index, product
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Store, Var
+from looprules.tir.visit import loads, rewrite_stmts, variables
+
+
+@dataclass(frozen=True)
+class Ring:
+    """`copies` fill `tiles`, which the statements from `first` to `last` of their loop's work then read."""
+
+    tiles: dict[Buffer, Buffer]
+    copies: Body
+    first: int
+    last: int
+    full: Buffer
+    empty: Buffer
+
+    def fill(self, count: Expr) -> Body:
+        slots = self.full.shape[0]
+        full = write_to(Load(self.full, (count % slots,)))
+
+        def complete_at_barrier(stmt: Stmt) -> Body:
+            return (effect(COPY_BOX, full, *stmt.call.args) if isinstance(stmt, Effect) else stmt,)
+
+        size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.tiles)
+        return (
+            wait(self.empty, count % slots, count // slots + 1),
+            effect("lr_mbarrier_expect", full, size),
+            *rewrite_stmts(self.copies, complete_at_barrier),
+        )
+
+    def acquire(self, count: Expr) -> Stmt:
+        return wait(self.full, count % self.full.shape[0], count // self.full.shape[0])
+
+    def release(self, count: Expr, lane: Var, *conditions: Expr) -> Stmt:
+        return arrive(self.empty, count % self.full.shape[0], lane, *conditions)
+
+
+class Stream:
+    """A loop with bulk copies in it: its rings, the `work` that is left without their copies, and inner streams.
+
+    `count` numbers its iterations on through all those of the loops around it. Where its extent varies with
+    them, each thread keeps that number in `counter`.
+    """
+
+    def __init__(self, loop: Loop, outer: Stream | None = None) -> None:
+        self.loop, self.outer, self.count = loop, outer, Var("count")
+        slots = loop.annotations.get(STAGES)
+        self.slots = slots if isinstance(slots, int) else 1
+        self.varying: set[Var] = {loop.var, *(stmt.var for stmt in loop.body if isinstance(stmt, Let))}
+        self.varying |= outer.varying if outer else set()
+        varies = outer and (loads(loop.extent) or outer.varying & set(variables(loop.extent)))
+        self.counter = Load(Buffer("counted", (), DType.INT32, "local"), ()) if varies else None
+        self.work = tuple(stmt for stmt in loop.body if not is_copy(stmt))
+        self.inner = {
+            n: Stream(stmt, self)
+            for n, stmt in enumerate(self.work)
+            if isinstance(stmt, Loop) and calls(stmt, COPY_BOX)
+        }
+        self.rings = self._rings()
+
+    def _rings(self) -> list[Ring]:
+        touched = [{touch.element.buffer for touch in touches((stmt,), Facts())} for stmt in self.work]
+        groups: dict[tuple[int, int], Body] = {}
+        for copy in filter(is_copy, self.loop.body):
+            users = [n for n, buffers in enumerate(touched) if buffers & set(shared_written((copy,)))] or [0]
+            groups[users[0], users[-1]] = (*groups.get((users[0], users[-1]), ()), copy)
+        rings = []
+        for span, copies in groups.items():
+            tiles = replicas(shared_written(copies), self.slots)
+            prefix = next(iter(tiles)).name.removesuffix("shared") if len(groups) > 1 or self.inner else ""
+            full, empty = (barriers(prefix + name, self.slots) for name in ("full", "empty"))
+            rings.append(Ring(tiles, copies, *span, full, empty))
+        return rings
+
+    @property
+    def all(self) -> list[Stream]:
+        return [self, *(stream for inner in self.inner.values() for stream in inner.all)]
+
+    @property
+    def visits(self) -> Expr:
+        """How often the loop has run before."""
+        return self.outer.count if self.outer else index(0)
+
+    def so_far(self, iterations: Expr) -> Expr:
+        """The count after `iterations` of the present visit, which must be all those that it has begun."""
+        return self.counter or cast(self.count.dtype, self.visits * self.loop.extent + iterations)
+
+    def reset(self) -> Body:
+        return (Alloc(self.counter.buffer), Store(self.counter.buffer, (), index(0))) if self.counter else ()
+
+    def advance(self) -> Body:
+        """What each iteration starts with."""
+        named = Let(self.count, self.so_far(self.loop.var))
+        return (named, Store(self.counter.buffer, (), self.count + 1)) if self.counter else (named,)
+
+
+def is_copy(stmt: Stmt) -> bool:
+    """Whether `stmt` is the bulk copies of one tile, and not a loop that has some among its work."""
+    return calls(stmt, COPY_BOX) and not (isinstance(stmt, Loop) and stmt.kind == "serial")
+
+
+def barriers(name: str, count: int) -> Buffer:
+    return Buffer(name, (index(count),), DType.UINT64, "shared")
+
+
+def wait(barrier: Buffer, which: Expr, phase: Expr) -> Stmt:
+    return effect("lr_mbarrier_wait", read_from(Load(barrier, (which,))), phase % 2)
+
+
+def arrive(barrier: Buffer, which: Expr, lane: Var, *conditions: Expr) -> Stmt:
+    """One lane arrives for its warp."""
+    arrival = effect("lr_mbarrier_arrive", write_to(Load(barrier, (which,))))
+    return If(all_of([*conditions, eq(lane, 0)]), (arrival,))
