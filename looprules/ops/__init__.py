@@ -5,6 +5,7 @@ Each function returns a `PrimFunc`. A size left as None is symbolic. Arithmetic 
 
 from looprules.ops.elementwise import embedding, gelu, rope, silu_mul, transpose
 from looprules.ops.exponentials import cross_entropy, log_softmax, logsumexp, masked_softmax, softmax
+from looprules.ops.indexed import histogram, scatter_add, segment_sum
 from looprules.ops.norms import add_rms_norm, group_norm, layer_norm, rms_norm, rms_norm_int8
 from looprules.ops.products import int4_gemv, linear
 from looprules.ops.reductions import argmax, sum
@@ -19,6 +20,7 @@ __all__ = [
     "embedding",
     "gelu",
     "group_norm",
+    "histogram",
     "int4_gemv",
     "layer_norm",
     "linear",
@@ -29,6 +31,8 @@ __all__ = [
     "rms_norm",
     "rms_norm_int8",
     "rope",
+    "scatter_add",
+    "segment_sum",
     "silu_mul",
     "softmax",
     "sum",

@@ -157,7 +157,14 @@ def test_the_printed_script_stands_alone(name):
 
 
 def test_every_operator_is_tested():
-    assert set(ops.__all__) <= set(CASES)
+    assert set(ops.__all__) <= {*CASES, "histogram", "scatter_add", "segment_sum"}
+
+
+def test_operators_with_loaded_indices():
+    x, index = np.arange(12, dtype=np.float16).reshape(6, 2), np.int64([3, 0, 3, 1, 3, 0])
+    assert evaluate(ops.scatter_add(rows=4), index, x).tolist() == [[12, 14], [6, 7], [0, 0], [12, 15]]
+    assert evaluate(ops.histogram(bins=3, dtype="int64"), index - 1).tolist() == [1, 0, 3]
+    assert evaluate(ops.segment_sum(), x, np.int32([1, 3, 3, 6])).tolist() == [[6, 8], [0, 0], [24, 27]]
 
 
 def test_extreme_rows():
