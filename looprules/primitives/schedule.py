@@ -342,9 +342,14 @@ class Schedule:
         """Merges a maximum with its sum of exponentials into one pass."""
         return cast(BlockRef, self._apply(merge_max_sum, max_block, sum_block))
 
-    def approximate(self, block: BlockArg, tanh: bool = False) -> None:
-        """Lets a block use the hardware's approximate exponential and reciprocal, and perhaps tanh."""
-        self._apply(approximate, block, tanh=tanh)
+    def approximate(
+        self, block: BlockArg, tanh: bool = False, *, exact_exp: bool = False, rescale: bool = False
+    ) -> None:
+        """Lets a block use the hardware's approximate exponential and reciprocal, and perhaps tanh.
+
+        For subnormals, `exact_exp` leaves `exp` alone, and `rescale` keeps a reciprocal from overflowing.
+        """
+        self._apply(approximate, block, tanh=tanh, exact_exp=exact_exp, rescale=rescale)
 
     # Products
 

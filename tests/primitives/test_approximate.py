@@ -1,7 +1,6 @@
 import pytest
 from programs.reductions import assert_same, function, nest
 
-from looprules.analysis.numerics.precision import blocks_reaching_only_half_outputs
 from looprules.primitives.hardware.approximate import approximate
 from looprules.tir.nodes import Call
 from looprules.tir.visit import subexprs
@@ -25,6 +24,8 @@ def calls(func):
         ("A[vi] / B[vi]", False, {"fast_reciprocal"}),
         ("B[vi] / 3", False, set()),
         ("T.sigmoid(B[vi])", False, {"fast_exp", "fast_reciprocal"}),
+        ("B[vi] / (1 + T.exp(-B[vi]))", False, {"fast_exp", "fast_reciprocal"}),
+        ("T.exp(B[vi]) / (1 + T.exp(B[vi]))", False, {"fast_exp", "fast_reciprocal"}),
         ("T.sigmoid(B[vi])", True, {"fast_tanh"}),
         ("T.tanh(B[vi])", True, {"fast_tanh"}),
     ],
@@ -48,24 +49,3 @@ def test_rewrites(value, tanh, expected, dtype):
 def test_leaves_exact(value, dtype):
     func = function(nest(f"A[vi] = {value}", loops=ROWS), dtype=dtype)
     assert approximate(func, "fold") is func
-
-
-@pytest.mark.parametrize(
-    ("use", "expected"),
-    [
-        ("A[vi] = E[vi]", {"exp", "use"}),
-        ("A[vi] = T.Select(E[vi] > 1, E[vi], T.float32(0))", {"exp", "use"}),
-        ("X[vi, 0] = E[vi]", set()),
-        ("e = E[vi] * 2\nX[vi, 0] = e", set()),
-        ("At[vi] = T.Select(E[vi] > 1, 1, 0)", set()),
-        ("if E[vi] > 1:\n    At[vi] = 1", set()),
-        ("A[vi] = T.float16(E[vi] > 1)", {"use"}),
-        ("A[vi] = X[vi, T.int32(E[vi])]", {"use"}),
-        ("A[vi] = T.floor(E[vi])", {"use"}),
-        ("A[vi] = T.round(E[vi] / X[vi, 0])", set()),
-    ],
-)
-def test_which_blocks_reach_only_half_outputs(use, expected):
-    first = 'E = T.alloc_buffer((n,), "float32")' + nest("E[vi] = T.exp(T.float32(B[vi]))", None, ROWS, "exp")
-    func = function(first, nest(use, None, ROWS, "use"), out="float16")
-    assert blocks_reaching_only_half_outputs(func) == expected

@@ -27,7 +27,7 @@ MAY_IMPORT = {
 }
 # Within a package, a part imports only from those before it. "*" is any file that is not named.
 ORDER = {
-    "analysis": "memo arith index_maps numerics memory patterns verify *",
+    "analysis": "memo arith index_maps numerics memory patterns precision verify *",
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache reduction hardware normalize trace *",
     "rules": "engine rows gemm * defaults",

@@ -46,6 +46,7 @@ _HELPERS = {
     "sigmoid": "lr_sigmoid",
     "fast_exp": "lr_fast_exp",
     "fast_reciprocal": "lr_rcp",
+    "fast_reciprocal_ftz": "lr_rcp_ftz",
     "fast_tanh": "lr_tanh",
     "popcount": "lr_popcount",
     "clz": "lr_clz",
@@ -98,8 +99,9 @@ class Expressions:
         return Code(f"{function}({', '.join(map(self.text, args))})")
 
     def _cast(self, dtype: DType, value: Expr) -> Code:
-        # CUDA converts a double to 16 bits with one rounding; everything else goes by way of float32.
-        is_direct = DType.FLOAT32 in (dtype, value.dtype) or value.dtype is DType.FLOAT64
+        # 16 bits are reached by way of float32, except where that would round twice.
+        rounds_twice = value.dtype is DType.FLOAT64 or (dtype is DType.BFLOAT16 and value.dtype.bits >= 32)
+        is_direct = DType.FLOAT32 in (dtype, value.dtype) or rounds_twice
         if (dtype.is_half or value.dtype.is_half) and not is_direct:
             value = Cast(DType.FLOAT32, value)
         return _converted(dtype, self.code(value))

@@ -7,20 +7,24 @@ from dataclasses import replace
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Call, Const, Expr, PrimFunc, Var
+from looprules.tir.nodes import Binary, Call, Const, Expr, PrimFunc, Select
 from looprules.tir.signature import sizes
-from looprules.tir.visit import loads, map_exprs, rewrite, variables
+from looprules.tir.visit import loads, map_exprs, rewrite, subexprs, variables
 
 F32 = DType.FLOAT32
 # Between these, a float32 has a reciprocal of full precision.
 SMALLEST_DIVISOR, LARGEST_DIVISOR = 2.0**-126, 2.0**126
 
 
-def approximate(func: PrimFunc, block: str, tanh: bool = False) -> PrimFunc:
+def approximate(
+    func: PrimFunc, block: str, tanh: bool = False, exact_exp: bool = False, rescale: bool = False
+) -> PrimFunc:
     """Rewrites `exp`, `/` and `sigmoid` in the body of `block`, and with `tanh` that function too.
 
-    Always legal, but it changes the last bits of float32 results, and `tanh` half of them. Float64 is left
-    alone, and so is a division by sizes, so that the mean of equal numbers stays that number.
+    Always legal, but it changes the last bits of float32 results, and `tanh` half of them. An exponential or
+    a sigmoid below 2**-126 becomes 0: `exact_exp` leaves `exp` alone. The reciprocal of a subnormal may
+    overflow: with `rescale`, a division avoids that for one more multiplication. Float64 is left alone, and
+    so is a division by sizes, so that the mean of equal numbers stays that number.
     """
     site, exact = find_block(func, block), set(sizes(func))
 
@@ -28,31 +32,39 @@ def approximate(func: PrimFunc, block: str, tanh: bool = False) -> PrimFunc:
         if not (expr.dtype is F32 or expr.dtype.is_half):
             return expr
         match expr:
-            case Call(op="exp"):
+            case Call(op="exp") if not exact_exp:
                 return replace(expr, op="fast_exp")
             case Call(op="tanh") if tanh:
                 return replace(expr, op="fast_tanh")
             case Call(op="sigmoid"):
                 return cast(expr.dtype, _sigmoid(cast(F32, expr.args[0]), tanh))
-            case Binary(op="/") if (reciprocal := _reciprocal(expr.b, exact)) is not None:
-                is_one = expr.a == const(1, expr.dtype)
-                return cast(expr.dtype, reciprocal if is_one else binary("*", cast(F32, expr.a), reciprocal))
+            case Binary("/", a, b) if isinstance(b, Const) or loads(b) or not exact.issuperset(variables(b)):
+                quotient = _quotient(a, b, rescale)
+                return expr if quotient is None else cast(expr.dtype, quotient)
         return expr
 
     body = map_exprs(site.stmt.body, lambda expr: rewrite(expr, change))
     return func if body == site.stmt.body else site.replace(replace(site.stmt, body=body))
 
 
-def _reciprocal(divisor: Expr, exact: set[Var]) -> Expr | None:
-    if isinstance(divisor, Const):
-        return (
-            const(1 / divisor.value, F32)
-            if SMALLEST_DIVISOR <= abs(divisor.value) <= LARGEST_DIVISOR
-            else None
-        )
-    if not loads(divisor) and exact.issuperset(variables(divisor)):
-        return None
-    return Call("fast_reciprocal", (cast(F32, divisor),), F32)
+def _quotient(a: Expr, b: Expr, rescale: bool) -> Expr | None:
+    def times(factor: Expr) -> Expr:
+        return factor if a == const(1, a.dtype) else binary("*", cast(F32, a), factor)
+
+    match b:
+        case Const(value=value):
+            return times(const(1 / value, F32)) if SMALLEST_DIVISOR <= abs(value) <= LARGEST_DIVISOR else None
+        case Binary("+", Const(1), Call("fast_exp", (x,))) | Binary("+", Call("fast_exp", (x,)), Const(1)):
+            if a == const(1, a.dtype) or a in subexprs(x):  # a sigmoid or a SiLU, spelled out
+                return times(Call("fast_reciprocal", (cast(F32, b),), F32))
+    divisor = cast(F32, b)
+    if not rescale:
+        return times(Call("fast_reciprocal", (divisor,), F32))
+    if any(isinstance(part, Select) for part in subexprs(b)):
+        return None  # The divisor is about to be written three times, so nested ones would grow fast.
+    is_tiny = binary("<", Call("abs", (divisor,), F32), const(SMALLEST_DIVISOR, F32))
+    scale = Select(is_tiny, const(2.0**32, F32), const(1, F32))
+    return binary("*", times(Call("fast_reciprocal", (binary("*", divisor, scale),), F32)), scale)
 
 
 def _sigmoid(x: Expr, tanh: bool) -> Expr:
@@ -60,4 +72,5 @@ def _sigmoid(x: Expr, tanh: bool) -> Expr:
         half = const(0.5, F32)
         return binary("+", binary("*", Call("fast_tanh", (binary("*", x, half),), F32), half), half)
     falling = Call("fast_exp", (binary("*", x, const(-1, F32)),), F32)
+    # A reciprocal takes four more instructions to get results below 2**-126 right.
     return Call("fast_reciprocal", (binary("+", const(1, F32), falling),), F32)

@@ -6,9 +6,9 @@ from collections import Counter
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.numerics.precision import blocks_reaching_only_half_outputs
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
+from looprules.analysis.precision.sensitivity import harmless_approximations
 from looprules.primitives.checks import why_not_compute_inline, why_not_order_ties
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
@@ -33,10 +33,16 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
         if _is_worth_inlining(sch, name) and why_not_compute_inline(sch, name) is None:
             sch.compute_inline(name)
     if fast_math is not False:
-        allowed = None if fast_math else blocks_reaching_only_half_outputs(sch.func)
-        for block in _free_blocks(sch):
-            if (allowed is None or block.name in allowed) and any(map(_is_costly, subexprs(block))):
-                sch.approximate(block.name, tanh=bool(fast_math))
+        _approximate(sch, everywhere=bool(fast_math))
+
+
+def _approximate(sch: Schedule, *, everywhere: bool) -> None:
+    harmless = {} if everywhere else harmless_approximations(sch.func)
+    for block in _free_blocks(sch):
+        if everywhere and any(map(_is_costly, subexprs(block))):
+            sch.approximate(block.name, tanh=True)
+        elif (allowed := harmless.get(block.name)) is not None:
+            sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
 
 
 def _free_blocks(sch: Schedule) -> list[Block]:

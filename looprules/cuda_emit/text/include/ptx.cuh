@@ -18,6 +18,11 @@ __device__ __forceinline__ float lr_rcp(float x) {
   return x;
 }
 
+__device__ __forceinline__ float lr_rcp_ftz(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ __forceinline__ float lr_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;

@@ -1,0 +1,77 @@
+"""Reading a float term through its casts and the conditions that hide it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from looprules.analysis.arith.facts import Facts
+from looprules.tir.build import all_of, cast, conjuncts, const, negate, select
+from looprules.tir.dtypes import holds_exactly
+from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Select
+from looprules.tir.visit import rewrite
+
+
+def under_casts(expr: Expr) -> list[Expr]:
+    """`expr`, and the operand of each cast between floats that it starts with."""
+    if isinstance(expr, Cast) and expr.dtype.is_float and expr.value.dtype.is_float:
+        return [expr, *under_casts(expr.value)]
+    return [expr]
+
+
+def uncast(expr: Expr) -> Expr:
+    return under_casts(expr)[-1]
+
+
+def unwiden(expr: Expr) -> Expr:
+    """`expr` without the casts at its top that change no value."""
+    while isinstance(expr, Cast) and holds_exactly(expr.dtype, expr.value.dtype):
+        expr = expr.value
+    return expr
+
+
+def is_literal(expr: Expr, value: float) -> bool:
+    return isinstance(expr, Const) and expr.value == value
+
+
+def refutation(condition: Expr) -> list[Expr]:
+    """Conditions that all hold exactly where `condition` fails."""
+    if isinstance(condition, Binary) and condition.op == "or":
+        return refutation(condition.a) + refutation(condition.b)
+    if isinstance(condition, Call) and condition.op == "not":
+        return conjuncts(condition.args[0])
+    return [negate(condition)]
+
+
+def peel_mask(expr: Expr, fill: float) -> tuple[list[Expr], Expr]:
+    """Conditions and an expression such that `expr` is that expression where all hold, and else `fill`."""
+    match expr:
+        case Select() if is_literal(expr.otherwise, fill):
+            conditions, inner = peel_mask(expr.then, fill)
+            return conjuncts(expr.condition) + conditions, inner
+        case Select() if is_literal(expr.then, fill):
+            conditions, inner = peel_mask(expr.otherwise, fill)
+            return refutation(expr.condition) + conditions, inner
+        case Cast() if expr.dtype.is_float and expr.value.dtype.is_float:
+            if const(fill, expr.dtype).value == const(fill, expr.value.dtype).value == fill:
+                conditions, inner = peel_mask(expr.value, fill)
+                return conditions, cast(expr.dtype, inner)
+    return [], expr
+
+
+def masked(conditions: Collection[Expr], value: Expr, fill: float) -> Expr:
+    """The inverse of `peel_mask`."""
+    return select(all_of(conditions), value, const(fill, value.dtype))
+
+
+def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
+    """`expr` where `conditions` hold, even those that read memory."""
+
+    def choose(part: Expr) -> Expr:
+        if isinstance(part, Select):
+            if all(each in conditions for each in conjuncts(part.condition)):
+                return part.then
+            if all(each in conditions for each in refutation(part.condition)):
+                return part.otherwise
+        return part
+
+    return facts.assuming(all_of(conditions)).simplify(rewrite(expr, choose))

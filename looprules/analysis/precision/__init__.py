@@ -1,0 +1,1 @@
+"""Precision analysis: where the hardware's approximations cannot be told from the exact functions."""
