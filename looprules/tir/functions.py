@@ -16,8 +16,11 @@ FLOAT_FUNCTIONS = dict.fromkeys((
 # From a float to a bool.
 FLOAT_TESTS = {"isnan": 1, "isinf": 1, "isfinite": 1}
 
+# An index, unchanged, with the promise that a store through it never writes one element twice in a call.
+DISTINCT = "distinct"
+
 # From an integer to the same integer type.
-INTEGER_FUNCTIONS = {"bitwise_not": 1, "popcount": 1, "clz": 1}
+INTEGER_FUNCTIONS = {"bitwise_not": 1, "popcount": 1, "clz": 1, DISTINCT: 1}
 
 # `abs` keeps any numeric type, `not` takes a bool, and `reinterpret` gives the same bits the call's type.
 FUNCTIONS = FLOAT_FUNCTIONS | FLOAT_TESTS | INTEGER_FUNCTIONS | {"abs": 1, "not": 1, "reinterpret": 1}

@@ -15,6 +15,7 @@ from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.machine import Machine
 from looprules.tir.evaluator.memory import Memory, poisoned
 from looprules.tir.evaluator.operations import Array
+from looprules.tir.evaluator.promises import with_promises_checked
 from looprules.tir.evaluator.reductions import find_reductions
 from looprules.tir.evaluator.widen import Widener
 from looprules.tir.host import shape_of
@@ -69,6 +70,7 @@ def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outp
         stored = storage.get(buffer, buffer)
         data = np.ascontiguousarray(array, stored.dtype.numpy).reshape(-1)
         memories[stored] = Memory(buffer.name, data, array.shape)
+    body = with_promises_checked(body, memories)
     copied = [b for b in arrays if not np.may_share_memory(memories[storage.get(b, b)].data, arrays[b])]
 
     overlaps = [

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from looprules.errors import EvaluationError
 from looprules.tir.dtypes import DType
-from looprules.tir.functions import FLOAT_FUNCTIONS
+from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS
 from looprules.tir.nodes import DIVISIONS, Binary, Call, Cast, Expr, Load
 
 Array: TypeAlias = NDArray[Any]
@@ -130,6 +130,7 @@ _OPERATIONS: dict[str, Operation] = {
     "abs": np.abs,
     "popcount": _popcount,
     "clz": _clz,
+    DISTINCT: lambda x: x,
     "isnan": np.isnan,
     "isinf": np.isinf,
     "isfinite": np.isfinite,

@@ -9,7 +9,7 @@ from functools import reduce
 
 from looprules.tir import build
 from looprules.tir.dtypes import DType
-from looprules.tir.functions import FLOAT_FUNCTIONS, FLOAT_TESTS
+from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS, FLOAT_TESTS
 from looprules.tir.literals import Number, fits, unify
 from looprules.tir.nodes import BinaryOp, Call, Const, Expr, Select, Var
 from looprules.tir.parser.source import Refusal
@@ -159,7 +159,7 @@ INTRINSICS: dict[str, object] = {
     **{name: _binary(op, fold=True) for name, op in FOLDING.items()},
     **{name: _binary(op, fold=False) for name, op in VERBATIM.items()},
     **{name: _float_function(name, arity) for name, arity in (FLOAT_FUNCTIONS | FLOAT_TESTS).items()},
-    **{name: _integer_function(name) for name in ("popcount", "clz")},
+    **{name: _integer_function(name) for name in ("popcount", "clz", DISTINCT)},
     "power": _float_function("pow", 2),
     "abs": _abs,
     "fabs": _abs,
