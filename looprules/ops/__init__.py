@@ -3,6 +3,7 @@
 Each function returns a `PrimFunc`. A size left as None is symbolic. Arithmetic is in float32.
 """
 
+from looprules.ops.attentions import attention, paged_attention
 from looprules.ops.elementwise import embedding, gelu, rope, silu_mul, transpose
 from looprules.ops.exponentials import cross_entropy, log_softmax, logsumexp, masked_softmax, softmax
 from looprules.ops.indexed import histogram, scatter_add, segment_sum
@@ -14,6 +15,7 @@ from looprules.ops.windows import avg_pool2d, conv2d, max_pool2d
 __all__ = [
     "add_rms_norm",
     "argmax",
+    "attention",
     "avg_pool2d",
     "conv2d",
     "cross_entropy",
@@ -28,6 +30,7 @@ __all__ = [
     "logsumexp",
     "masked_softmax",
     "max_pool2d",
+    "paged_attention",
     "rms_norm",
     "rms_norm_int8",
     "rope",

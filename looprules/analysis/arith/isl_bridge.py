@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from looprules.analysis.arith.comparisons import OPPOSITE
 from looprules.analysis.arith.facts import Facts
@@ -23,6 +24,9 @@ MAX_OPERATIONS = 500_000
 
 # When symbolic factors keep isl from an exact answer, a witness is sought with each set to one of these.
 TRIAL_SIZES = (2, 3, 8)
+
+# A coefficient for each term, and a constant, whose sum is at least 0.
+Inequality: TypeAlias = tuple[Mapping[Expr, int], int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +122,55 @@ def candidate(
     except islpy.Error:
         return Unknown("the indices are too intricate to decide in reasonable time")
     return Point(dict(zip(names, numbers, strict=True)))
+
+
+def eliminate(condition: Expr, hidden: Iterable[Var], facts: Facts) -> tuple[list[list[Inequality]], bool]:
+    """Polyhedra over the other variables that hold each point where some `hidden` satisfy an affine `condition`.
+
+    Also says whether they hold no other point. Bounds that `facts` give anyway are left out.
+    """
+    import islpy
+
+    system = _System(facts)
+    text = system.conjunction([condition])
+    kept = {
+        term: name for term, name in system.names.items() if isinstance(term, Var) and term not in {*hidden}
+    }
+    rest = ", ".join(name for term, name in system.names.items() if term not in kept)
+    space, context = f"[{', '.join(kept.values())}]", islpy.Context()
+    context.set_max_operations(MAX_OPERATIONS)
+    outside = _System(facts)
+    for var in kept:
+        outside.term(var)
+    try:
+        points = islpy.Set(f"{{ {space} : {f'exists ({rest} : {text})' if rest else text} }}", context)
+        known = islpy.Set(f"{{ [{', '.join(outside.names.values())}] : {outside.conjunction([])} }}", context)
+        hull = points.remove_divs().coalesce()
+        pieces = [
+            [
+                inequality
+                for constraint in piece.remove_divs().gist(known.simple_hull()).get_constraints()
+                for inequality in _inequalities(constraint, list(kept))
+            ]
+            for piece in hull.get_basic_sets()
+        ]
+        return pieces, hull.remove_divs().is_subset(points)
+    except islpy.Error:
+        return [[]], False
+
+
+def _inequalities(constraint: Any, over: Sequence[Var]) -> list[Inequality]:
+    import islpy
+
+    numbers = (constraint.get_coefficient_val(islpy.dim_type.set, n).to_python() for n in range(len(over)))
+    terms: dict[Expr, int] = {var: number for var, number in zip(over, numbers, strict=True) if number}
+    constant = constraint.get_constant_val().to_python()
+    signs = (1, -1) if constraint.is_equality() else (1,)
+    return [({var: n * sign for var, n in terms.items()}, constant * sign) for sign in signs]
+
+
+def is_affine(condition: Expr) -> bool:
+    return _non_affine_term([condition]) is None
 
 
 def not_affine(conditions: Iterable[Expr]) -> Unknown:
