@@ -12,11 +12,10 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
 from looprules.primitives import annotate
-from looprules.primitives.cache import tiles
+from looprules.primitives.cache.at_loop import cache_loads
+from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
-from looprules.primitives.cache.reindex_read import reindex_cache_read
-from looprules.primitives.cache.reindex_write import reindex_cache_write
-from looprules.primitives.cache.sums import cache_accumulator
+from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
 from looprules.primitives.compute import horizontal_fusion, inline
 from looprules.primitives.compute.compute_at import compute_at
 from looprules.primitives.compute.fuse_epilogue import fuse_epilogue
@@ -361,9 +360,7 @@ class Schedule:
         storage_scope: ScopeArg = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
-        return cast(
-            list[BlockRef], self._apply(tiles.cache_operands, block, loop, layouts, _scope(storage_scope))
-        )
+        return cast(list[BlockRef], self._apply(cache_operands, block, loop, layouts, _scope(storage_scope)))
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
@@ -373,9 +370,7 @@ class Schedule:
         self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: ScopeArg
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
-        return cast(
-            list[BlockRef], self._apply(tiles.cache_loads, block, loop, source, _scope(storage_scope))
-        )
+        return cast(list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope)))
 
     def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
         """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from looprules.errors import ScheduleError
-from looprules.primitives.cache.reindex_read import without_locals
+from looprules.primitives.cache.reindex import without_locals
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block

@@ -10,12 +10,11 @@ from looprules.errors import ScheduleError
 from looprules.primitives.checks import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.match import Product, as_product, shape_of
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.rule import choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
-from looprules.rules.gemm.shape import shape_of
 from looprules.rules.matmul import as_matmul
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.visit import blocks, buffers_read

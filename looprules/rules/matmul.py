@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
-from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.match import Product, as_product, shape_of
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.rule import claim_product
-from looprules.rules.gemm.shape import shape_of
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
 # keep up with memory for longer.

@@ -1,1 +1,8 @@
-"""Primitives that stage a buffer in registers or shared memory."""
+"""Caches. `cache.py` is the one mechanism, and each primitive chooses a layout for it:
+
+| File | A dimension for each | Primitives |
+| --- | --- | --- |
+| `read_write.py` | dimension of the buffer | `cache_read`, `cache_write` |
+| `reindex.py` | iterator of the block | `reindex_cache_read`, `reindex_cache_write` |
+| `at_loop.py`, `product.py` | loop around the block | `cache_loads`, `cache_operands`, `cache_accumulator` |
+"""

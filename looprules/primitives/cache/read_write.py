@@ -1,38 +1,37 @@
-"""cache_read and cache_write: a copy of a region of a buffer, with the buffer's own shape and indices."""
+"""cache_read and cache_write: a cache with the buffer's own shape and indices, of which a box is copied."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 from looprules.analysis.memory.accesses import Access, accesses_to
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.memory.regions import span_of
+from looprules.primitives.cache.cache import (
+    Cache,
+    read_through,
+    redirect_writes,
+    sole_element,
+    stores_to,
+    whole_nest,
+    write_back,
+    write_through,
+)
 from looprules.primitives.support.build_nest import nest_over, new_iterator, outer_variables
 from looprules.primitives.support.cleanup import replace_loads
 from looprules.primitives.support.def_use import (
     BufferArg,
-    Window,
     block_around,
     buffer_of,
-    new_cache,
     readers,
     shared_depth,
-    with_temp,
     writers,
 )
-from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import refusing
 from looprules.primitives.support.sites import Site, find_block
-from looprules.primitives.support.write_back import (
-    redirect_writes,
-    require_alone,
-    require_complete,
-    require_fed,
-    sole_element,
-    whole_nest,
-)
 from looprules.tir.build import index
-from looprules.tir.nodes import Block, Buffer, Load, PrimFunc, Scope, Stmt, Store
+from looprules.tir.nodes import Block, Buffer, Load, PrimFunc, Scope, Stmt
 from looprules.tir.visit import replace_buffers
 
 
@@ -47,38 +46,19 @@ def cache_read(
     site = find_block(func, block)
     with refusing("cache a read of", site):
         source = buffer_of(site.stmt, buffer, "read")
-        cache = new_cache(func, source, source.shape, scope)
+        func, cache = _like(func, source, scope)
         names = dict.fromkeys((block, *(consumer_blocks or _fellow_readers(site, source))))
         consumers = sorted((find_block(func, name) for name in names), key=lambda found: found.route)
-        window = _window(consumers, source)
-        window.require_unchanged([source])
-        found = (access for stmt in window.stmts for access in accesses_to(source, stmt))
+        place = _outermost_place(consumers, source)
+        window = place.siblings[place.position : consumers[-1].route[len(place.parents)][1] + 1]
+        found = (access for stmt in window for access in accesses_to(source, stmt))
         reads = [a for a in found if not a.is_write and any(b.name in names for b in a.context.blocks)]
-        name = new_block_name(func, cache.name)
-        func = window.first.replace(_copy(name, source, cache, reads, window.first), window.first.stmt)
-        return with_temp(_read_instead(func, list(names), source, cache), cache), name
-
-
-def _fellow_readers(site: Site[Block], buffer: Buffer) -> list[str]:
-    found = [block_around(read) for read in readers(site.func, buffer)]
-    tops = [read.route[0] for read in found]
-    if any(write.route[0] >= min(tops) for write in writers(site.func, buffer)):
-        return []
-    return [read.stmt.name for read in found if isinstance(read.stmt, Block)]
-
-
-def _window(consumers: Sequence[Site[Block]], buffer: Buffer) -> Window:
-    """The copy goes as far out as it can without leaving a loop in which the buffer is produced."""
-    first = consumers[0]
-    limit = min(shared_depth(first, consumers), len(first.nest.parents))
-    depth = max((shared_depth(first, [write]) for write in writers(first.func, buffer)), default=0)
-    depth = min(depth, limit)
-    # A nested block's buffers and variables mean nothing outside the block around it.
-    depth = max(
-        [depth, *(n + 1 for n, parent in enumerate(first.parents[:limit]) if isinstance(parent, Block))]
-    )
-    start = first.ancestor(depth)
-    return Window(start, start.siblings[start.position : consumers[-1].route[depth][1] + 1])
+        served = [
+            replace_loads(c.stmt, [source], lambda load: cache.at(load.indices), func) for c in consumers
+        ]
+        return read_through(
+            func, place, [_over_box(cache.fill(), reads, place)], cast(list[Block], served)
+        ), cache.name
 
 
 def cache_write(
@@ -91,37 +71,51 @@ def cache_write(
     site = find_block(func, block)
     with refusing("cache a write of", site):
         target = buffer_of(site.stmt, buffer, "write")
-        cache, nest = new_cache(func, target, target.shape, scope), whole_nest(site)
-        require_alone(site, nest, target)
-        names = [name for name in consumer_blocks if name != block]
-        require_fed(site, [find_block(func, name) for name in names], target)
+        func, cache = _like(func, target, scope)
+        site = find_block(func, block)
         if target in footprint(site.stmt).reads:
             element = sole_element(site, target)
-            func = site.replace(redirect_writes(site, element, Load(cache, element.indices)))
+            producer = redirect_writes(site, element, cache.at(element.indices))
         else:
-            func = site.replace(*replace_buffers((site.stmt,), {target: cache}))
-        nest, name = whole_nest(find_block(func, block)), new_block_name(func, cache.name)
-        writes = [access for access in accesses_to(cache, nest.stmt) if access.is_write]
-        back = _copy(name, cache, target, writes, nest)
-        require_complete(nest, back, cache)
-        return with_temp(_read_instead(nest.replace(nest.stmt, back), names, target, cache), cache), name
+            producer = cast(Block, replace_buffers((site.stmt,), {target: cache.buffer})[0])
+        func = write_through(site, cache, producer, consumer_blocks, lambda load: cache.at(load.indices))
+        nest = whole_nest(site := find_block(func, block))
+        return write_back(
+            site, cache, _over_box(cache.drain(), stores_to(cache.buffer, nest.stmt), nest)
+        ), cache.name
 
 
-def _copy(name: str, source: Buffer, target: Buffer, region: Sequence[Access], beside: Site[Stmt]) -> Stmt:
-    """A nest that copies the box around the elements that the accesses of `region` touch."""
+def _like(func: PrimFunc, buffer: Buffer, scope: Scope) -> tuple[PrimFunc, Cache]:
+    axes = [new_iterator(n, "spatial", extent, index(0)) for n, extent in enumerate(buffer.shape)]
+    return Cache.declare(func, buffer.name, scope, axes, Load(buffer, tuple(axis.var for axis in axes)))
+
+
+def _over_box(copy: Block, region: Sequence[Access], beside: Site[Stmt]) -> Stmt:
+    """`copy` in a nest over the box around the elements that the accesses of `region` touch."""
     facts, outer = beside.facts, outer_variables(beside)
     spans = [
-        span_of(((access.indices[n], access) for access in region), extent, facts, outer)
-        for n, extent in enumerate(source.shape)
+        span_of(((access.indices[n], access) for access in region), it.extent, facts, outer)
+        for n, it in enumerate(copy.iters)
     ]
-    iters = tuple(new_iterator(n, "spatial", e, index(0)) for n, e in enumerate(source.shape))
-    element = tuple(it.var for it in iters)
-    block = Block(name, iters, (Store(target, element, Load(source, element)),))
-    return nest_over(block, spans, facts, preserve_unit_loops=not outer)
+    return nest_over(copy, spans, facts, preserve_unit_loops=not outer)
 
 
-def _read_instead(func: PrimFunc, names: Sequence[str], source: Buffer, cache: Buffer) -> PrimFunc:
-    for name in names:
-        site = find_block(func, name)
-        func = site.replace(replace_loads(site.stmt, [source], lambda load: Load(cache, load.indices), func))
-    return func
+def _fellow_readers(site: Site[Block], buffer: Buffer) -> list[str]:
+    found = [block_around(read) for read in readers(site.func, buffer)]
+    tops = [read.route[0] for read in found]
+    if any(write.route[0] >= min(tops) for write in writers(site.func, buffer)):
+        return []
+    return [read.stmt.name for read in found if isinstance(read.stmt, Block)]
+
+
+def _outermost_place(consumers: Sequence[Site[Block]], buffer: Buffer) -> Site[Stmt]:
+    """The copy goes as far out as it can without leaving a loop in which the buffer is produced."""
+    first = consumers[0]
+    limit = min(shared_depth(first, consumers), len(first.nest.parents))
+    depth = max((shared_depth(first, [write]) for write in writers(first.func, buffer)), default=0)
+    depth = min(depth, limit)
+    # A nested block's buffers and variables mean nothing outside the block around it.
+    depth = max(
+        [depth, *(n + 1 for n, parent in enumerate(first.parents[:limit]) if isinstance(parent, Block))]
+    )
+    return first.ancestor(depth)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
@@ -58,11 +58,6 @@ def outer_variables(site: Site[Stmt]) -> list[Var]:
     """The variables of the loops and blocks around a statement."""
     found = [parent.var for parent in site.parents if isinstance(parent, Loop)]
     return found + [it.var for parent in site.parents if isinstance(parent, Block) for it in parent.iters]
-
-
-def new_iterators(like: Iterable[BlockIter]) -> tuple[BlockIter, ...]:
-    """Spatial iterators `v0`, `v1`, ... with the extents and bindings of `like`."""
-    return tuple(new_iterator(n, "spatial", it.extent, it.value) for n, it in enumerate(like))
 
 
 def nest_beside(site: Site[Block], outer: Site[Stmt], block: Block) -> Stmt:

@@ -11,12 +11,10 @@ from looprules.analysis.memory.accesses import accesses, accesses_to
 from looprules.analysis.memory.dependence import Independent, dependence_between, reads_before_writes
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.support.names import new_buffer_name
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, sites
-from looprules.tir.nodes import Block, Body, Buffer, Expr, Loop, PrimFunc, Scope, Stmt, Store, While
-from looprules.tir.signature import symbols
-from looprules.tir.visit import buffers_read, own_exprs, variables
+from looprules.tir.nodes import Block, Body, Buffer, Loop, PrimFunc, Scope, Stmt, Store, While
+from looprules.tir.visit import buffers_read, own_exprs
 
 # A buffer of a block: itself, its name, or its position among those that the block reads or writes.
 BufferArg: TypeAlias = Buffer | str | int
@@ -143,15 +141,6 @@ def require_same_iteration(window: Window, buffers: Sequence[Buffer]) -> None:
         verdict = dependence_between(found, found, [p.var for p in parents if isinstance(p, Loop)], top.facts)
         if not isinstance(verdict, Independent):
             raise Obstacle(f"A consumer may read what another iteration produced. {verdict.describe()}")
-
-
-def new_cache(func: PrimFunc, source: Buffer, shape: tuple[Expr, ...], scope: Scope) -> Buffer:
-    """A temporary to hold elements of `source`, named after it and `scope`."""
-    require_scope(scope)
-    known = set(symbols(func))
-    if not all(known.issuperset(variables(extent)) and not buffers_read(extent) for extent in shape):
-        raise Obstacle("The shape of the cache would depend on more than the function's sizes.")
-    return Buffer(new_buffer_name(func, f"{source.name}_{scope}"), shape, source.dtype, scope)
 
 
 def require_scope(scope: Scope) -> None:

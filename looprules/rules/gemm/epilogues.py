@@ -7,8 +7,7 @@ import math
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
-from looprules.primitives.cache.tiles import early_loads
-from looprules.primitives.cache.visits import Visit
+from looprules.primitives.cache.at_loop import AtLoop
 from looprules.primitives.checks import why_not_fuse_epilogue
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
@@ -77,11 +76,10 @@ def _keeps_order(stage: Stage, results: frozenset[Buffer]) -> bool:
 
 def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, spare: int) -> None:
     """Loads biases and residuals before the products start, if they fit in `spare` registers."""
-    visits = (Visit("cache the loads of", sch.func, holder.name, tile.var) for holder in holders)
     registers = sum(
         math.prod(as_int(loop.extent) or 1 for loop in loops if not loop.thread) * cached.dtype.bytes // 4
-        for visit in visits
-        for cached, _, loops in early_loads(visit, "global")
+        for holder in holders
+        for cached, _, loops in AtLoop(find_block(sch.func, holder.name), tile.var).early_loads("global")
     )
     for holder in holders if 0 < registers <= spare else ():
         sch.cache_loads(holder, tile, "global", "local")

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from looprules.analysis.patterns.match_contraction import peel_zeros
 from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY, BULK_COPY, match_intrinsic
-from looprules.primitives.cache.tiles import padded
+from looprules.primitives.cache.product import padded
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block, find_loop

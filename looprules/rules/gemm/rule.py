@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined
-from looprules.rules.gemm.match import Product
+from looprules.rules.gemm.match import Product, shape_of
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import plan_product
 from looprules.rules.gemm.schedule import schedule_product
-from looprules.rules.gemm.shape import shape_of
 from looprules.target import Target
 
 

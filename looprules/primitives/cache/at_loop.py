@@ -1,0 +1,172 @@
+"""Caches with a dimension for each loop around a block, so that no two iterations share an element."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.index_maps.merge_dimensions import dimensions
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.cache.cache import Cache, read_through
+from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.sites import Site, find_block
+from looprules.tir.build import all_of
+from looprules.tir.nodes import (
+    TRUE,
+    Block,
+    BlockIter,
+    Body,
+    Cast,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    PrimFunc,
+    Scope,
+    Stmt,
+    Store,
+    Var,
+)
+from looprules.tir.visit import (
+    buffers_read,
+    loads,
+    map_exprs,
+    subexprs,
+    substitute,
+    substitute_body,
+    swap,
+    variables,
+)
+
+
+def cache_loads(
+    func: PrimFunc, block: str, loop: Var, source: Scope, scope: Scope
+) -> tuple[PrimFunc, tuple[str, ...]]:
+    """Prefetches a spatial block's loads from `source` memory, in each iteration of `loop`.
+
+    Returns the copies, whose loops are like those that each load depends on. A load that is only ever
+    narrowed is cached narrow. Indirect loads, and those that the block's nest overwrites, stay in place.
+    """
+    site = find_block(func, block)
+    with refusing("cache the loads of", site):
+        at, old = AtLoop(site, loop), site.stmt
+        plain = all(isinstance(stmt, Store | Let) for stmt in old.body) and not old.init
+        if not plain or any(it.kind != "spatial" for it in old.iters):
+            raise Obstacle("It must be spatial, and hold only stores and locals: see cache_operands.")
+        for written, element, layout in at.early_loads(source):
+            at.prefetch(written, at.resolve(written), layout, scope, exists(element, at.facts))
+        body = map_exprs(old.body, lambda expr: at.resolve(swap(expr, at.elements)))
+        return at.finish(block_on_loops(block, at.loops, body, old.predicate))
+
+
+class AtLoop:
+    """A block seen from `loop`, one of the loops around it, and the caches that it is given there."""
+
+    def __init__(self, site: Site[Block], loop: Var) -> None:
+        self.site, self.func, self.facts, self.loops = site, site.func, site.facts, site.loops
+        self.vars = [each.var for each in self.loops]
+        if loop not in self.vars or len(self.loops) != len(site.parents):
+            raise Obstacle(f"Loop `{loop.name}` must lie around it, with nothing but loops around both.")
+        if any(set(self.vars) & set(variables(each.extent)) or loads(each.extent) for each in self.loops):
+            raise Obstacle("The extents of the loops around it must depend on sizes alone.")
+        self.depth = self.vars.index(loop)
+        self.inner = self.loops[self.depth + 1 :]
+        self.elements: dict[Expr, Expr] = {}
+        self._fills: dict[str, Stmt] = {}
+
+    def resolve(self, expr: Expr) -> Expr:
+        """`expr` in terms of the loops."""
+        return self.facts.simplify(substitute(expr, {it.var: it.value for it in self.site.stmt.iters}))
+
+    def inner_variables(self, expr: Expr) -> set[Var]:
+        return set(variables(expr)) & set(self.vars[self.depth + 1 :])
+
+    def declare(self, stem: str, scope: Scope, loops: Sequence[Loop], value: Expr) -> Cache:
+        """A cache of `value`, which is in terms of the loops, with a dimension for each of `loops`."""
+        axes, inside = _iterators(loops)
+        self.func, cache = Cache.declare(self.func, stem, scope, axes, substitute(value, inside))
+        return cache
+
+    def prefetch(
+        self, written: Expr, value: Expr, layout: Sequence[Loop], scope: Scope, guard: Expr = TRUE
+    ) -> None:
+        """Caches `value` where `guard` holds. `elements` then has what to read in place of `written`."""
+        if scope not in ("shared", "local"):
+            raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
+        source = max(buffers_read(written), key=lambda buffer: len(buffer.shape)).name
+        loops = [*self.loops[: self.depth + 1], *layout]
+        cache = self.declare(source.removesuffix("_shared").removesuffix("_local"), scope, loops, value)
+        self._fills[cache.name] = nest_like(layout, replace(cache.fill(), predicate=guard))
+        self.elements[written] = cache.at([loop.var for loop in loops])
+
+    def finish(self, block: Block) -> tuple[PrimFunc, tuple[str, ...]]:
+        """Fills the caches as early in the loop as their values are ready, and swaps in `block`, which reads them."""
+        fills, place = tuple(self._fills.values()), self.site.ancestor(self.depth + 1)
+        body, needed, at = place.siblings, set(buffers_read(fills)), place.position
+        while at and not footprint(body[at - 1]).writes & needed and isinstance(body[at - 1], Loop | Block):
+            at -= 1
+        place = replace(place, stmt=body[at], route=(*place.route[:-1], (0, at)))
+        block = replace(block, annotations=self.site.stmt.annotations)
+        return read_through(self.func, place, fills, [block]), tuple(self._fills)
+
+    def early_loads(self, source: Scope) -> Iterator[tuple[Expr, Load, list[Loop]]]:
+        """What `cache_loads` caches: each expression as written, the element that it loads, and its inner loops."""
+        body, changing = self.site.stmt.body, footprint(self.site.ancestor(self.depth + 1).stmt).writes
+        uses, named = list(subexprs(body)), {stmt.var for stmt in body if isinstance(stmt, Let)}
+        for load in dict.fromkeys(loads(body)):
+            is_indirect = not all(map(is_index, load.indices)) or named & set(variables(load))
+            if load.buffer.scope != source or load.buffer in changing or is_indirect:
+                continue
+            casts = [use for use in uses if isinstance(use, Cast) and use.value == load]
+            is_narrowed = (
+                len(set(casts)) == 1
+                and len(casts) == uses.count(load)
+                and casts[0].dtype.bits < load.dtype.bits
+            )
+            element = Load(load.buffer, tuple(map(self.resolve, load.indices)))
+            layout = [each for each in self.inner if each.thread or each.var in variables(element)]
+            yield casts[0] if is_narrowed else load, element, layout
+
+
+def block_on_loops(
+    name: str,
+    loops: Sequence[Loop],
+    body: Body,
+    predicate: Expr = TRUE,
+    init: Body = (),
+    summed: Sequence[Var] = (),
+) -> Block:
+    """A block with an iterator for each of `loops`. `body` and `init` come in terms of the loops."""
+    iters, inside = _iterators(loops, summed)
+    return Block(name, iters, substitute_body(body, inside), substitute_body(init, inside), predicate)
+
+
+def _iterators(
+    loops: Sequence[Loop], summed: Sequence[Var] = ()
+) -> tuple[tuple[BlockIter, ...], Mapping[Var, Expr]]:
+    iters = tuple(
+        BlockIter(
+            Var(f"v{x.var.name}", x.var.dtype), "reduce" if x.var in summed else "spatial", x.extent, x.var
+        )
+        for x in loops
+    )
+    return iters, {loop.var: it.var for loop, it in zip(loops, iters, strict=True)}
+
+
+def nest_like(loops: Sequence[Loop], block: Block) -> Stmt:
+    """`block`, whose iterations must be independent, under fresh loops that are bound and marked alike."""
+    fresh: dict[Var, Expr] = {}
+    stmt: Stmt = block
+    for loop in reversed(loops):
+        fresh[loop.var] = var = Var(loop.var.name, loop.var.dtype)
+        stmt = Loop(var, loop.extent, (stmt,), loop.kind, loop.thread)
+    return substitute_body((stmt,), fresh)[0]
+
+
+def exists(element: Load, facts: Facts) -> Expr:
+    """The condition that `element` exists."""
+    return facts.simplify(
+        all_of(bound for axis in dimensions(element, facts, constant=False) for bound in axis.bounds)
+    )
