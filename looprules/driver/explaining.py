@@ -21,7 +21,10 @@ from looprules.tir.visit import blocks
 
 @dataclass(frozen=True)
 class KernelExplanation:
-    """One launch. `rule` is None if it came already scheduled; `declined` pairs earlier rules with reasons."""
+    """One launch. `rule` is None if it came already scheduled; `declined` pairs earlier rules with reasons.
+
+    `notes` are the rule's own, such as which iterators it lined up.
+    """
 
     blocks: tuple[str, ...]
     rule: Rule | None
@@ -29,6 +32,7 @@ class KernelExplanation:
     declined: tuple[tuple[Rule, str], ...]
     bytes_read: Size
     bytes_written: Size
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,12 +56,14 @@ class Explanation:
         yield f"{self.func.name} on {self.target.arch}: {count} kernel{'s' * (count != 1)}"
         for split in self.splits:
             yield f"first, {type(split.rule).__name__} splits {', '.join(split.claim.blocks)}: {split.claim.plan!r}"
+            yield from (f"  {note}" for note in split.claim.notes)
         for i, kernel in enumerate(self.kernels):
             yield f"kernel {i}: {'already scheduled' if kernel.rule is None else type(kernel.rule).__name__}"
             yield f"  blocks: {', '.join(kernel.blocks)}"
             if kernel.plan is not None:
                 yield f"  plan: {kernel.plan!r}"
             yield f"  bytes: {_amount(kernel.bytes_read)} read, {_amount(kernel.bytes_written)} written"
+            yield from (f"  {note}" for note in kernel.notes)
             for rule, reason in kernel.declined:
                 yield f"  not {type(rule).__name__}: {reason}"
 
@@ -72,14 +78,17 @@ def explain(
     kernels = []
     for nest in sch.func.body:
         names = tuple(block.name for block in blocks(nest))
-        moved = map(as_size, bytes_moved(nest, function_facts(sch.func)))
+        read, written = map(as_size, bytes_moved(nest, function_facts(sch.func)))
         if names and (decision := made.get(names[0])):
-            claimed = decision.claim.blocks if len(decision.launches) == 1 else names
+            claim = decision.claim
+            claimed = claim.blocks if len(decision.launches) == 1 else names
             kernels.append(
-                KernelExplanation(claimed, decision.rule, decision.claim.plan, decision.declined, *moved)
+                KernelExplanation(
+                    claimed, decision.rule, claim.plan, decision.declined, read, written, claim.notes
+                )
             )
         else:
-            kernels.append(KernelExplanation(names, None, None, (), *moved))
+            kernels.append(KernelExplanation(names, None, None, (), read, written))
     splits = tuple(decision for decision in decisions if not decision.launches)
     return Explanation(sch.func, context.target, sch.trace, tuple(kernels), splits)
 

@@ -10,7 +10,9 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_row_reduction
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.engine.rule import Claim, Declined
-from looprules.rules.rows.match import Member, group_around, seed_of
+from looprules.rules.rows.align_iterators import Member, seed_of
+from looprules.rules.rows.aligned_group import tell_equalities
+from looprules.rules.rows.match import group_around
 from looprules.tir.annotations import MAX_UNROLL_STEP
 from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Expr, Var
@@ -48,6 +50,7 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
         return Declined(
             f"the classic schedule cannot move its producers past a store to their input `{overwritten[0]}`"
         )
+    tell_equalities(sch, group)
     for member in producers:
         lay_out(sch, member.stage, _rows_first(member))
     loops = _last_loops(sch, last, rank=len(_rows_first(group.seed)))
@@ -60,7 +63,7 @@ def schedule_classic(sch: Schedule, anchor: str) -> Claim | Declined:
             sch.set_scope(name, element.buffer, "shared")
         sch.compute_at(name, grid, preserve_unit_loops=True)
         _over_threads(sch, sch.fuse(*sch.get_loops(name)[len(row) + 1 :]))
-    return Claim(group.names, "classic")
+    return Claim(group.names, "classic", group.notes)
 
 
 def _moving(ranges: dict[Var, Expr]) -> list[Var]:

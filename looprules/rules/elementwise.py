@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import spatial_stage
 from looprules.rules.engine.rule import Claim, Context, Declined
-from looprules.rules.rows.match import group_around, seed_of
+from looprules.rules.rows.align_iterators import seed_of
+from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_elements
 from looprules.rules.rows.rule import RowRule
 

@@ -8,7 +8,8 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_reduction
 from looprules.rules.engine.rule import Claim, Context, Declined
-from looprules.rules.rows.match import group_around, seed_of
+from looprules.rules.rows.align_iterators import seed_of
+from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_columns, plan_windows
 from looprules.rules.rows.rule import RowRule
 from looprules.tir.build import as_int, product

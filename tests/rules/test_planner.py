@@ -6,8 +6,7 @@ import pytest
 
 from looprules import Target
 from looprules.rules.rows import planner
-from looprules.rules.rows.limits import why_not_fit
-from looprules.rules.rows.plan import RowShape
+from looprules.rules.rows.plan import RowShape, why_not_fit
 
 LENGTHS = [None, 0, 1, 3, 40, 41, 1023, 1024, 1025, 4097, 16385, 50257, 131072, 1_000_003, 1 << 24, 1 << 32]
 

@@ -1,35 +1,57 @@
-"""Whether two iteration domains are the same, as those of `n * 32` and `32 * n` are."""
+"""The bridge to sympy, which decides whether two iteration domains are equal."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import Any
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, Literal
 
 from looprules.analysis.arith.facts import Facts
-from looprules.tir.build import index
+from looprules.tir.build import as_int, eq, index, negate
 from looprules.tir.nodes import Binary, Cast, Const, Expr
-from looprules.tir.visit import subexprs
 
 
-def same_extent(a: Expr | int, b: Expr | int, facts: Facts | None = None) -> bool:
-    """Whether `a` and `b` are proved equal for all sizes that `facts` allow."""
-    a, b = index(a), index(b)
-    facts = facts or Facts()
-    if facts.equal(a, b):
-        return True
-    if not (facts.is_index(a) and facts.is_index(b)):
-        return False
-    # Importing sympy takes longer than scheduling a function, so it is asked only where it may know more:
-    # it flattens nested minima and maxima, and it is given `%` in terms of `//`.
-    facts = facts.knowing(a, b)
-    gap = facts.poly(a) - facts.poly(b)
-    parts = subexprs(facts.expr(gap))
-    if not any(isinstance(part, Binary) and part.op in ("%", "min", "max") for part in parts):
-        return False
-    return _expands_to_zero(a - b)
+@dataclass(frozen=True)
+class Comparison:
+    """Whether `a` and `b` are equal for all sizes (True), for none (False), or neither is known (None)."""
+
+    a: Expr
+    b: Expr
+    equal: bool | None
+    by: Literal["inspection", "sympy", "the assumptions"] | None
+
+    def __str__(self) -> str:
+        if self.equal is None:
+            return f"neither sympy nor the assumptions can tell whether {self.a} == {self.b}"
+        if self.by == "inspection":
+            return f"both {self.a}" if self.equal else f"{self.a} != {self.b}"
+        return f"{self.a} {'==' if self.equal else '!='} {self.b}, by {self.by}"
 
 
-def _expands_to_zero(expr: Expr) -> bool:
+def compare_extents(a: Expr, b: Expr, facts: Facts) -> Comparison:
+    """Compares two extents as they are written, for all sizes that `facts` allow."""
+    # Importing sympy takes longer than scheduling a function, so the plain cases do without it.
+    if a == b:
+        return Comparison(a, b, True, "inspection")
+    if None not in (as_int(a), as_int(b)):
+        return Comparison(a, b, as_int(a) == as_int(b), "inspection")
+    if not (facts.is_index(a) and facts.is_index(b)):  # Data, or arithmetic that may wrap, is no algebra.
+        return Comparison(a, b, None, None)
+    if (equal := _ask_sympy(a, b)) is not None:
+        return Comparison(a, b, equal, "sympy")
+    if (equal := facts.equal(a, b)) or facts.prove(negate(eq(a, b))):
+        return Comparison(a, b, equal, "the assumptions")
+    return Comparison(a, b, None, None)
+
+
+def same_extent(a: Expr | int, b: Expr | int, facts: Facts) -> bool:
+    """For primitives, whose loops have simplified extents: the normal form nearly always knows."""
+    return facts.equal(a, b) or bool(compare_extents(index(a), index(b), facts).equal)
+
+
+@lru_cache(maxsize=1024)
+def _ask_sympy(a: Expr, b: Expr) -> bool | None:
+    """Whether `a - b` is zero for all integers, or for none."""
     import sympy
 
     # sympy's own Mod gives wrong answers for some products, so `//` is a function that it knows nothing of.
@@ -43,11 +65,12 @@ def _expands_to_zero(expr: Expr) -> bool:
             case Cast() if node.value.dtype.is_index:
                 return convert(node.value)
             case Binary(op="+" | "-" | "*" | "//" | "%" | "min" | "max"):
-                a, b = convert(node.a), convert(node.b)
+                x, y = sympy.expand(convert(node.a)), sympy.expand(convert(node.b))
                 if node.op in ("min", "max"):
-                    return (sympy.Min if node.op == "min" else sympy.Max)(a, b)
-                quotient = floordiv(sympy.expand(a), sympy.expand(b))
-                return {"+": a + b, "-": a - b, "*": a * b, "//": quotient, "%": a - b * quotient}[node.op]
+                    return (sympy.Min if node.op == "min" else sympy.Max)(x, y)
+                quotient = floordiv(x, y)
+                return {"+": x + y, "-": x - y, "*": x * y, "//": quotient, "%": x - y * quotient}[node.op]
         return sympy.Dummy(integer=True)
 
-    return bool(sympy.expand(convert(expr)) == 0)
+    difference = sympy.expand(convert(a) - convert(b))
+    return bool(difference == 0) if difference.is_number else None

@@ -41,10 +41,11 @@ class Poorly(Declined):
 
 @dataclass(frozen=True)
 class Claim:
-    """The rule has scheduled `blocks`, named as they were offered, by `plan`."""
+    """The rule has scheduled `blocks`, named as they were offered, by `plan`. `explain` prints the `notes`."""
 
     blocks: tuple[str, ...]
     plan: object = None
+    notes: tuple[str, ...] = ()
 
 
 class Rule(ABC):

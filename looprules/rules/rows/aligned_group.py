@@ -14,6 +14,7 @@ from looprules.primitives.checks import why_not_merge_max_sum
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import lay_out
+from looprules.rules.rows.align_iterators import equalities
 from looprules.rules.rows.match import RowGroup
 from looprules.rules.rows.plan import RowShape
 from looprules.target import VECTOR_BYTES
@@ -44,7 +45,13 @@ class Step:
         return any(it.kind == "reduce" for it in self.block.iters)
 
 
-class LinedUp:
+def tell_equalities(sch: Schedule, group: RowGroup) -> None:
+    """Lets the primitives' proofs use what only sympy knew of the group's extents."""
+    for equality in equalities(group.pairs, function_facts(sch.func)):
+        sch.assume(equality)
+
+
+class AlignedGroup:
     """Rewrites the blocks of `group`, and answers questions about them as further primitives add blocks.
 
     With `across`, neighbouring rows are neighbours in memory, so vectors run across the rows and the
@@ -53,6 +60,7 @@ class LinedUp:
 
     def __init__(self, sch: Schedule, group: RowGroup, *, across: bool) -> None:
         self.sch, self.across, self.rows, self.length = sch, across, group.rows, group.seed.length
+        tell_equalities(sch, group)
         self.outside = function_facts(sch.func)
         self.row = tuple(Var("row", extent.dtype) for extent in group.rows)
         self.column = Var("column", (self.length if self.length is not None else index(0)).dtype)
@@ -110,22 +118,22 @@ class LinedUp:
     def position(self, element: Load) -> Expr:
         return flat_index(element.indices, element.buffer.shape)
 
-    def is_dense(self, element: Load, lanes: int) -> bool:
-        """Whether each `lanes` steps along the vector's direction give consecutive elements."""
+    def is_dense(self, element: Load, width: int) -> bool:
+        """Whether each `width` steps along the vector's direction give consecutive elements."""
         var, extent = (self.row[0], self.rows[0]) if self.across else (self.column, self.length)
         if extent is None or var not in variables(element):
             return False
-        tile, lane = Var("tile", var.dtype), Var("lane")
+        tile, offset = Var("tile", var.dtype), Var("element")
         facts = (
-            self.facts(self.length).with_loop(tile, (extent + (lanes - 1)) // lanes).with_loop(lane, lanes)
+            self.facts(self.length).with_loop(tile, (extent + (width - 1)) // width).with_loop(offset, width)
         )
-        facts = facts.assuming(tile * lanes + lane < extent)
-        first, any_lane = (facts.simplify(substitute(element, {var: tile * lanes + at})) for at in (0, lane))
-        if not (isinstance(first, Load) and isinstance(any_lane, Load)):
+        facts = facts.assuming(tile * width + offset < extent)
+        first, later = (facts.simplify(substitute(element, {var: tile * width + at})) for at in (0, offset))
+        if not (isinstance(first, Load) and isinstance(later, Load)):
             return False
-        # Subscripts that the lanes share cancel here, even those that are loaded from memory.
-        moves = [index(0) if a == b else b - a for a, b in zip(first.indices, any_lane.indices, strict=True)]
-        return facts.equal(flat_index(moves, element.buffer.shape), lane)
+        # Subscripts that a vector's elements share cancel here, even those that are loaded from memory.
+        moves = [index(0) if a == b else b - a for a, b in zip(first.indices, later.indices, strict=True)]
+        return facts.equal(flat_index(moves, element.buffer.shape), offset)
 
     def traffic(self, steps: Sequence[Step] | None = None) -> tuple[list[Load], list[Load]]:
         """The full-size elements that `steps`, by default all, store, and those that they load from before."""
@@ -137,11 +145,11 @@ class LinedUp:
             loaded |= {e: None for e in step.reads if self.is_stream(e) and e.buffer not in made}
         return stored, list(loaded)
 
-    def start_of_row(self, lanes: int) -> Expr | None:
+    def start_of_row(self, width: int) -> Expr | None:
         """Where each row starts in the buffer whose alignment matters most, if it is contiguous there."""
         stored, loaded = self.traffic()
         facts = self.facts(self.length)
-        for element in (e for e in (*stored, *loaded) if self.is_dense(e, lanes)):
+        for element in (e for e in (*stored, *loaded) if self.is_dense(e, width)):
             start = facts.simplify_index(self.position(element) - self.column)
             return start if is_index(start) and {*variables(start)} <= {self.row[0], *self._sizes} else None
         return None
@@ -181,15 +189,15 @@ class LinedUp:
             and why_not_merge_max_sum(self.sch, top.name, total.name) is None
         ]
 
-    def _lanes(self, elements: list[Load]) -> int | None:
+    def _vector_width(self, elements: list[Load]) -> int | None:
         """The longest vector that suits all those of `elements` that are contiguous at all."""
         dense = [e for e in elements if self.is_dense(e, 2)]
         if not dense:
             return None
-        lanes = VECTOR_BYTES // max(e.dtype.bytes for e in dense)
-        while lanes > 2 and not any(self.is_dense(e, lanes) for e in dense):
-            lanes //= 2
-        return lanes
+        width = VECTOR_BYTES // max(e.dtype.bytes for e in dense)
+        while width > 2 and not any(self.is_dense(e, width) for e in dense):
+            width //= 2
+        return width
 
     def shape(self, merged: Sequence[tuple[str, str]] = ()) -> RowShape:
         """What a planner needs to know, were the `merged` pairs one block each."""
@@ -198,10 +206,10 @@ class LinedUp:
         others = (
             [e for step in self.steps for e in step.reads] if any(e.dtype.is_integer for e in loaded) else []
         )
-        lanes = self._lanes([*stored, *loaded]) or self._lanes(others) or 1
-        start = None if self.across or lanes == 1 else self.start_of_row(lanes)
+        width = self._vector_width([*stored, *loaded]) or self._vector_width(others) or 1
+        start = None if self.across or width == 1 else self.start_of_row(width)
         facts, length = self.facts(self.length), self.length if self.length is not None else index(1)
-        aligned = start is None or (facts.divides(lanes, start) and facts.divides(lanes, length))
+        aligned = start is None or (facts.divides(width, start) and facts.divides(width, length))
         place = self.row[0] * length + self.column
         flat = all(facts.equal(self.position(e), place) for e in (*stored, *loaded))
 
@@ -214,10 +222,10 @@ class LinedUp:
             rows=None if high is None else math.isqrt(max(low or 0, 1) * high),
             length=longest,
             typical_length=None if longest is None else ((shortest or 0) + longest) // 2,
-            vector=lanes,
+            vector=width,
             aligned=aligned,
             flat=flat,
-            read_bytes=sum(e.dtype.bytes for e in loaded if lanes == 1 or self.is_dense(e, 2)),
+            read_bytes=sum(e.dtype.bytes for e in loaded if width == 1 or self.is_dense(e, 2)),
             moved_bytes=sum(e.dtype.bytes for e in (*stored, *loaded)),
-            held_bytes=sum(e.dtype.bytes for e in held if lanes == 1 or self.is_dense(e, 2)),
+            held_bytes=sum(e.dtype.bytes for e in held if width == 1 or self.is_dense(e, 2)),
         )

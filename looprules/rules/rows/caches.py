@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.checks import why_not_reindex_cache_write
-from looprules.rules.rows.aligned_group import LinedUp, Step
+from looprules.rules.rows.aligned_group import AlignedGroup, Step
 from looprules.rules.rows.plan import RowPlan
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Buffer, Load, Scope
@@ -19,13 +19,13 @@ Role: TypeAlias = Literal["row", "batch", "column"]
 
 @dataclass(frozen=True)
 class Part:
-    """A block to be scheduled: what each of its loops stands for, and the pass over the row that it is in.
+    """A block to be scheduled: what each of its loops stands for, and the pass over the row that it is in, if any.
 
     `copies` is the buffer of a block that only moves data between global and shared memory.
     """
 
     roles: tuple[Role, ...]
-    run: int
+    run: int | None
     is_full: bool
     copies: Buffer | None = None
 
@@ -33,7 +33,7 @@ class Part:
 class Caches:
     """Adds the cache blocks. `parts` then describes every block of the group."""
 
-    def __init__(self, rows: LinedUp, plan: RowPlan) -> None:
+    def __init__(self, rows: AlignedGroup, plan: RowPlan) -> None:
         self.rows, self.sch, self.plan = rows, rows.sch, plan
         self.runs = [[step.name for step in run] for run in rows.passes(rows.steps)]
         self.names = [name for run in self.runs for name in run]
@@ -102,7 +102,7 @@ class Caches:
         if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):
             roles = tuple(role for role in part.roles if not (per_row and role == "column"))
             copies = element.buffer if plan.staged and not per_row else None
-            self.parts[write_back.name] = Part(roles, -1 if per_row else part.run, part.is_full, copies)
+            self.parts[write_back.name] = Part(roles, None if per_row else part.run, part.is_full, copies)
 
     def _hold_input(self, element: Load) -> None:
         plan, readers = self.plan, self._readers(element, self.names)
@@ -110,7 +110,7 @@ class Caches:
             return
         if plan.staged or (plan.hold == "shared" and len({self.parts[r].run for r in readers}) > 1):
             cache = self._cache(element, readers, "shared")
-            self.parts[cache] = replace(self.parts[cache], run=-1, copies=element.buffer)
+            self.parts[cache] = replace(self.parts[cache], run=None, copies=element.buffer)
             (shared,) = footprint(self.sch.get(cache)).writes
             element = next(e for e in self.rows.step(readers[0]).reads if e.buffer is shared)
         if plan.hold == "registers":

@@ -7,8 +7,16 @@ from collections import Counter
 from dataclasses import replace
 from statistics import fmean
 
-from looprules.rules.rows.limits import MAX_STEPS, SCRATCH_BYTES, shared_bytes
-from looprules.rules.rows.plan import RowPlan, RowShape, ceil_div, ceil_power, floor_power
+from looprules.rules.rows.plan import (
+    MAX_STEPS,
+    SCRATCH_BYTES,
+    RowPlan,
+    RowShape,
+    ceil_div,
+    ceil_power,
+    floor_power,
+    shared_bytes,
+)
 from looprules.target import BANK_BYTES, CACHE_LINE, MAX_THREADS, PORTABLE_CLUSTER, VECTOR_BYTES, WARP, Target
 
 # Bandwidth is bytes in flight over latency: each thread asks for this much before it uses any.
@@ -146,7 +154,7 @@ def _team(shape: RowShape, vectors: int, vector: int, width: int, target: Target
     """How many threads should share a row of `vectors` accesses, if all of it is to be in flight at once."""
     steps: float = _steps(shape, vector)
     if width > 1:
-        # Side by side, each lane of a vector is a reduction of its own, so threads meet at a higher price.
+        # Side by side, each element of a vector is a reduction of its own, so threads meet at a higher price.
         steps *= 2
     elif not shape.aligned and shape.typical_length == shape.length:
         # The warps at a row's ragged ends are slow, and hold up the rest less when each has more to do.

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.rows.aligned_group import LinedUp
-from looprules.rules.rows.limits import why_not_fit
+from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.match import RowGroup
-from looprules.rules.rows.plan import RowPlan, RowShape
+from looprules.rules.rows.plan import RowPlan, RowShape, why_not_fit
 from looprules.rules.rows.planner import nearby_plans
 from looprules.rules.rows.schedule import schedule_rows, split_reductions
+from looprules.rules.rows.thread_layout import thread_layout
 from looprules.target import Target
 
 
@@ -41,7 +41,7 @@ class RowRule(Rule):
         *,
         across: bool,
     ) -> Claim | Declined:
-        rows = LinedUp(sch, group, across=across)
+        rows = AlignedGroup(sch, group, across=across)
         pairs = [] if context.fast_math is False else rows.max_sum_pairs()
         shape = rows.shape(pairs)
         plan = self.plan or planner(shape, context.target)
@@ -52,7 +52,10 @@ class RowRule(Rule):
             return Declined(obstacle)
         is_split = plan.splits(shape.length)
         if is_split and (shape.length is None or plan.chunk == 1):
-            return Declined(f"{plan} would go on splitting for ever: its pieces are not known to be fewer")
+            return Declined(
+                f"in {plan}, `chunk` must be at least 2, and the row length needs an upper bound: "
+                "add `T.assume(m <= ...)`"
+            )
 
         # Merging saves a pass, or a cluster's barrier. In one block's registers it would only add exponentials.
         if is_split or plan.hold != "registers" or plan.cluster > 1:
@@ -61,5 +64,5 @@ class RowRule(Rule):
         if is_split and group.seed.stage.reduction:
             split_reductions(rows, plan.chunk)
         else:
-            schedule_rows(rows, plan, peel=not (shape.aligned or across or plan.vector == 1))
-        return Claim(group.names, plan)
+            schedule_rows(thread_layout(rows, plan, shape))
+        return Claim(group.names, plan, group.notes)

@@ -1,4 +1,4 @@
-"""Turns a lined-up group and a plan into one kernel.
+"""Turns an aligned group and a plan into one kernel.
 
 Every block's row loop is split the same way, and the outermost parts merge into the grid. Every block's column
 loop is split the same way too, so a thread meets the same elements in each, and can keep them in registers.
@@ -6,33 +6,56 @@ loop is split the same way too, so a thread meets the same elements in each, and
 
 from __future__ import annotations
 
-import math
-
-from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.checks import why_not_merge
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
-from looprules.rules.engine.loop_helpers import split_named
-from looprules.rules.rows.aligned_group import LinedUp
+from looprules.rules.engine.loop_helpers import extent, split_named
+from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.caches import Caches, Part
-from looprules.rules.rows.plan import RowPlan, ceil_div
-from looprules.target import VECTOR_BYTES
+from looprules.rules.rows.plan import RowPlan
+from looprules.rules.rows.thread_layout import AlongRows, Loops
 from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, SPLIT_INTERIOR, UNROLL_FACTOR
-from looprules.tir.build import as_int, ceildiv, index
-from looprules.tir.nodes import Expr, ThreadAxis
-from looprules.tir.visit import substitute
+from looprules.tir.build import ceildiv
 
 # A short serial loop over a window is unrolled, so that its subscripts become constants.
 MAX_UNROLLED_CHUNKS = 49
-# A loop over rows shorter than this is unrolled to about as many elements.
-MIN_UNROLLED = 8
 # Inside the grid loop, from the outside in.
-ORDER = ("chunk", "repeat", "team", "rank", "thread", "step", "batch", "lane")
+ORDER = ("chunk", "repeat", "team", "rank", "thread", "step", "batch", "element")
 
 
-def split_reductions(rows: LinedUp, chunk: int) -> None:
+def schedule_rows(layout: AlongRows) -> None:
+    group, plan, sch = layout.group, layout.plan, layout.group.sch
+
+    # Keep each row where the plan wants it: in registers, or in shared memory.
+    cached = Caches(group, plan).parts
+    parts = {name: cached[name] for name in block_names(sch.func) if name in cached}
+
+    # Cut the rows into tiles, and fuse the blocks over those.
+    loops = {name: _split_rows(layout, name, part) for name, part in parts.items()}
+    grid = _merge(sch, [own.pop("tile") for own in loops.values()])
+
+    # Deal each block's share of a tile to the threads.
+    for name, part in parts.items():
+        if "column" in part.roles:
+            loops[name] |= layout.split_columns(name, part, loops[name])
+        _bind_threads(layout, name, loops[name])
+        _load_asynchronously(sch, name, part)
+
+    # Fuse the blocks of one pass over the row, so that a chunk is read once for all of them.
+    for run in sorted({part.run for part in parts.values() if part.run is not None}):
+        if chunks := _with_role("chunk", [loops[name] for name, part in parts.items() if part.run == run]):
+            _unroll_chunks(group, plan, _merge(sch, chunks))
+    layout.finish(_with_role("repeat", list(loops.values())))
+
+    # Give each tile a thread block.
+    grid = _in_cache_order(group, plan, grid)
+    sch.bind(grid, "blockIdx.x")
+    if plan.resident:
+        sch.annotate(grid, MIN_BLOCKS, plan.resident)
+
+
+def split_reductions(rows: AlignedGroup, chunk: int) -> None:
     """Makes each reduction two: one over each piece of a row, and one over the pieces."""
     sch = rows.sch
     for step in rows.steps:
@@ -41,122 +64,64 @@ def split_reductions(rows: LinedUp, chunk: int) -> None:
             sch.rfactor(pieces, 0 if rows.across else -1)
 
 
-def schedule_rows(rows: LinedUp, plan: RowPlan, *, peel: bool) -> None:
-    """With `peel`, columns are shifted so that vectors fall on aligned addresses wherever a row starts."""
-    sch = rows.sch
-    start = rows.start_of_row(plan.vector) if peel else None
-    parts = Caches(rows, plan).parts
-    parts = {name: parts[name] for name in block_names(sch.func) if name in parts}
-    loops: dict[str, dict[str, LoopRef]] = {
-        name: _split_row(sch, name, part, plan, rows.across) for name, part in parts.items()
-    }
-    tiles = [named.pop("tile") for named in loops.values()]
-    grid = sch.merge(*tiles) if len(tiles) > 1 else tiles[0]
-
-    for name, part in parts.items():
-        if part.copies and plan.staged:
-            _flatten_tile(rows, loops[name], part, plan)
-        elif "column" in part.roles:
-            shift = None
-            if start is not None and part.is_full:
-                row = sch.get(name).iters[0].value if "row" in part.roles else 0
-                shift = substitute(start, {rows.row[0]: index(row)}) % plan.vector
-            _split_column(rows, loops[name], part, plan, shift)
-        _arrange(sch, name, loops[name], rows.across, plan)
-        if part.copies and part.copies not in footprint(sch.get(name)).writes:
-            sch.annotate(sch.get_loops(name)[1], ASYNC_VECTORS, 1)
-
-    for run in sorted({part.run for part in parts.values()} - {-1}):
-        chunks = [
-            loops[name]["chunk"] for name, part in parts.items() if part.run == run and "chunk" in loops[name]
-        ]
-        if chunks:
-            chunk = sch.merge(*chunks) if len(chunks) > 1 else chunks[0]
-            count = as_int(sch.get(chunk).extent)
-            if count and plan.threads == 1 and count * plan.steps * plan.vector <= MAX_UNROLLED_CHUNKS:
-                sch.unroll(chunk)
-            else:
-                sch.annotate(chunk, UNROLL_FACTOR, 1 if plan.steps > 1 else 4)
-                # With no bound on the length, short code matters more: `build` will make the fast variant.
-                if plan.steps > 1 and rows.outside.bounds(sch.get(chunk).extent)[1] is not None:
-                    sch.annotate(chunk, SPLIT_INTERIOR, 1)
-    if plan.staged:
-        _join_repeats(rows, [named["repeat"] for named in loops.values() if "repeat" in named])
-    if (period := rows.broadcast_period()) is not None:
-        # Tiles that use the same part of a large operand run together, while it is still in the cache.
-        lap, part_of_lap = sch.split(grid, [None, ceildiv(period, plan.repeats * plan.rows * plan.vector)])
-        sch.reorder(part_of_lap, lap)
-        grid = sch.fuse(part_of_lap, lap, name="tile")
-    sch.bind(grid, "blockIdx.x")
-    if plan.resident:
-        sch.annotate(grid, MIN_BLOCKS, plan.resident)
+def _merge(sch: Schedule, loops: list[LoopRef]) -> LoopRef:
+    return sch.merge(*loops) if len(loops) > 1 else loops[0]
 
 
-def _join_repeats(rows: LinedUp, repeats: list[LoopRef]) -> None:
-    """A staged tile is far more than registers hold, so its rows go through all the blocks a few at a time."""
-    sch = rows.sch
-    if len(repeats) > 1 and why_not_merge(sch, *repeats) is None:
-        repeats = [sch.merge(*repeats)]
-    length = rows.outside.bounds(index(1) if rows.length is None else rows.length)[1]
-    for loop in repeats:
-        sch.annotate(loop, UNROLL_FACTOR, ceil_div(MIN_UNROLLED, length or 1))
+def _with_role(role: str, blocks: list[Loops]) -> list[LoopRef]:
+    return [loops[role] for loops in blocks if role in loops]
 
 
-def _split_row(sch: Schedule, name: str, part: Part, plan: RowPlan, across: bool) -> dict[str, LoopRef]:
+def _split_rows(layout: AlongRows, name: str, part: Part) -> Loops:
     """Splits off the block's tile of rows, and moves the loop over tiles outermost."""
-    named: dict[str, LoopRef] = dict(zip(part.roles, sch.get_loops(name), strict=True))
-    row = named.pop("row") if "row" in named else sch.add_unit_loop(sch.get_loops(name)[0])
-    factors: dict[str, int | None] = {"tile": None, "repeat": plan.repeats, "team": plan.rows}
-    if part.copies and plan.staged:
-        factors = {"tile": None, "row": plan.repeats * plan.rows}
-    elif plan.staged:
-        # A team's rows are neighbours, so `repeats` also sets how far apart the teams are in the banks.
-        factors = {"tile": None, "team": plan.rows, "repeat": plan.repeats}
-    named |= split_named(sch, row, factors | {"lane": plan.vector if across else 1})
-    if "batch" in named and as_int(extent := sch.get(named["batch"]).extent) is None:
+    sch = layout.group.sch
+    loops: Loops = dict(zip(part.roles, sch.get_loops(name), strict=True))
+    row = loops.pop("row") if "row" in loops else sch.add_unit_loop(sch.get_loops(name)[0])
+    loops |= split_named(sch, row, layout.row_factors(part))
+    if "batch" in loops and extent(sch, loops["batch"]) is None:
         # Each thread keeps a result for every member of the batch, in registers, so their number must be constant.
-        named |= split_named(sch, named["batch"], {"batch": function_facts(sch.func).bounds(extent)[1]})
-    if sch.get_loops(name)[0] != named["tile"]:
-        sch.reorder(named["tile"], *(loop for loop in sch.get_loops(name) if loop != named["tile"]))
-    return named
+        most = layout.group.outside.bounds(sch.get(loops["batch"]).extent)[1]
+        loops |= split_named(sch, loops["batch"], {"batch": most})
+    if sch.get_loops(name)[0] != loops["tile"]:
+        sch.reorder(loops["tile"], *(loop for loop in sch.get_loops(name) if loop != loops["tile"]))
+    return loops
 
 
-def _split_column(
-    rows: LinedUp, named: dict[str, LoopRef], part: Part, plan: RowPlan, shift: Expr | None
-) -> None:
-    inner = {"rank": plan.cluster, "thread": plan.threads, "lane": 1 if rows.across else plan.vector}
-    outer: dict[str, int | None] = {"chunk": None, "step": 1 if part.copies else plan.steps}
-    if plan.hold == "registers" and part.is_full and rows.length is not None:
-        room = (rows.outside.bounds(rows.length)[1] or 0) + (0 if shift is None else plan.vector - 1)
-        outer = {"step": max(ceil_div(room, math.prod(inner.values())), 1)}
-    named |= split_named(rows.sch, named.pop("column"), outer | inner, shift)
-
-
-def _flatten_tile(rows: LinedUp, named: dict[str, LoopRef], part: Part, plan: RowPlan) -> None:
-    """All the block's threads copy its rows as one run of vectors."""
-    flat = rows.sch.fuse(named.pop("row"), named.pop("column"))
-    lanes = VECTOR_BYTES // part.copies.dtype.bytes if part.copies else 1
-    elements = rows.outside.bounds(rows.sch.get(flat).extent)[1] or 0
-    inner = {"team": plan.rows, "thread": plan.threads, "lane": lanes}
-    steps = max(ceil_div(elements, math.prod(inner.values())), 1)
-    named |= split_named(rows.sch, flat, {"step": steps, **inner})
-
-
-def _arrange(sch: Schedule, name: str, named: dict[str, LoopRef], across: bool, plan: RowPlan) -> None:
+def _bind_threads(layout: AlongRows, name: str, loops: Loops) -> None:
     """Orders a block's loops, and binds, unrolls or vectorizes each."""
-    order = [named[role] for role in ORDER if role in named]
+    sch, order = layout.group.sch, [loops[role] for role in ORDER if role in loops]
     if order != [loop for loop in sch.get_loops(name) if loop in order]:
         sch.reorder(*order)
-    # Whichever way vectors run, the threads that are neighbours in memory are neighbours in a warp.
-    axes: dict[str, ThreadAxis] = {
-        "rank": "clusterRank",
-        "team": "threadIdx.x" if across else "threadIdx.y",
-        "thread": "threadIdx.y" if across else "threadIdx.x",
-    }
-    for role, loop in named.items():
-        if role in axes:
-            sch.bind(loop, axes[role])
-        elif role == "lane":
-            sch.vectorize(loop)
-        elif role in ("step", "batch") or (role == "repeat" and not plan.staged):
+    for role, loop in loops.items():
+        if role in layout.axes:
+            sch.bind(loop, layout.axes[role])
+        elif role in layout.unrolled:
             sch.unroll(loop)
+        elif role == "element":
+            sch.vectorize(loop)
+
+
+def _load_asynchronously(sch: Schedule, name: str, part: Part) -> None:
+    """A copy to shared memory can use cp.async."""
+    if part.copies and part.copies not in footprint(sch.get(name)).writes:
+        sch.annotate(sch.get_loops(name)[1], ASYNC_VECTORS, 1)
+
+
+def _unroll_chunks(group: AlignedGroup, plan: RowPlan, chunk: LoopRef) -> None:
+    sch, count = group.sch, extent(group.sch, chunk)
+    if count and plan.threads == 1 and count * plan.steps * plan.vector <= MAX_UNROLLED_CHUNKS:
+        sch.unroll(chunk)
+        return
+    sch.annotate(chunk, UNROLL_FACTOR, 1 if plan.steps > 1 else 4)
+    # With no bound on the length, short code matters more: `build` will make the fast variant.
+    if plan.steps > 1 and group.outside.bounds(sch.get(chunk).extent)[1] is not None:
+        sch.annotate(chunk, SPLIT_INTERIOR, 1)
+
+
+def _in_cache_order(group: AlignedGroup, plan: RowPlan, grid: LoopRef) -> LoopRef:
+    """Tiles that use the same part of a large broadcast operand run together, while it is still in the L2 cache."""
+    if (period := group.broadcast_period()) is None:
+        return grid
+    lap, part_of_lap = group.sch.split(grid, [None, ceildiv(period, plan.repeats * plan.rows * plan.vector)])
+    group.sch.reorder(part_of_lap, lap)
+    return group.sch.fuse(part_of_lap, lap, name="tile")
