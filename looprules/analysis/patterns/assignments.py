@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from looprules.tir.build import cast
-from looprules.tir.nodes import Body, Buffer, Expr, If, Let, Load, Select, Store, Var
-from looprules.tir.visit import buffers_read, buffers_written, map_operands
+from looprules.tir.build import all_of, cast
+from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Store, Var
+from looprules.tir.visit import buffers_read, buffers_written, loads, map_operands
 
 # Substituting locals can double an expression at each step, so past this many nodes we give up.
 MAX_NODES = 20_000
@@ -25,6 +25,25 @@ def net_updates(body: Body) -> dict[Load, Expr] | None:
         return _Run(body).updates
     except _Unreadable:
         return None
+
+
+def reads_any(expr: Expr, elements: Collection[Load]) -> bool:
+    return any(load in elements for load in loads(expr))
+
+
+def common_guard(updates: Mapping[Load, Expr], state: Collection[Load]) -> tuple[Expr, dict[Load, Expr]]:
+    """The condition, free of `state`, under which alone `updates` change anything, and what they are then."""
+    first = next(iter(updates.values()))
+    if isinstance(first, Select) and not reads_any(first.condition, state):
+        inner = {
+            target: new.then
+            for target, new in updates.items()
+            if isinstance(new, Select) and (new.condition, new.otherwise) == (first.condition, target)
+        }
+        if len(inner) == len(updates):
+            guard, inner = common_guard(inner, state)
+            return all_of((first.condition, guard)), inner
+    return TRUE, dict(updates)
 
 
 class _Run:
@@ -94,3 +113,17 @@ def assign_together(targets: Sequence[Load], values: Sequence[Expr]) -> Body:
         return tuple(Store(target.buffer, target.indices, value) for target, value in pairs)
     lets = [Let(Var(f"new_{target.buffer.name}", target.dtype), value) for target, value in pairs]
     return (*lets, *(Store(t.buffer, t.indices, let.var) for t, let in zip(targets, lets, strict=True)))
+
+
+def always_stored(body: Body) -> list[Load]:
+    """The elements that `body` stores to whichever way its `if`s go."""
+    found = []
+    for stmt in body:
+        if isinstance(stmt, Store):
+            found.append(stmt.target)
+        elif isinstance(stmt, If):
+            otherwise = always_stored(stmt.otherwise)
+            found += [element for element in always_stored(stmt.then) if element in otherwise]
+        elif isinstance(stmt, Let) and stmt.var.dtype.is_integer:
+            break  # later subscripts may use it, and it has no meaning outside
+    return found

@@ -23,7 +23,7 @@ from looprules.tir.visit import loads, operands, subexprs
 MAX_GUARDS = 4
 
 # Stand-ins. The tens digit says what a number stands for, and only like may be compared with like.
-_LOW, _OLD_VALUE, _HIGH, _NAN, _OLD_INDEX = 14, 15, 16, 19, 25
+_LOW, _OLD_VALUE, _HIGH, NAN, _OLD_INDEX = 14, 15, 16, 19, 25
 
 # What an update does with a NaN:
 # "wins"     it takes one that is offered and never lets go of it, as NumPy's and PyTorch's maximum do;
@@ -54,14 +54,14 @@ class Choice:
     ordered: bool = False
 
 
-class _NotAChoice(Exception):
+class NotAChoice(Exception):
     """The update does more than compare and choose."""
 
 
 def match_choice(updates: Mapping[Load, Expr], best: Load, at: Load | None = None) -> Choice | None:
     """The meaning of the updates of `best` and, if given, of its position `at`."""
     accumulators = [best] if at is None else [best, at]
-    leaves = list(dict.fromkeys(leaf for acc in accumulators for leaf in _leaves(updates[acc], updates)))
+    leaves = list(dict.fromkeys(leaf for acc in accumulators for leaf in free_parts(updates[acc], updates)))
     offers = [leaf for leaf in leaves if leaf.dtype is not DType.BOOL and not is_nan(leaf)]
     conditions = (leaf for leaf in leaves if leaf.dtype is DType.BOOL)
     guards = list(dict.fromkeys(guard for condition in conditions for guard in _guards(condition, offers)))
@@ -72,18 +72,18 @@ def match_choice(updates: Mapping[Load, Expr], best: Load, at: Load | None = Non
             continue
         try:
             return _read_cases({acc: updates[acc] for acc in accumulators}, offer, guards)
-        except _NotAChoice:
+        except NotAChoice:
             continue
     return None
 
 
-def _leaves(expr: Expr, updates: Mapping[Load, Expr]) -> Iterator[Expr]:
+def free_parts(expr: Expr, updates: Mapping[Load, Expr]) -> Iterator[Expr]:
     """The largest parts of `expr` that read no accumulator."""
     if not any(load in updates for load in loads(expr)):
         yield _bare(expr)
     elif not isinstance(expr, Load):
         for operand in operands(expr):
-            yield from _leaves(operand, updates)
+            yield from free_parts(operand, updates)
 
 
 def _guards(condition: Expr, offers: list[Expr]) -> Iterator[Expr]:
@@ -124,13 +124,13 @@ def _fits(expr: Expr, dtype: DType) -> bool:
 
 def _read_cases(updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: list[Expr]) -> Choice:
     dtypes = {n // 10: acc.dtype for acc, n in zip(updates, (_OLD_VALUE, _OLD_INDEX), strict=False)}
-    nans = [_NAN] if dtypes[1].is_float else []
+    nans = [NAN] if dtypes[1].is_float else []
     pairs = list(product((_OLD_VALUE, *nans), (_LOW, _OLD_VALUE, _HIGH, *nans)))
 
     def run_case(truths: tuple[int, ...], old: tuple[int, ...], new: tuple[int, ...]) -> bool | None:
         old, new = old[: len(offer)], new[: len(offer)]
         known: dict[Expr, int] = dict(zip((*guards, *updates, *offer), (*truths, *old, *new), strict=True))
-        result = tuple(_run(update, known, dtypes) for update in updates.values())
+        result = tuple(run_on_stand_ins(update, known, dtypes) for update in updates.values())
         return False if result == old else True if result == new else None
 
     active = []
@@ -142,16 +142,16 @@ def _read_cases(updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: l
         if set(table.values()) != {_NEVER}:
             active.append((truths, table))
     if len(active) != 1:
-        raise _NotAChoice
+        raise NotAChoice
     truths, takes = active[0]
     below, tie, above = (takes[_OLD_VALUE, new] for new in (_LOW, _OLD_VALUE, _HIGH))
     if {below, above} != {_ALWAYS, _NEVER} or None in tie:
-        raise _NotAChoice
+        raise NotAChoice
     nan = _nan_rule(takes) if nans else "stays"
     if nan == "forgets" and any(
         _tested_for_nan(e) is not None for u in updates.values() for e in subexprs(u)
     ):
-        raise _NotAChoice  # Whoever tests for NaN cares what becomes of it.
+        raise NotAChoice  # Whoever tests for NaN cares what becomes of it.
     guard = all_of(g if truth else negate(g) for g, truth in zip(guards, truths, strict=True))
     values = [cast(acc.dtype, new) for acc, new in zip(updates, offer, strict=True)]
     if len(offer) == 1:
@@ -162,41 +162,44 @@ def _read_cases(updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: l
 
 
 def _nan_rule(takes: _Takes) -> NanRule:
-    offered, both = takes[_OLD_VALUE, _NAN], takes[_NAN, _NAN]
-    held = {takes[_NAN, new] for new in (_LOW, _OLD_VALUE, _HIGH)}
+    offered, both = takes[_OLD_VALUE, NAN], takes[NAN, NAN]
+    held = {takes[NAN, new] for new in (_LOW, _OLD_VALUE, _HIGH)}
     if offered == _NEVER:
         return "stays" if held == {_NEVER} and both == _NEVER else "loses"
     if offered == _ALWAYS and held == {_NEVER} and both == takes[_OLD_VALUE, _OLD_VALUE]:
         return "wins"
     if offered == _ALWAYS and held == {_ALWAYS}:
         return "forgets"
-    raise _NotAChoice
+    raise NotAChoice
 
 
-def _run(expr: Expr, known: Mapping[Expr, int], dtypes: Mapping[int, DType]) -> int:
+def run_on_stand_ins(expr: Expr, known: Mapping[Expr, int], dtypes: Mapping[int, DType]) -> int:
+    """The value of `expr` if it only compares and chooses. `dtypes` has the type for each tens digit."""
     expr = _bare(expr)
     if expr in known:
         return known[expr]
     if isinstance(expr, Select):
-        return _run(expr.then if _run(expr.condition, known, dtypes) else expr.otherwise, known, dtypes)
-    args = [_run(operand, known, dtypes) for operand in operands(expr)]
+        return run_on_stand_ins(
+            expr.then if run_on_stand_ins(expr.condition, known, dtypes) else expr.otherwise, known, dtypes
+        )
+    args = [run_on_stand_ins(operand, known, dtypes) for operand in operands(expr)]
     match expr:
         case Const() if is_nan(expr):
-            return _NAN
+            return NAN
         case Call(op="not"):
             return 1 - args[0]
         case Call(op="isnan"):
-            return int(args[0] == _NAN)
+            return int(args[0] == NAN)
         case Cast() if dtypes.get(args[0] // 10) is expr.dtype:
             return args[0]
         case Binary(op="and" | "&") if expr.dtype is DType.BOOL:
             return min(args)
         case Binary(op="or" | "|") if expr.dtype is DType.BOOL:
             return max(args)
-        case Binary(op="+" | "-" | "*") if _NAN in args:
-            return _NAN
+        case Binary(op="+" | "-" | "*") if NAN in args:
+            return NAN
         case Binary(op=op) if (op in COMPARISONS or op in ("min", "max")) and args[0] // 10 == args[1] // 10:
-            if _NAN not in args:
+            if NAN not in args:
                 return int(INTEGER_OPS[op](*args))
-            return int(op == "!=") if op in COMPARISONS else args[args[0] == _NAN]
-    raise _NotAChoice
+            return int(op == "!=") if op in COMPARISONS else args[args[0] == NAN]
+    raise NotAChoice

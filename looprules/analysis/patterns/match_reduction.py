@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
-from looprules.analysis.patterns.assignments import net_updates
+from looprules.analysis.patterns.assignments import net_updates, reads_any
 from looprules.analysis.patterns.match_argmax import Choice, is_nan, match_choice
+from looprules.analysis.patterns.match_statistics import match_best_two, match_moments
 from looprules.analysis.patterns.reducer import OPERATORS, Kind, Reducer, Slot
 from looprules.tir.build import as_int, binary, cast, const, index, select
 from looprules.tir.dtypes import DType, holds_exactly
@@ -41,16 +42,22 @@ def match_reduction(block: Block, facts: Facts | None = None) -> Reduction | Non
         return None
     updates = net_updates(block.body)
     facts = Facts() if facts is None else facts
-    if not updates or not all(_is_accumulator(target, block, facts) for target in updates):
+    if not updates or not all(is_accumulator(target, block, facts) for target in updates):
         return None
-    init = _match_init(block, tuple(updates), facts) if block.init else None
+    init = match_init(block, tuple(updates), facts) if block.init else None
     if block.init and init is None:
         return None
-    matcher = _Matcher(updates, dict(zip(updates, init or updates, strict=True)))
+    found = match_updates(updates, dict(zip(updates, init or updates, strict=True)))
+    return found and replace(found, init=init)
+
+
+def match_updates(updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> Reduction | None:
+    """`updates` as a step of a reduction. An accumulator that has no init `starts` from itself."""
+    matcher = _Matcher(updates, starts)
     if not matcher.match_all():
         return None
     slots, values = zip(*(matcher.found[target] for target in updates), strict=True)
-    return Reduction(Reducer(slots, matcher.exp), tuple(updates), values, init, matcher.ordered)
+    return Reduction(Reducer(slots, matcher.exp), tuple(updates), values, None, matcher.ordered)
 
 
 def _reduce_variables(block: Block) -> set[Var]:
@@ -62,7 +69,7 @@ def _reduce_variables(block: Block) -> set[Var]:
     return moving - {var for expr in fixed for var in variables(expr)}
 
 
-def _is_accumulator(target: Load, block: Block, facts: Facts) -> bool:
+def is_accumulator(target: Load, block: Block, facts: Facts) -> bool:
     """Whether each spatial point has an element of its own, the same throughout the reduction."""
     used = {var for subscript in target.indices for var in variables(subscript)}
     sizes = {var for extent in target.buffer.shape for var in variables(extent)}
@@ -75,7 +82,7 @@ def _is_accumulator(target: Load, block: Block, facts: Facts) -> bool:
     return set(wanted) <= set(inverse_of(target.indices, spatial, facts).values)
 
 
-def _match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[Expr, ...] | None:
+def match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[Expr, ...] | None:
     updates = net_updates(block.init)
     if updates is None or not set(updates) <= set(targets):
         return None
@@ -95,7 +102,7 @@ def _match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[
 
 
 class _Matcher:
-    """Finds a slot and a contribution for each accumulator. One without an init `starts` from itself."""
+    """Finds a slot and a contribution for each accumulator."""
 
     def __init__(self, updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> None:
         self.updates, self.starts = updates, starts
@@ -105,17 +112,21 @@ class _Matcher:
         self.ordered = False
 
     def match_all(self) -> bool:
-        """An update that reads a second accumulator is an index or a sum that follows a running best."""
+        """An update that reads a second accumulator is an index, a sum or a runner-up that follows it."""
         for target, update in self.updates.items():
             for other in self.updates:
                 if target in self.found or other is target or other not in loads(update):
                     continue
                 if not self._match_exp_sum(other, target):
                     self._match_arg(other, target)
-        return all(target in self.found or self._match_alone(target) for target in self.updates)
+                    self._match_second(other, target)
+        alone = [target in self.found or self._match_alone(target) for target in self.updates]
+        if not all(alone):
+            self.found |= match_moments(self.updates, self.found)
+        return len(self.found) == len(self.updates)
 
     def _is_free(self, expr: Expr) -> bool:
-        return not any(load in self.updates for load in loads(expr))
+        return not reads_any(expr, self.updates)
 
     def _may_start_as_nan(self, target: Load) -> bool:
         start = self.starts[target]
@@ -139,7 +150,7 @@ class _Matcher:
         op = OPERATORS.get(slot.kind)
         match expr:
             case Binary(op="-", a=rest, b=term) if op == "+" and self._is_free(term):
-                return self._extend(rest, _negative(term), target, slot)
+                return self._extend(rest, negative(term), target, slot)
             case Binary() if expr.op == op:
                 rest, term = (expr.a, expr.b) if self._is_free(expr.b) else (expr.b, expr.a)
                 return self._extend(rest, term, target, slot)
@@ -199,6 +210,18 @@ class _Matcher:
         self.found[at] = position, select(choice.guard, choice.index, position.identity)
         self.ordered |= choice.ordered
 
+    def _match_second(self, best: Load, second: Load) -> None:
+        two = None if {best, second} & self.found.keys() else match_best_two(self.updates, best, second)
+        if two is None:
+            return
+        starts = self.starts[best], self.starts[second]
+        if two.needs_order and starts == (best, second):
+            self.ordered = True  # until it gets an init
+        elif two.needs_order and not two.are_in_order(*starts):
+            return
+        self.found[best] = Slot("max" if two.largest else "min", best.dtype), two.values[0]
+        self.found[second] = Slot("second", best.dtype, self.positions[best], two.largest), two.values[1]
+
     def _match_exp_sum(self, top: Load, total: Load) -> bool:
         """Matches `total * exp(top - new_top) + weight * exp(x - new_top)`, with `new_top = max(top, x)`."""
         if not top.dtype.is_float or total.dtype is not top.dtype:
@@ -255,7 +278,7 @@ def _applies(kind: Kind, dtype: DType) -> bool:
     return kind in ("min", "max") or dtype is not DType.BOOL
 
 
-def _negative(term: Expr) -> Expr:
+def negative(term: Expr) -> Expr:
     if term.dtype.is_float:
         return binary("*", term, const(-1, term.dtype))
     return binary("-", const(0, term.dtype), term)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
-from looprules.tir.build import binary, const
+from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, BinaryOp, Call, Const, Expr, Select
 
 # fmt: off
 Kind: TypeAlias = Literal[
     "sum", "product", "min", "max", "and", "or", "bitwise_and", "bitwise_or", "bitwise_xor",
-    "nan_min", "nan_max", "arg_value", "arg_index", "exp_max", "exp_sum",
+    "nan_min", "nan_max", "arg_value", "arg_index", "exp_max", "exp_sum", "mean", "comoment", "second",
 ]
 # The kinds that combine by one operator and need no other slot.
 OPERATORS: dict[Kind, BinaryOp] = {
@@ -31,6 +31,10 @@ class Slot:
     `partner` is the position of the other half of an arg-reduction, or of an "exp_sum"'s maximum.
     `largest` tells argmax from argmin in an "arg_value", and last ties from first in an "arg_index".
     "nan_min", "nan_max" and an "arg_value" with `nan_wins` prefer a NaN to every number, as NumPy's do.
+
+    A "mean" has the sum that counts its terms as its partner. A "comoment" is the sum of the products of
+    deviations from the means `partner` and `other`, which for a variance are the same. A "second" is the
+    runner-up of its partner, a maximum if `largest` and otherwise a minimum.
     """
 
     kind: Kind
@@ -38,11 +42,12 @@ class Slot:
     partner: int = 0
     largest: bool = False
     nan_wins: bool = False
+    other: int = 0
 
     @property
     def identity(self) -> Const:
         dtype = self.dtype
-        if self.kind in ("sum", "or", "bitwise_or", "bitwise_xor", "exp_sum"):
+        if self.kind in ("sum", "or", "bitwise_or", "bitwise_xor", "exp_sum", "mean", "comoment"):
             return const(0, dtype)
         if self.kind in ("product", "and"):
             return const(1, dtype)
@@ -55,6 +60,19 @@ class Slot:
     @property
     def is_half_sum(self) -> bool:
         return self.kind == "sum" and self.dtype.is_half
+
+    def beats(self, rival: Expr, best: Expr) -> Expr:
+        """For an "arg_value": whether `rival` is strictly better."""
+        better = binary(">" if self.largest else "<", rival, best)
+        if not self.nan_wins:
+            return better
+        return Binary("or", better, Binary("and", binary("!=", rival, rival), binary("==", best, best)))
+
+    def ties(self, rival: Expr, best: Expr) -> Expr:
+        equal = binary("==", rival, best)
+        if not self.nan_wins:
+            return equal
+        return Binary("or", equal, Binary("and", binary("!=", rival, rival), binary("!=", best, best)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,14 +123,12 @@ class Reducer:
                 keeps = binary(">" if slot.kind == "nan_max" else "<", a, b)
                 return Select(Binary("or", keeps, binary("!=", a, a)), a, b)
             case "arg_value":
-                return Select(_beats(slot, b, a), b, a)
+                return Select(slot.beats(b, a), b, a)
             case "arg_index":
                 best, rival = left[slot.partner], right[slot.partner]
                 value = self.slots[slot.partner]
-                wins_tie = Binary(
-                    "and", _ties(value, rival, best), binary(">" if slot.largest else "<", b, a)
-                )
-                return Select(Binary("or", _beats(value, rival, best), wins_tie), b, a)
+                wins_tie = Binary("and", value.ties(rival, best), binary(">" if slot.largest else "<", b, a))
+                return Select(Binary("or", value.beats(rival, best), wins_tie), b, a)
             case "exp_max":
                 return binary("max", a, b)
             case "exp_sum":
@@ -121,23 +137,27 @@ class Reducer:
                 # Two maxima of -inf would otherwise give exp(-inf + inf), which is NaN.
                 shift = binary("max", top, const(top.dtype.lowest, top.dtype))
                 return binary("+", self._rescale(a, tops[0], shift), self._rescale(b, tops[1], shift))
+            case "mean":
+                return binary("+", a, self._move_of_mean(position, left, right))
+            case "comoment":
+                # Chan, Golub and LeVeque's formula. Neither factor is large where one side has no terms.
+                count = cast(a.dtype, left[self.slots[slot.partner].partner])
+                gap = binary("*", binary("-", right[slot.other], left[slot.other]), count)
+                between = binary("*", self._move_of_mean(slot.partner, left, right), gap)
+                return binary("+", binary("+", a, b), between)
+            case "second":
+                better: BinaryOp = "max" if slot.largest else "min"
+                loser = binary("min" if slot.largest else "max", left[slot.partner], right[slot.partner])
+                return binary(better, binary(better, a, b), loser)
             case kind:
                 return binary(OPERATORS[kind], a, b)
+
+    def _move_of_mean(self, position: int, left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+        dtype, count = left[position].dtype, self.slots[position].partner
+        total = binary("max", binary("+", left[count], right[count]), const(1, left[count].dtype))
+        share = binary("/", cast(dtype, right[count]), cast(dtype, total))
+        return binary("*", binary("-", right[position], left[position]), share)
 
     def _rescale(self, weight: Expr, top: Expr, shift: Expr) -> Expr:
         scale = Call(self.exp, (binary("-", top, shift),), shift.dtype)
         return scale if weight == const(1, scale.dtype) else binary("*", weight, scale)
-
-
-def _beats(slot: Slot, rival: Expr, best: Expr) -> Expr:
-    better = binary(">" if slot.largest else "<", rival, best)
-    if not slot.nan_wins:
-        return better
-    return Binary("or", better, Binary("and", binary("!=", rival, rival), binary("==", best, best)))
-
-
-def _ties(slot: Slot, rival: Expr, best: Expr) -> Expr:
-    equal = binary("==", rival, best)
-    if not slot.nan_wins:
-        return equal
-    return Binary("or", equal, Binary("and", binary("!=", rival, rival), binary("!=", best, best)))

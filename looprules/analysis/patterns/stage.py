@@ -14,6 +14,7 @@ from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
+from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.tir.build import as_int, cast, flat_index, index
 from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
@@ -27,11 +28,15 @@ _MAX_PACKED = 32
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A block whose spatial points are independent of one another. `outside` is what the function assumes."""
+    """A block whose spatial points are independent of one another. `outside` is what the function assumes.
+
+    If it has reduce iterators, it is a `reduction` or a `scan`.
+    """
 
     block: Block
     reduction: Reduction | None
     outside: Facts
+    scan: Scan | None = None
 
     @property
     def name(self) -> str:
@@ -63,8 +68,8 @@ class Stage:
 
     @cached_property
     def reads(self) -> list[Load]:
-        """What the block loads, apart from a reduction's own running results."""
-        own = self.writes if self.reduction else []
+        """What the block loads, apart from its own running results."""
+        own = self.scan.targets if self.scan else self.writes if self.reduction else []
         return [load for load in dict.fromkeys(loads(self._body)) if load not in own]
 
     @cached_property
@@ -124,12 +129,15 @@ def is_bound(nest: Stmt) -> bool:
     return any(isinstance(stmt, Loop) and stmt.thread for stmt in statements(nest))
 
 
-def as_stage(nest: Stmt, facts: Facts) -> Stage | str:
-    """The top-level `nest` as a stage, or why it is none."""
+def as_stage(nest: Stmt, facts: Facts, *, scans: bool = False) -> Stage | str:
+    """The top-level `nest` as a stage, or why it is none. Ask for `scans` only if you keep their order."""
     known = _answers(nest)
     if facts not in known:
         known[facts] = _as_stage(nest, facts)
-    return known[facts]
+    stage = known[facts]
+    if isinstance(stage, Stage) and stage.scan and not scans:
+        return "its result depends on the order of its updates"
+    return stage
 
 
 @by_identity
@@ -150,13 +158,14 @@ def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
         return "it has a loop with no iterations"
     if any(it.kind == "opaque" for it in block.iters):
         return "it has an iterator that is neither spatial nor a reduction"
-    reduction = match_reduction(block, facts)
-    if any(it.kind == "reduce" for it in block.iters) or block.init:
+    scan = match_scan(block, facts)
+    reduction = None if scan else match_reduction(block, facts)
+    if not scan and (any(it.kind == "reduce" for it in block.iters) or block.init):
         if reduction is None:
             return "its update is no known reduction"
         if reduction.ordered:
             return "its result depends on the order of its updates"
-    stage = Stage(block, reduction, facts)
+    stage = Stage(block, reduction, facts, scan)
     for write in stage.writes:
         others = [e for e in (*stage.writes, *stage.reads) if e.buffer is write.buffer and e != write]
         if (others or not _is_injective(write, stage)) and not _points_are_independent(nest, stage, facts):

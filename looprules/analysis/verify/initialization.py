@@ -12,9 +12,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from looprules.analysis.arith.isl_bridge import Point
+from looprules.analysis.patterns.assignments import always_stored
 from looprules.analysis.verify.model.context import mentions
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
-from looprules.analysis.verify.model.events import CheckedAccess, Events, always_stored, in_block
+from looprules.analysis.verify.model.events import CheckedAccess, Events, in_block
 from looprules.analysis.verify.model.ownership import agreeing
 from looprules.analysis.verify.model.reaching_stores import provides
 from looprules.analysis.verify.model.threads import PRIVATE_AXES, holder, launch_axes, loop_on, threads_of

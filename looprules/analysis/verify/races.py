@@ -83,7 +83,7 @@ def _pairs(group: Sequence[CheckedAccess]) -> Iterator[tuple[CheckedAccess, Chec
 
 
 def _is_combined(a: CheckedAccess, b: CheckedAccess, loop: Loop) -> bool:
-    return a.frame is b.frame and a.frame is not None and loop.var in a.frame.combined
+    return a.frame is b.frame and a.frame is not None and a.frame.combines(loop.var, a.buffer)
 
 
 def _within(events: Events, write: CheckedAccess, other: CheckedAccess, loop: Loop) -> Finding | None:

@@ -3,35 +3,65 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 from looprules.analysis.patterns.reducer import Reducer
 from looprules.tir.build import binary, cast, const
+from looprules.tir.dtypes import DType
 from looprules.tir.nests import wrap
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Expr, Let, Load, Loop, Store, Var
 
 
 @dataclass(frozen=True)
-class Partial:
-    """One local buffer for each output of `reducer`, indexed by `lanes`: the spatial loops that a thread runs.
+class Registers:
+    """Local buffers that are indexed by `lanes`: the loops that a thread runs with a value for each iteration.
 
     `loops` are the lanes that `for_each` repeats; it is all of them unless the code is inside some.
     """
 
-    reducer: Reducer
     buffers: tuple[Buffer, ...]
     lanes: tuple[Loop, ...]
-    loops: tuple[Loop, ...] | None = None
-    keeps_nan: bool = False
+    loops: tuple[Loop, ...] | None = field(default=None, kw_only=True)
+
+    @staticmethod
+    def of(names: Sequence[str], role: str, dtypes: Sequence[DType], lanes: Sequence[Loop]) -> Registers:
+        shape = tuple(lane.extent for lane in lanes)
+        pairs = zip(names, dtypes, strict=True)
+        buffers = (Buffer(f"{name.removesuffix('_local')}_{role}", shape, t, "local") for name, t in pairs)
+        return Registers(tuple(buffers), tuple(lanes))
 
     @property
     def elements(self) -> tuple[Load, ...]:
         return tuple(Load(buffer, tuple(lane.var for lane in self.lanes)) for buffer in self.buffers)
 
+    def for_each(self, body: Body) -> Body:
+        return wrap(self.lanes if self.loops is None else self.loops, body)
+
+    def assign(self, values: tuple[Expr, ...]) -> Body:
+        """Sets all outputs at once: each new value sees the old ones."""
+        lets: Body = ()
+        if len(values) > 1 and not all(isinstance(value, Const) for value in values):
+            lets, values = self.named("next", values)
+        return (*lets, *(store(element, value) for element, value in zip(self.elements, values, strict=True)))
+
+    def named(self, prefix: str, values: tuple[Expr, ...]) -> tuple[Body, tuple[Expr, ...]]:
+        """`values` as variables, and the statements that define those."""
+        names = (f"{prefix}_{buffer.name.removesuffix('_part')}" for buffer in self.buffers)
+        lets = tuple(Let(Var(name, value.dtype), value) for name, value in zip(names, values, strict=True))
+        return lets, tuple(let.var for let in lets)
+
+
+@dataclass(frozen=True)
+class Partial(Registers):
+    """One local buffer for each output of `reducer`."""
+
+    reducer: Reducer
+    keeps_nan: bool = False
+
     @property
     def identity(self) -> tuple[Expr, ...]:
-        if not self.keeps_nan:
+        if not self.keeps_nan or "second" in self.reducer.kinds:
             return self.widen(self.reducer.identity)
         # `min` and `max` pass over a NaN, so it is their identity even for an init that is NaN itself.
         is_nan = [slot.kind in ("min", "max") and slot.dtype.is_float for slot in self.reducer.slots]
@@ -46,24 +76,8 @@ class Partial:
     def widen(self, values: tuple[Expr, ...]) -> tuple[Expr, ...]:
         return tuple(cast(buffer.dtype, value) for buffer, value in zip(self.buffers, values, strict=True))
 
-    def for_each(self, body: Body) -> Body:
-        return wrap(self.lanes if self.loops is None else self.loops, body)
-
-    def assign(self, values: tuple[Expr, ...]) -> Body:
-        """Sets all outputs at once: each new value sees the old ones."""
-        lets: Body = ()
-        if len(values) > 1 and not all(isinstance(value, Const) for value in values):
-            lets, values = self.named("next", values)
-        return (*lets, *(store(element, value) for element, value in zip(self.elements, values, strict=True)))
-
     def include(self, values: tuple[Expr, ...]) -> Body:
         return self.assign(self.reducer.combine(self.elements, values))
-
-    def named(self, prefix: str, values: tuple[Expr, ...]) -> tuple[Body, tuple[Expr, ...]]:
-        """`values` as variables, and the statements that define those."""
-        names = (f"{prefix}_{buffer.name.removesuffix('_part')}" for buffer in self.buffers)
-        lets = tuple(Let(Var(name, value.dtype), value) for name, value in zip(names, values, strict=True))
-        return lets, tuple(let.var for let in lets)
 
     def raising_maximum(self, raise_maximum: Body) -> Body:
         """For an exponential pair: runs `raise_maximum`, then rescales the sum to the new maximum."""

@@ -10,6 +10,7 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.loops import distribute, without_hints
+from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
 from looprules.primitives.normalize.sink_conditions import branches, under
 from looprules.primitives.normalize.ssa import name_locals
@@ -29,6 +30,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - any other loop is distributed if no dependence runs backwards and every part is then a stage;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
+    - a recurrence gets reduce iterators, and one through an output gets a temporary for its state;
     - a nest that only starts a reduction's results becomes its init;
     - a condition on scalars and sizes around whole nests moves into their blocks.
     """
@@ -64,4 +66,4 @@ def _plain_nests(body: Body, temps: list[Buffer], names: set[str], facts: Facts)
         for whole in distribute(loose, (), temps, facts):
             parts = cut_into_stages(whole, temps, facts)
             nests += [with_block(lift_large_buffers(part, temps, facts), names, facts) for part in parts]
-    return fold_starts(tuple(nests), facts)
+    return fold_starts(expose_scans(tuple(nests), temps, names, facts), facts)

@@ -17,13 +17,11 @@ def fold_starts(nests: Body, facts: Facts) -> Body:
     """Without this, the start would reach the threads that reduce through global memory and a barrier."""
     done: list[Stmt] = []
     for nest in nests:
-        stage = stage_of(nest, facts)
-        if stage and stage.reduction and not stage.block.init:
-            found = {
-                target: start for target in stage.writes if (start := _start(target, stage, done, facts))
-            }
+        stage = stage_of(nest, facts) or as_stage(nest, facts, scans=True)
+        if isinstance(stage, Stage) and (fold := stage.reduction or stage.scan) and not stage.block.init:
+            found = {e: start for e in fold.targets if (start := _start(e, stage, done, facts))}
             # An argmax needs the start of its index to order its ties, wherever its best value starts.
-            if len(found) == len(stage.writes) or stage.reduction.ordered:
+            if not stage.reduction or len(found) == len(fold.targets) or stage.reduction.ordered:
                 nest = _with_init(nest, tuple(Store(e.buffer, e.indices, v) for e, (_, v) in found.items()))
                 for position in sorted((position for position, _ in found.values()), reverse=True):
                     del done[position]

@@ -34,13 +34,15 @@ def _in_body(body: Body, facts: Facts) -> Body:
     body = tuple(name_locals(stmt, facts) for stmt in body)
     for alloc in [stmt for stmt in body if isinstance(stmt, Alloc) and not stmt.buffer.shape]:
         local = Load(alloc.buffer, ())
-        named = without_unused_locals(_named(tuple(stmt for stmt in body if stmt is not alloc), local, local))
+        named = without_unused_locals(
+            with_named_values(tuple(stmt for stmt in body if stmt is not alloc), local, local)
+        )
         if named and not joint_footprint(named).touches(alloc.buffer) and _is_safe(named, local.dtype, facts):
             body = named
     return body
 
 
-def _named(body: Body, local: Load, present: Expr) -> Body:
+def with_named_values(body: Body, local: Load, present: Expr) -> Body:
     """`body`, in which `local` starts as `present`. A use that cannot be followed still names the buffer."""
     done: list[Stmt] = []
     for stmt in body:
@@ -54,7 +56,11 @@ def _named(body: Body, local: Load, present: Expr) -> Body:
         match stmt:
             case If(condition, then, otherwise):
                 done.append(
-                    If(read(condition), _named(then, local, before), _named(otherwise, local, before))
+                    If(
+                        read(condition),
+                        with_named_values(then, local, before),
+                        with_named_values(otherwise, local, before),
+                    )
                 )
             case Store() if stmt.buffer is local.buffer:
                 pass

@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from looprules.primitives.support.build_nest import plain_nest
 from looprules.primitives.support.sites import handle_keys
 from looprules.tir.nodes import Block, Loop, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, map_bodies, statements, substitute_body
+from looprules.tir.visit import (
+    blocks,
+    declared_variables,
+    map_bodies,
+    replace_variables,
+    statements,
+    substitute_body,
+)
 
 
 def with_unique_names(func: PrimFunc) -> PrimFunc:
@@ -63,3 +71,9 @@ def new_buffer_name(func: PrimFunc, name: str) -> str:
 
 def new_block_name(func: PrimFunc, name: str) -> str:
     return unique_name(name, handle_keys(func))
+
+
+def fresh_nest(block: Block) -> Stmt:
+    """`block`, with variables of its own, in a nest with one loop for each iterator."""
+    names = {var: Var(var.name, var.dtype) for var in declared_variables((block,))}
+    return replace_variables((plain_nest(block),), names)[0]

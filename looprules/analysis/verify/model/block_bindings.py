@@ -9,9 +9,10 @@ from functools import cached_property
 from looprules.analysis.index_maps.iter_map import invert
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.analysis.verify.model.context import Place, covers_once, mentions
 from looprules.tir.build import all_of, eq, in_range, index
-from looprules.tir.nodes import GRID_AXES, Block, BlockIter, Expr, Loop, Var
+from looprules.tir.nodes import GRID_AXES, Block, BlockIter, Buffer, Expr, Loop, Var
 from looprules.tir.visit import buffers_read, buffers_written, variables
 
 
@@ -107,9 +108,25 @@ class Frame:
         return None if mentions(place.ranges.values(), self.reduce_loops) else place
 
     @cached_property
+    def scan(self) -> Scan | None:
+        return match_scan(self.block, self.outside.local_facts)
+
+    def combines(self, loop: Var, buffer: Buffer) -> bool:
+        """Whether `buffer` holds state that is `combined` over `loop`. The outputs of a scan are not."""
+        return loop in self.combined and not (
+            self.scan and any(e.buffer is buffer for e in self.scan.outputs)
+        )
+
+    @cached_property
     def combined(self) -> set[Var]:
         """The reduce loops whose threads or vector elements lowering gives a partial result each, and then combines."""
         loops = [loop for loop in self.place.loops if loop.var in self.reduce_loops and loop.kind != "serial"]
+        if loops and self.scan:
+            return {
+                loop.var
+                for loop in loops
+                if loop.thread not in GRID_AXES and (self.scan.merge or not loop.thread)
+            }
         reduction = match_reduction(self.block, self.outside.local_facts) if loops else None
         if reduction is None or reduction.ordered:
             return set()

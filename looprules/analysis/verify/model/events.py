@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.assignments import always_stored
 from looprules.analysis.verify.model.block_bindings import Frame
 from looprules.analysis.verify.model.context import Place
 from looprules.tir.build import as_int, negate
@@ -194,17 +195,3 @@ class Events:
         return CheckedAccess(
             element, is_write, place, self._serial, at.launch, at.audience, at.frame, at.in_init
         )
-
-
-def always_stored(body: Body) -> list[Load]:
-    """The elements that `body` stores to whichever way its `if`s go."""
-    found = []
-    for stmt in body:
-        if isinstance(stmt, Store):
-            found.append(stmt.target)
-        elif isinstance(stmt, If):
-            otherwise = always_stored(stmt.otherwise)
-            found += [element for element in always_stored(stmt.then) if element in otherwise]
-        elif isinstance(stmt, Let) and stmt.var.dtype.is_integer:
-            break  # later subscripts may use it, and it has no meaning outside
-    return found

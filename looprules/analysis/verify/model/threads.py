@@ -61,4 +61,4 @@ def threads_of(
 def holder(write: CheckedAccess, axis: ThreadAxis) -> Loop | None:
     """The loop whose thread alone gets what `write` stores, or None if all along `axis` do."""
     loop = loop_on(write, axis)
-    return None if loop is None or (write.frame and loop.var in write.frame.combined) else loop
+    return None if loop is None or (write.frame and write.frame.combines(loop.var, write.buffer)) else loop
