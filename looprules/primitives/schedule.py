@@ -355,8 +355,8 @@ class Schedule:
     def cache_operands(
         self,
         block: BlockArg,
-        loop: LoopRef,
-        layouts: Sequence[Sequence[LoopRef]],
+        loop: LoopRef | Sequence[LoopRef],
+        layouts: Sequence[Sequence[LoopRef] | None],
         storage_scope: ScopeArg = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""

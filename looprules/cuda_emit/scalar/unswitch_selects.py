@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.annotations import UNSWITCH
-from looprules.tir.build import all_of, conjuncts
+from looprules.tir.build import all_of, conjuncts, negate
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import Binary, Body, Expr, If, Loop, Select, Stmt, Store
 from looprules.tir.visit import buffers_read, rewrite_stmts, variables
@@ -26,7 +27,8 @@ def _unswitch(stmt: Stmt) -> Body:
             moving = {loop.var for loop in loops}
             enough = _invariant_part(condition, lambda part: moving.isdisjoint(variables(part)))
             if enough is not None and store.buffer not in buffers_read(enough):
-                return (If(enough, wrap(loops, (replace(store, value=then),)), (stmt,)),)
+                rest = replace(store, value=Facts().assuming(negate(enough)).simplify(store.value))
+                return (If(enough, wrap(loops, (replace(store, value=then),)), wrap(loops, (rest,))),)
     return (stmt,)
 
 

@@ -50,7 +50,10 @@ def lay_out_fragments(kernel: KernelIR) -> KernelIR:
         return replace(loop, body=own)
 
     body = visit(kernel.body, kernel.facts)
-    moved = {buffer: replace(buffer, shape=_shape(buffer), scope="local") for buffer in matrices}
+    moved = {
+        b: replace(b, name=b.name.replace("_shared", "_local"), shape=_shape(b), scope="local")
+        for b in matrices
+    }
     return replace(kernel, body=replace_buffers(body, moved, _place))
 
 

@@ -41,13 +41,13 @@ class Ring:
 
         size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.tiles)
         return (
-            wait(self.empty, count % slots, count // slots + 1),
+            wait(self.empty, count % slots, (count // slots + 1) % 2),
             effect("lr_mbarrier_expect", full, size),
             *rewrite_stmts(self.copies, complete_at_barrier),
         )
 
     def acquire(self, count: Expr) -> Stmt:
-        return wait(self.full, count % self.full.shape[0], count // self.full.shape[0])
+        return wait(self.full, count % self.full.shape[0], count // self.full.shape[0] % 2)
 
     def release(self, count: Expr, lane: Var, *conditions: Expr) -> Stmt:
         return arrive(self.empty, count % self.full.shape[0], lane, *conditions)
@@ -67,7 +67,7 @@ class Stream:
         self.varying: set[Var] = {loop.var, *(stmt.var for stmt in loop.body if isinstance(stmt, Let))}
         self.varying |= outer.varying if outer else set()
         varies = outer and (loads(loop.extent) or outer.varying & set(variables(loop.extent)))
-        self.counter = Load(Buffer("counted", (), DType.INT32, "local"), ()) if varies else None
+        self.counter = Buffer("counted", (), DType.INT32, "local") if varies else None
         self.work = tuple(stmt for stmt in loop.body if not is_copy(stmt))
         self.inner = {
             n: Stream(stmt, self)
@@ -101,15 +101,17 @@ class Stream:
 
     def so_far(self, iterations: Expr) -> Expr:
         """The count after `iterations` of the present visit, which must be all those that it has begun."""
-        return self.counter or cast(self.count.dtype, self.visits * self.loop.extent + iterations)
+        if self.counter:
+            return Load(self.counter, ())
+        return cast(self.count.dtype, self.visits * self.loop.extent + iterations)
 
     def reset(self) -> Body:
-        return (Alloc(self.counter.buffer), Store(self.counter.buffer, (), index(0))) if self.counter else ()
+        return (Alloc(self.counter), Store(self.counter, (), index(0))) if self.counter else ()
 
     def advance(self) -> Body:
         """What each iteration starts with."""
         named = Let(self.count, self.so_far(self.loop.var))
-        return (named, Store(self.counter.buffer, (), self.count + 1)) if self.counter else (named,)
+        return (named, Store(self.counter, (), self.count + 1)) if self.counter else (named,)
 
 
 def is_copy(stmt: Stmt) -> bool:
@@ -122,7 +124,8 @@ def barriers(name: str, count: int) -> Buffer:
 
 
 def wait(barrier: Buffer, which: Expr, phase: Expr) -> Stmt:
-    return effect("lr_mbarrier_wait", read_from(Load(barrier, (which,))), phase % 2)
+    """Waits for the end of a phase, which is 0 or 1."""
+    return effect("lr_mbarrier_wait", read_from(Load(barrier, (which,))), phase)
 
 
 def arrive(barrier: Buffer, which: Expr, lane: Var, *conditions: Expr) -> Stmt:

@@ -27,9 +27,23 @@ from looprules.errors import EmitError
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP
 from looprules.tir.annotations import PERSISTENT, TEAMS, TURNS
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import all_of, as_int, cast, eq, index, product, select
+from looprules.tir.build import all_of, as_int, binary, cast, eq, index, product
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Effect, Expr, If, Let, Load, Loop, Stmt, Var
+from looprules.tir.nodes import (
+    Alloc,
+    Body,
+    Buffer,
+    Call,
+    Const,
+    Effect,
+    If,
+    Let,
+    Load,
+    Loop,
+    Stmt,
+    Store,
+    Var,
+)
 from looprules.tir.visit import bodies, loads, rewrite_stmts, statements, variables
 
 ALL_LANES = Const(2**WARP - 1, DType.UINT32)
@@ -66,6 +80,7 @@ class _Roles:
         # The warps that take a turn together.
         self.side = WARPGROUP if self.alternating else max(1, self.warps)
         self.turn = barriers("turn", self.teams * self.warps // self.side)
+        self.phase = Buffer("turn_phase", (), DType.INT32, "local")
 
     def obstacle(self) -> str | None:
         kernel, nested = self.old, self.streams[1:]
@@ -122,7 +137,11 @@ class _Roles:
         is_copier = all_of([eq(self.warp, workers), eq(self.lane, 0)])
         warm_up = (effect("lr_prefetch_map", tensor_map) for tensor_map in kernel.tensor_maps)
         own_warp = kernel.axes.get("threadIdx.y")
-        named = (Let(own_warp.var, cast(own_warp.var.dtype, self.warp % self.warps)),) if own_warp else ()
+        named: Body = (
+            (Let(own_warp.var, cast(own_warp.var.dtype, self.warp % self.warps)),) if own_warp else ()
+        )
+        if self.turn in arrivals:  # The first side has its first turn without waiting.
+            named += (Alloc(self.phase), Store(self.phase, (), cast(DType.INT32, self.warp < self.side)))
         team_sync = effect("lr_sync_team", self.team + 1, self.warps * WARP)
         worker = rewrite_stmts(self._worker(self.rounds), lambda s: (team_sync if s == BLOCK_SYNC else s,))
         body: Body = (
@@ -203,13 +222,11 @@ class _Roles:
         passing: Body = ()
         if stream in self.alternating:
             # A turn spans the last product of a step and the first of the next. Others do their arithmetic then.
-            head, passing = (self._take_turn(stream.so_far(index(0)) + stream.visits),), (self._pass_turn(),)
+            head, passing = self._take_turn(), (self._pass_turn(),)
             added[work.index(COMMIT_PRODUCTS) + 1] += passing
-            added[len(work) - 1 - work[::-1].index(BEGIN_PRODUCTS)] += (
-                self._take_turn(count + stream.visits + 1),
-            )
+            added[len(work) - 1 - work[::-1].index(BEGIN_PRODUCTS)] += self._take_turn()
         elif self.teams > 1 and stream.outer:
-            head, passing = (self._take_turn(stream.visits // self.teams),), (self._pass_turn(),)
+            head, passing = self._take_turn(), (self._pass_turn(),)
         body: Body = ()
         for n, stmt in enumerate(work):
             body += added[n] + (self._worker(stream.inner[n]) if n in stream.inner else (stmt,))
@@ -218,10 +235,9 @@ class _Roles:
             body = (If(eq(count % self.teams, self.team), body),)
         return (*head, self._loop(stream, body), *passing, *finishing, *tail)
 
-    def _take_turn(self, taken: Expr) -> Stmt:
-        """The first side has its first turn without waiting."""
-        side = self.warp // self.side
-        return wait(self.turn, side, taken + select(eq(side, 0), index(1), index(0)))
+    def _take_turn(self) -> Body:
+        phase = Load(self.phase, ())
+        return (wait(self.turn, self.warp // self.side, phase), Store(self.phase, (), binary("^", phase, 1)))
 
     def _pass_turn(self) -> Stmt:
         return arrive(self.turn, (self.warp // self.side + 1) % self.turn.shape[0], self.lane)

@@ -8,11 +8,13 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.merge_dimensions import dimensions
+from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.cache.cache import Cache, read_through
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of
+from looprules.tir.build import all_of, index
+from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
     TRUE,
     Block,
@@ -67,18 +69,38 @@ class AtLoop:
     def __init__(self, site: Site[Block], loop: Var) -> None:
         self.site, self.func, self.facts, self.loops = site, site.func, site.facts, site.loops
         self.vars = [each.var for each in self.loops]
-        if loop not in self.vars or len(self.loops) != len(site.parents):
-            raise Obstacle(f"Loop `{loop.name}` must lie around it, with nothing but loops around both.")
-        if any(set(self.vars) & set(variables(each.extent)) or loads(each.extent) for each in self.loops):
-            raise Obstacle("The extents of the loops around it must depend on sizes alone.")
-        self.depth = self.vars.index(loop)
+        self.depth = depth_of(site, loop)
         self.inner = self.loops[self.depth + 1 :]
+        if any(map(self._varies, self.inner)):
+            raise Obstacle(f"The extents of the loops inside `{loop.name}` must depend on sizes alone.")
         self.elements: dict[Expr, Expr] = {}
-        self._fills: dict[str, Stmt] = {}
+        # By its block's name, each fill and the depth of the loop in which it runs.
+        self._fills: dict[str, tuple[Stmt, int]] = {}
 
-    def resolve(self, expr: Expr) -> Expr:
+    def _varies(self, loop: Loop) -> bool:
+        return bool(set(self.vars) & set(variables(loop.extent)) or loads(loop.extent))
+
+    def _most_iterations(self, loop: Loop) -> Expr:
+        """A loop whose extent varies cannot run past a dimension that the block always indexes with it."""
+        if not self._varies(loop):
+            return loop.extent
+        for access in accesses(self.site.stmt):
+            is_sure = access.context.exact and all(map(self._holds_at_first, access.context.guards))
+            if is_sure and loop.var in access.indices:
+                return access.buffer.shape[access.indices.index(loop.var)]
+        raise Obstacle(f"The extent of `{loop.var.name}` must depend on sizes alone, or index a buffer.")
+
+    def _holds_at_first(self, guard: Expr) -> bool:
+        return self.facts.prove(substitute(guard, {each.var: index(0) for each in self.inner}))
+
+    def resolve(self, expr: Expr, facts: Facts | None = None) -> Expr:
         """`expr` in terms of the loops."""
-        return self.facts.simplify(substitute(expr, {it.var: it.value for it in self.site.stmt.iters}))
+        bindings = {it.var: it.value for it in self.site.stmt.iters}
+        return (facts or self.facts).simplify(substitute(expr, bindings))
+
+    def facts_at(self, depth: int) -> Facts:
+        """What holds for a fill in the loop at `depth`. It runs even if the loops between are empty."""
+        return self.site.ancestor(depth + 1).facts.with_loops(ranges_of(self.inner))
 
     def inner_variables(self, expr: Expr) -> set[Var]:
         return set(variables(expr)) & set(self.vars[self.depth + 1 :])
@@ -86,30 +108,46 @@ class AtLoop:
     def declare(self, stem: str, scope: Scope, loops: Sequence[Loop], value: Expr) -> Cache:
         """A cache of `value`, which is in terms of the loops, with a dimension for each of `loops`."""
         axes, inside = _iterators(loops)
-        self.func, cache = Cache.declare(self.func, stem, scope, axes, substitute(value, inside))
+        shape = tuple(map(self._most_iterations, loops))
+        self.func, cache = Cache.declare(self.func, stem, scope, axes, substitute(value, inside), shape)
         return cache
 
     def prefetch(
-        self, written: Expr, value: Expr, layout: Sequence[Loop], scope: Scope, guard: Expr = TRUE
+        self,
+        written: Expr,
+        value: Expr,
+        layout: Sequence[Loop],
+        scope: Scope,
+        guard: Expr = TRUE,
+        depth: int | None = None,
     ) -> None:
-        """Caches `value` where `guard` holds. `elements` then has what to read in place of `written`."""
+        """Caches `value` where `guard` holds. `elements` then has what to read in place of `written`.
+
+        With a `depth`, it does so in that loop further out.
+        """
+        depth = self.depth if depth is None else depth
         if scope not in ("shared", "local"):
             raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
         source = max(buffers_read(written), key=lambda buffer: len(buffer.shape)).name
-        loops = [*self.loops[: self.depth + 1], *layout]
+        loops = [*self.loops[: depth + 1], *layout]
         cache = self.declare(source.removesuffix("_shared").removesuffix("_local"), scope, loops, value)
-        self._fills[cache.name] = nest_like(layout, replace(cache.fill(), predicate=guard))
+        self._fills[cache.name] = nest_like(layout, replace(cache.fill(), predicate=guard)), depth
         self.elements[written] = cache.at([loop.var for loop in loops])
 
     def finish(self, block: Block) -> tuple[PrimFunc, tuple[str, ...]]:
         """Fills the caches as early in the loop as their values are ready, and swaps in `block`, which reads them."""
-        fills, place = tuple(self._fills.values()), self.site.ancestor(self.depth + 1)
-        body, needed, at = place.siblings, set(buffers_read(fills)), place.position
-        while at and not footprint(body[at - 1]).writes & needed and isinstance(body[at - 1], Loop | Block):
-            at -= 1
-        place = replace(place, stmt=body[at], route=(*place.route[:-1], (0, at)))
-        block = replace(block, annotations=self.site.stmt.annotations)
-        return read_through(self.func, place, fills, [block]), tuple(self._fills)
+        func, block = self.func, replace(block, annotations=self.site.stmt.annotations)
+        for depth in dict.fromkeys((self.depth, *(depth for _, depth in self._fills.values()))):
+            fills = tuple(fill for fill, at in self._fills.values() if at == depth)
+            place = find_block(func, block.name).ancestor(depth + 1)
+            body, needed, at = place.siblings, set(buffers_read(fills)), place.position
+            while (
+                at and not footprint(body[at - 1]).writes & needed and isinstance(body[at - 1], Loop | Block)
+            ):
+                at -= 1
+            place = replace(place, stmt=body[at], route=(*place.route[:-1], (0, at)))
+            func = read_through(func, place, fills, [block])
+        return func, tuple(self._fills)
 
     def early_loads(self, source: Scope) -> Iterator[tuple[Expr, Load, list[Loop]]]:
         """What `cache_loads` caches: each expression as written, the element that it loads, and its inner loops."""
@@ -128,6 +166,13 @@ class AtLoop:
             element = Load(load.buffer, tuple(map(self.resolve, load.indices)))
             layout = [each for each in self.inner if each.thread or each.var in variables(element)]
             yield casts[0] if is_narrowed else load, element, layout
+
+
+def depth_of(site: Site[Block], loop: Var) -> int:
+    around = [each.var for each in site.loops]
+    if loop not in around or len(around) != len(site.parents):
+        raise Obstacle(f"Loop `{loop.name}` must lie around it, with nothing but loops around both.")
+    return around.index(loop)
 
 
 def block_on_loops(

@@ -37,11 +37,19 @@ class Cache:
 
     @staticmethod
     def declare(
-        func: PrimFunc, stem: str, scope: Scope, axes: Sequence[BlockIter], value: Expr
+        func: PrimFunc,
+        stem: str,
+        scope: Scope,
+        axes: Sequence[BlockIter],
+        value: Expr,
+        shape: tuple[Expr, ...] = (),
     ) -> tuple[PrimFunc, Cache]:
-        """Adds a cache, named after `stem` and `scope`, to the function's temporaries."""
+        """Adds a cache, named after `stem` and `scope`, to the function's temporaries.
+
+        Its `shape` is the extents of `axes`, or is given as bounds of those.
+        """
         def_use.require_scope(scope)
-        shape, known = tuple(axis.extent for axis in axes), set(symbols(func))
+        shape, known = shape or tuple(axis.extent for axis in axes), set(symbols(func))
         if not all(known.issuperset(variables(extent)) and not buffers_read(extent) for extent in shape):
             raise Obstacle("The shape of the cache would depend on more than the function's sizes.")
         buffer = Buffer(new_buffer_name(func, f"{stem}_{scope}"), shape, value.dtype, scope)

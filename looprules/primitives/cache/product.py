@@ -10,7 +10,7 @@ from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
-from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, exists, nest_like
+from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, depth_of, exists, nest_like
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
@@ -35,35 +35,51 @@ from looprules.tir.visit import buffers_read, divisors, loads, substitute, swap,
 
 
 def cache_operands(
-    func: PrimFunc, block: str, loop: Var, layouts: Sequence[Sequence[Var]], scope: Scope = "shared"
+    func: PrimFunc,
+    block: str,
+    loop: Var | Sequence[Var],
+    layouts: Sequence[Sequence[Var] | None],
+    scope: Scope = "shared",
 ) -> tuple[PrimFunc, tuple[str, ...]]:
     """Computes the operands of a sum of products ahead, in each iteration of `loop`. Returns the copies.
 
-    `layouts` has, for each operand, the loops inside `loop` that become its dimensions. Past the end of
-    the sum both operands are zeros, so the block no longer needs that part of its predicate. A term that
-    zeros do not cancel keeps it as a condition.
+    `layouts` has, for each operand, the loops inside `loop` that become its dimensions, or None to leave it
+    where it is. `loop` may also be a list with one for each operand. Past the end of the sum both operands
+    are zeros, so the block no longer needs that part of its predicate. A term that zeros do not cancel keeps
+    it as a condition.
     """
     site = find_block(func, block)
     with refusing("cache the operands of", site):
-        at = AtLoop(site, loop)
+        loops = loop if isinstance(loop, Sequence) else [loop] * len(layouts)
+        depths = [depth_of(site, each) for each in loops]
+        if not depths:
+            raise Obstacle("Each operand needs a layout.")
+        at = AtLoop(site, loops[depths.index(max(depths))])
         terms, (summed, edge, tail) = _terms(at), _split_predicate(at)
         operands, inner = operands_of(terms), {each.var: each for each in at.inner}
-        if len(layouts) != len(operands):
+        if not len(operands) == len(layouts) == len(loops):
             raise Obstacle(f"It has {len(operands)} operands, and each needs a layout.")
-        for operand, layout in zip(operands, layouts, strict=True):
-            value = at.resolve(operand)
-            guards = [part for part in edge if at.inner_variables(part) <= set(layout)]
+        for operand, layout, depth in zip(operands, layouts, depths, strict=True):
+            value, inside = at.resolve(operand, at.facts_at(depth)), set(at.vars[depth + 1 :])
+            if layout is None:
+                if tail:
+                    raise Obstacle(f"`{operand}` needs a cache, for the zeros past the end of the sum.")
+                at.elements[operand] = value
+                continue
+            guards = [part for part in edge if inside & set(variables(part)) <= set(layout)]
             if any(
-                at.inner_variables(part) & at.inner_variables(value) for part in edge if part not in guards
+                inside & set(variables(part)) & set(variables(value)) for part in edge if part not in guards
             ):
                 raise Obstacle(f"Its predicate ties the loops of `{operand}` to other loops.")
-            value = padded(value, guards, tail, at.facts)
-            if len(set(layout)) < len(layout) or not at.inner_variables(value) <= set(layout) <= set(inner):
-                needed = ", ".join(f"`{var.name}`" for var in inner if var in variables(value))
+            value = padded(value, guards, tail, at.facts_at(depth))
+            if len(set(layout)) < len(layout) or not inside & set(variables(value)) <= set(layout) <= set(
+                inner
+            ):
+                needed = ", ".join(f"`{var.name}`" for var in at.vars[depth + 1 :] if var in variables(value))
                 raise Obstacle(
                     f"The layout of `{operand}` must list inner loops once each, among them {needed}."
                 )
-            at.prefetch(operand, value, [inner[var] for var in layout], scope)
+            at.prefetch(operand, value, [inner[var] for var in layout], scope, depth=depth)
 
         updates, init = [], []
         for term in terms:

@@ -120,18 +120,18 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         is_left = used == left and (left != right or value == terms[0].a)
         if used != (left if is_left else right):
             return "its sums are products of different shapes"
-        subscripts = [i for i in _principal(value).indices if variables(i)]
+        subscripts = [i for i in principal_load(value).indices if variables(i)]
         operands.append(Operand(value, is_left, not subscripts or used.isdisjoint(variables(subscripts[-1]))))
     depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
     if not stage.moving(depth):
         return "its sums have one term"
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
-    depth = stage.in_memory_order(depth, _principal(guide.value))
+    depth = stage.in_memory_order(depth, principal_load(guide.value))
     batch = [var for var in spatial if var not in (*rows, *columns)]
     return Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
 
 
-def _principal(value: Expr) -> Load:
+def principal_load(value: Expr) -> Load:
     """The load that most of an operand's bytes come from."""
     return max(loads(value), key=lambda load: len(variables(load)))
 

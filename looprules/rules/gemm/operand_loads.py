@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from looprules.analysis.patterns.match_contraction import peel_zeros
@@ -62,8 +62,18 @@ def box_loop(sch: Schedule, copy: BlockRef, patch: tuple[int, ...] | None) -> Lo
     return sch.split(row, patch)[0] if patch and extent(sch, row) == math.prod(patch) else row
 
 
-def copy_by_threads(sch: Schedule, copy: BlockRef, step: LoopRef, warps: int, target: Target) -> None:
-    """Asynchronously where the operand is stored as it is used, and else by way of registers."""
+def copy_by_threads(
+    sch: Schedule,
+    copy: BlockRef,
+    step: LoopRef | None,
+    warps: int,
+    target: Target,
+    bind: Callable[[Schedule, LoopRef, LoopRef], None] = bind_warps,
+) -> None:
+    """Asynchronously where the operand is stored as it is used, and else by way of registers.
+
+    `step` is the loop that is to be pipelined, if the copy lies in one.
+    """
     item = stores(sch.get(copy))[0].buffer.dtype.bytes
     row, column = sch.get_loops(copy)[-2:]
     widest = math.gcd(VECTOR_BYTES // item, extent(sch, column) or 1)
@@ -75,13 +85,14 @@ def copy_by_threads(sch: Schedule, copy: BlockRef, step: LoopRef, warps: int, ta
     column, vector = split(sch, column, column=None, element=1 if scattered else count or widest)
     turn, warp, lane = split(sch, sch.fuse(row, column), turn=None, warp=warps, lane=WARP)
     sch.reorder(warp, lane, turn)
-    bind_warps(sch, warp, lane)
+    bind(sch, warp, lane)
     sch.unroll(turn)
     if count:
         sch.tensorize(vector, ASYNC_COPY)
     else:
         sch.vectorize(vector)
-        sch.cache_loads(copy, step, "global", "local")
+        if step:
+            sch.cache_loads(copy, step, "global", "local")
 
 
 def _is_scattered(sch: Schedule, copy: BlockRef, column: LoopRef) -> bool:
