@@ -122,3 +122,10 @@ def main(X: T.Buffer((64,)), Z: T.Buffer((64,)), Y: T.Buffer(({len(values)}, 64)
     lr.evaluate(func, x, z, wanted)
     assert np.isfinite(wanted).all()
     np.testing.assert_allclose(got, wanted, rtol=1e-3)
+
+
+def test_a_sigmoid_shows_its_flush_in_the_ir():
+    scheduled = lr.schedule(lr.ops.linear(64, 64, 64, activation="silu"), target="sm_90")
+    assert "T.fast_reciprocal_ftz" in scheduled.script()
+    for text, flushes in ((scheduled.script(), True), (scheduled.script().replace("_ftz", ""), False)):
+        assert ("rcp.approx.ftz" in lr.emit_cuda(text, "sm_90").source) == flushes

@@ -56,7 +56,7 @@ def _quotient(a: Expr, b: Expr, rescale: bool) -> Expr | None:
             return times(const(1 / value, F32)) if SMALLEST_DIVISOR <= abs(value) <= LARGEST_DIVISOR else None
         case Binary("+", Const(1), Call("fast_exp", (x,))) | Binary("+", Call("fast_exp", (x,)), Const(1)):
             if a == const(1, a.dtype) or a in subexprs(x):  # a sigmoid or a SiLU, spelled out
-                return times(Call("fast_reciprocal", (cast(F32, b),), F32))
+                return times(Call("fast_reciprocal_ftz", (cast(F32, b),), F32))
     divisor = cast(F32, b)
     if not rescale:
         return times(Call("fast_reciprocal", (divisor,), F32))
@@ -73,4 +73,4 @@ def _sigmoid(x: Expr, tanh: bool) -> Expr:
         return binary("+", binary("*", Call("fast_tanh", (binary("*", x, half),), F32), half), half)
     falling = Call("fast_exp", (binary("*", x, const(-1, F32)),), F32)
     # A reciprocal takes four more instructions to get results below 2**-126 right.
-    return Call("fast_reciprocal", (binary("+", const(1, F32), falling),), F32)
+    return Call("fast_reciprocal_ftz", (binary("+", const(1, F32), falling),), F32)

@@ -98,6 +98,7 @@ _FLOAT_FUNCTIONS: dict[str, Operation] = {
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "fast_exp": np.exp,
     "fast_reciprocal": np.reciprocal,
+    "fast_reciprocal_ftz": np.reciprocal,
     "fast_tanh": np.tanh,
 }
 

@@ -102,4 +102,4 @@ def combined_gate_and_up(
                                     vtile, vwarp, vlane, vi, vj, vh, ve = T.axis.remap("SSSSSSS", [tile, warp, lane, i, j, h, e])
                                     gate: T.float32 = Gate_local[vtile, vwarp, vlane, vi, vj, vh, ve]
                                     up: T.float32 = Up_local[vtile, vwarp, vlane, vi, vj, vh, ve]
-                                    Y[vwarp * 16 + vh * 8 + vlane // 4, vtile * 32 + vj * 8 + vlane % 4 * 2 + ve] = T.Cast("float16", gate * T.fast_reciprocal(1.0 + T.fast_exp(-gate)) * up)
+                                    Y[vwarp * 16 + vh * 8 + vlane // 4, vtile * 32 + vj * 8 + vlane % 4 * 2 + ve] = T.Cast("float16", gate * T.fast_reciprocal_ftz(1.0 + T.fast_exp(-gate)) * up)

@@ -104,4 +104,4 @@ def conv2d_boxes(
                                 with T.block("conv_store"):
                                     vtile, vwarp, vchunk, vi, vlane, vturn, velement = T.axis.remap("SSSSSSS", [tile, warp, chunk, i, lane, turn, element])
                                     conv: T.float32 = Conv_shared[vtile, vwarp, 0, 0, vturn * 8 + vlane // 4, vlane % 4 * 8 + velement]
-                                    Y[vtile, vwarp * 2 + vturn, vlane // 4, vlane % 4 * 8 + velement] = T.Cast("float16", (conv + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])) * T.fast_reciprocal(1.0 + T.fast_exp(-(conv + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])))) + T.Cast("float32", Skip_local[vtile, vwarp, vlane, velement]))
+                                    Y[vtile, vwarp * 2 + vturn, vlane // 4, vlane % 4 * 8 + velement] = T.Cast("float16", (conv + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])) * T.fast_reciprocal_ftz(1.0 + T.fast_exp(-(conv + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])))) + T.Cast("float32", Skip_local[vtile, vwarp, vlane, velement]))

@@ -88,22 +88,22 @@ def matmul_split_sum(
     for tile in T.thread_binding(8, thread="blockIdx.x"):
         for team in T.thread_binding(32, thread="threadIdx.x"):
             for thread in T.thread_binding(4, thread="threadIdx.y"):
-                for lane in T.vectorized(4):
+                for element in T.vectorized(4):
                     with T.block("C_rf_local_1"):
                         v0 = T.axis.spatial(4, thread)
-                        v1 = T.axis.spatial(1024, tile * 128 + team * 4 + lane)
+                        v1 = T.axis.spatial(1024, tile * 128 + team * 4 + element)
                         C_rf_local_1[v0, v1] = C_rf[v0, v1 // 64, v1 % 64]
         for team in T.thread_binding(32, thread="threadIdx.x"):
             for thread in T.thread_binding(4, thread="threadIdx.y"):
-                for lane in T.vectorized(4):
+                for element in T.vectorized(4):
                     with T.block("product"):
                         v0 = T.axis.reduce(4, thread)
-                        v1 = T.axis.spatial(1024, tile * 128 + team * 4 + lane)
+                        v1 = T.axis.spatial(1024, tile * 128 + team * 4 + element)
                         with T.init():
                             C_local[v1] = 0.0
                         C_local[v1] = C_local[v1] + C_rf_local_1[v0, v1]
         for team in T.thread_binding(32, thread="threadIdx.x"):
-            for lane in T.vectorized(4):
+            for element in T.vectorized(4):
                 with T.block("epilogue"):
-                    v0 = T.axis.spatial(1024, tile * 128 + team * 4 + lane)
-                    Y[v0 // 64, v0 % 64] = T.Cast("float16", T.fast_reciprocal(1.0 + T.fast_exp(-(C_local[v0] + T.Cast("float32", Bias[v0 % 64])))))
+                    v0 = T.axis.spatial(1024, tile * 128 + team * 4 + element)
+                    Y[v0 // 64, v0 % 64] = T.Cast("float16", T.fast_reciprocal_ftz(1.0 + T.fast_exp(-(C_local[v0] + T.Cast("float32", Bias[v0 % 64])))))

@@ -96,4 +96,4 @@ def matmul_wgmma(
                                     vtile, vwarp, vchunk, vi, vlane, vturn, velement = T.axis.remap("SSSSSSS", [tile, warp, chunk, i, lane, turn, element])
                                     T.where(tile // 2 * 64 + warp * 16 + turn * 4 + lane // 8 < m)
                                     c: T.float32 = C_shared[vtile, vwarp, 0, 0, vturn * 4 + vlane // 8, vlane % 8 * 8 + velement]
-                                    Y[vtile // 2 * 64 + vwarp * T.int64(16) + vturn * T.int64(4) + vlane // T.int64(8), T.Cast("int32", vtile % 2 * 64 + vlane % 8 * 8 + velement)] = T.Cast("float16", (c + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])) * T.fast_reciprocal(1.0 + T.fast_exp(-(c + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])))))
+                                    Y[vtile // 2 * 64 + vwarp * T.int64(16) + vturn * T.int64(4) + vlane // T.int64(8), T.Cast("int32", vtile % 2 * 64 + vlane % 8 * 8 + velement)] = T.Cast("float16", (c + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])) * T.fast_reciprocal_ftz(1.0 + T.fast_exp(-(c + T.Cast("float32", Bias_local[vtile, vwarp, vlane, velement])))))
