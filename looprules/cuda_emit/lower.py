@@ -19,7 +19,7 @@ from looprules.cuda_emit.tensor_core.passes import check_pipelines, lower_tiles
 from looprules.cuda_emit.tensor_core.persistent import share_out_tiles
 from looprules.cuda_emit.threads.barriers import insert_barriers
 from looprules.cuda_emit.threads.cluster_sync import await_peers
-from looprules.cuda_emit.threads.convergence import check_convergence
+from looprules.cuda_emit.threads.convergence import converge
 from looprules.cuda_emit.threads.launch_axes import find_axes, remove_thread_loops
 from looprules.cuda_emit.vector.vectorize import vectorize
 
@@ -31,7 +31,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     lay_out_fragments,
     compact,
     insert_barriers,
-    check_convergence,
+    converge,
     await_copies,
     share_out_tiles,
     remove_thread_loops,

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from looprules.analysis.arith.isl_bridge import Point
+from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.assignments import always_stored
 from looprules.analysis.verify.model.context import mentions
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
@@ -31,7 +32,7 @@ from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import all_of, eq, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int
-from looprules.tir.nodes import Buffer, Expr, Load, Loop, Var
+from looprules.tir.nodes import Buffer, Expr, Let, Load, Loop, PrimFunc, Var
 from looprules.tir.signature import outputs
 
 
@@ -63,6 +64,17 @@ def output_claims(events: Events) -> Iterator[Obligation]:
 @lru_cache(maxsize=8)
 def gap_in(output: Buffer, events: Events) -> Finding | None:
     """An element of `output` that the function does not write."""
+    return _read_by_caller(output, events).check(is_definition=True)
+
+
+def is_filled(buffer: Buffer, func: PrimFunc, launch: int) -> bool:
+    """Whether one store before the top-level statement `launch` is proved to write all of a global `buffer`."""
+    writers = tuple(s for s in func.body[:launch] if isinstance(s, Let) or buffer in footprint(s).writes)
+    events = Events(replace(func, body=writers))
+    return buffer.scope == "global" and _read_by_caller(buffer, events).provider() is not None
+
+
+def _read_by_caller(output: Buffer, events: Events) -> _Read:
     place, indices = events.top, tuple(Var(f"i{n}", extent.dtype) for n, extent in enumerate(output.shape))
     for var, extent in zip(indices, output.shape, strict=True):
         place = place.inside(Loop(var, extent, ()))
@@ -70,7 +82,7 @@ def gap_in(output: Buffer, events: Events) -> Finding | None:
     caller = CheckedAccess(
         Load(output, indices), False, place, sys.maxsize, end, "global", frame=None, in_init=False
     )
-    return _Read(caller, events).check(is_definition=True)
+    return _Read(caller, events)
 
 
 def _follows_its_init(read: CheckedAccess) -> bool:
@@ -103,7 +115,9 @@ class _Read:
 
     def check(self, is_definition: bool) -> Finding | None:
         provider = self.provider()
-        findings = [] if provider else [self._unwritten()]
+        # However intricate its indices, a read is safe once earlier launches have written every element.
+        is_written = provider or is_filled(self.event.buffer, self.events.func, self.event.launch)
+        findings = [] if is_written else [self._unwritten()]
         if self.axes and not is_definition and not any(findings):
             findings += [self._overwritten(write, provider) for write in self.writes]
         return worst(findings)

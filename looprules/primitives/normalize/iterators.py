@@ -10,7 +10,7 @@ from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.support.build_nest import plain_nest
 from looprules.primitives.support.names import unique_name
 from looprules.primitives.support.reorder_checks import visits_domain
-from looprules.tir.build import index
+from looprules.tir.build import as_int, index
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import TRUE, Block, BlockIter, Const, If, Loop, Stmt, Var
 from looprules.tir.visit import blocks, buffers_written, loads, stores, substitute, substitute_body, variables
@@ -66,6 +66,10 @@ def _with_mask_inside(block: Block, loops: list[Loop], facts: Facts) -> Block:
 
 def _with_iterators(block: Block, loops: list[Loop], facts: Facts) -> Block:
     used = set(variables(block.init + block.body))
+    if all(it.kind != "reduce" for it in block.iters):
+        # A loop that only repeats the block gets one too: a block is taken to run once at each point.
+        bound = {var for it in block.iters for var in variables(it.value)}
+        used |= {loop.var for loop in loops if loop.var not in bound and as_int(loop.extent) != 1}
     direct = [loop for loop in loops if loop.var in used]
     if not direct or blocks(block.body):
         return block
