@@ -73,6 +73,18 @@ why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
 why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
 why_not_approximate = _check(Schedule.approximate)
 
+why_not_hoist_factor = _check(Schedule.hoist_factor)
+why_not_hoist_scale = _check(Schedule.hoist_scale)
+why_not_harden_mask = _check(Schedule.harden_mask)
+why_not_round_weights = _check(Schedule.round_weights)
+why_not_gather_by_sum = _check(Schedule.gather_by_sum)
+why_not_rfactor_chain = _check(Schedule.rfactor_chain)
+why_not_tile_rows = _check(Schedule.tile_rows)
+why_not_pad_axis = _check(Schedule.pad_axis)
+why_not_roll = _check(Schedule.roll)
+why_not_bound_loop = _check(Schedule.bound_loop)
+why_not_unmask_interior = _check(Schedule.unmask_interior)
+
 why_not_cache_operands = _check(Schedule.cache_operands)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
 why_not_cache_loads = _check(Schedule.cache_loads)
@@ -92,6 +104,7 @@ why_not_persist = _check(Schedule.persist)
 __all__ = [
     "why_not_approximate",
     "why_not_bind",
+    "why_not_bound_loop",
     "why_not_cache_accumulator",
     "why_not_cache_loads",
     "why_not_cache_operands",
@@ -103,11 +116,16 @@ __all__ = [
     "why_not_decompose_reduction",
     "why_not_fuse",
     "why_not_fuse_epilogue",
+    "why_not_gather_by_sum",
+    "why_not_harden_mask",
+    "why_not_hoist_factor",
+    "why_not_hoist_scale",
     "why_not_merge",
     "why_not_merge_max_sum",
     "why_not_move_before",
     "why_not_operand_from_registers",
     "why_not_order_ties",
+    "why_not_pad_axis",
     "why_not_pair_products",
     "why_not_parallel",
     "why_not_persist",
@@ -119,11 +137,16 @@ __all__ = [
     "why_not_reverse_compute_at",
     "why_not_reverse_compute_inline",
     "why_not_rfactor",
+    "why_not_rfactor_chain",
+    "why_not_roll",
+    "why_not_round_weights",
     "why_not_set_scope",
     "why_not_split",
     "why_not_swizzle",
     "why_not_tensorize",
+    "why_not_tile_rows",
     "why_not_transform_block_layout",
+    "why_not_unmask_interior",
     "why_not_unroll",
     "why_not_vectorize",
     "why_not_widen_accumulator",

@@ -27,11 +27,18 @@ from looprules.primitives.hardware.approximate import approximate
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
+from looprules.primitives.loops.tile_rows import pad_axis, tile_rows
 from looprules.primitives.normalize import normalize
+from looprules.primitives.reduction.bound import bound_loop, unmask_interior
 from looprules.primitives.reduction.decompose import decompose_reduction
+from looprules.primitives.reduction.gather import gather_by_sum
+from looprules.primitives.reduction.hoist import hoist_factor
 from looprules.primitives.reduction.online_softmax import merge_max_sum
 from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.rfactor import rfactor
+from looprules.primitives.reduction.rfactor_chain import rfactor_chain
+from looprules.primitives.reduction.roll import roll
+from looprules.primitives.reduction.scores import harden_mask, hoist_scale, round_weights
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.def_use import BufferArg
 from looprules.primitives.support.names import with_unique_names
@@ -349,6 +356,54 @@ class Schedule:
         For subnormals, `exact_exp` leaves `exp` alone, and `rescale` keeps a reciprocal from overflowing.
         """
         self._apply(approximate, block, tanh=tanh, exact_exp=exact_exp, rescale=rescale)
+
+    # Chains of reductions
+
+    def hoist_factor(self, block: BlockArg, buffer: BufferArg) -> BlockRef:
+        """Takes the factors that read `buffer` out of a sum, and returns the block that applies them."""
+        return cast(BlockRef, self._apply(hoist_factor, block, buffer))
+
+    def hoist_scale(self, block: BlockArg) -> None:
+        """Takes a softmax's maximum before the scale of its scores."""
+        self._apply(hoist_scale, block)
+
+    def harden_mask(self, block: BlockArg) -> None:
+        """Makes a softmax's mask, which is added or has a finite fill, a choice of -inf."""
+        self._apply(harden_mask, block)
+
+    def round_weights(self, block: BlockArg) -> None:
+        """Rounds a softmax's weights to the 16-bit type of the values that they multiply."""
+        self._apply(round_weights, block)
+
+    def gather_by_sum(self, block: BlockArg, buffer: BufferArg) -> None:
+        """Finds the element that a block picks from each row of `buffer` by a sum over that row."""
+        self._apply(gather_by_sum, block, buffer)
+
+    def rfactor_chain(
+        self, loops: Sequence[LoopRef], parts: int, factor_axis: int = 0, multiple: int = 1
+    ) -> list[BlockRef]:
+        """Cuts reductions that read one another's results into parts. Returns the blocks that combine those."""
+        return cast(list[BlockRef], self._apply(rfactor_chain, loops, parts, factor_axis, multiple))
+
+    def tile_rows(self, loops: Sequence[LoopRef], rows: int, reverse: bool = False) -> LoopRef:
+        """Runs sibling blocks together on padded tiles of `rows` rows, and returns the loop over the tiles."""
+        return cast(LoopRef, self._apply(tile_rows, loops, rows, reverse=reverse))
+
+    def pad_axis(self, loops: Sequence[LoopRef], extent: int) -> None:
+        """Extends a loop of each of some sibling blocks to `extent` iterations."""
+        self._apply(pad_axis, loops, extent)
+
+    def roll(self, loops: Sequence[LoopRef], width: int) -> LoopRef:
+        """Fuses reductions that read one another's results, `width` elements a step. Returns the steps' loop."""
+        return cast(LoopRef, self._apply(roll, loops, width))
+
+    def bound_loop(self, loop: LoopRef) -> None:
+        """Skips the iterations of a loop that its masks hide."""
+        self._apply(bound_loop, loop)
+
+    def unmask_interior(self, loop: LoopRef) -> None:
+        """Spares the iterations of a loop in which a mask always holds from testing it for each element."""
+        self._apply(unmask_interior, loop)
 
     # Products
 

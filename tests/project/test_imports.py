@@ -30,7 +30,7 @@ ORDER = {
     "analysis": "memo arith index_maps numerics memory patterns precision verify *",
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache reduction hardware normalize trace *",
-    "rules": "engine rows gemm * defaults",
+    "rules": "engine rows gemm attention * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
     "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
 }

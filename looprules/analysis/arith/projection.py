@@ -36,11 +36,15 @@ class Shadow:
             start, stop = index(0), extent
             for terms, constant in piece:
                 step = terms.get(var, 0)
-                rest = _sum({term: n for term, n in terms.items() if term is not var}, constant)
+                rest = {term: n for term, n in terms.items() if term is not var}
                 if step > 0:
-                    start = fold("max", start, (step - 1 - rest) // step)
+                    start = fold(
+                        "max",
+                        start,
+                        _sum({term: -n for term, n in rest.items()}, step - 1 - constant) // step,
+                    )
                 elif step < 0:
-                    stop = fold("min", stop, (rest - step) // -step)
+                    stop = fold("min", stop, _sum(rest, constant - step) // -step)
             found.append((facts.simplify_index(start), facts.simplify_index(stop)))
         return found
 
@@ -114,8 +118,11 @@ def _is_linear(expr: Expr) -> bool:
 
 def _sum(terms: Mapping[Expr, int], constant: int) -> Expr:
     """Loaded values are widened, so that arithmetic on them cannot wrap."""
-    parts = ((cast(DType.INT64, term) if loads(term) else term) * n for term, n in terms.items())
-    return sum(parts, index(0)) + constant
+    total = index(0)
+    for term, n in sorted([*terms.items(), (index(1), constant)], key=lambda pair: pair[1] < 0):
+        part = (cast(DType.INT64, term) if loads(term) else term) * abs(n)
+        total = total + part if n >= 0 else total - part
+    return total
 
 
 def _holds(inequality: Inequality, truth: bool = True) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 
 from looprules.analysis.arith.facts import Facts
@@ -75,3 +76,15 @@ def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
         return part
 
     return facts.assuming(all_of(conditions)).simplify(rewrite(expr, choose))
+
+
+def kept_finite(expr: Expr) -> tuple[Expr, float] | None:
+    """If `expr` is a value that is kept from being -inf: that value, and the floor up to which it is replaced."""
+    match unwiden(expr):
+        case Binary("max", value, Const(value=floor)) | Binary("max", Const(value=floor), value):
+            return (unwiden(value), floor) if math.isfinite(floor) else None
+        case Select(Binary("==", tested, Const(value=bound)), Const(value=stand_in), value) | Select(
+            Binary(">" | "!=", tested, Const(value=bound)), value, Const(value=stand_in)
+        ) if bound == -math.inf and math.isfinite(stand_in) and uncast(tested) == unwiden(value):
+            return unwiden(value), bound
+    return None

@@ -140,7 +140,7 @@ class _Bridge:
                 return {"+": a + b, "-": a - b, "*": a * b, "/": a / b}[expr.op]
             case Call(op="exp" | "fast_exp" | "exp2"):
                 return (2 if expr.op == "exp2" else sympy.E) ** self.to_sympy(expr.args[0])
-            case Call(op="fast_reciprocal"):
+            case Call(op="fast_reciprocal" | "fast_reciprocal_ftz"):
                 return 1 / self.to_sympy(expr.args[0])
             case Call(op="pow", args=(base, Const(value=power))) if float(power).is_integer():
                 return self.to_sympy(base) ** int(power)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from looprules.analysis.numerics.float_terms import is_literal, unwiden
+from looprules.analysis.numerics.float_terms import is_literal, kept_finite
 from looprules.analysis.numerics.repair import EXPONENTIALS
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.reducer import Kind, Reducer, Slot
@@ -129,7 +129,7 @@ class _Propagation:
         if a and is_literal(a.value, -math.inf):
             if expr.op == ">":
                 return _Known(const(0, expr.dtype), a.masks)
-            if expr.op == "-" and _is_above_minus_infinity(expr.b):
+            if expr.op == "-" and kept_finite(expr.b):
                 return a
         return None
 
@@ -158,14 +158,3 @@ class _Propagation:
 def _number(known: _Known) -> float:
     assert isinstance(known.value, Const)
     return known.value.value
-
-
-def _is_above_minus_infinity(expr: Expr) -> bool:
-    match unwiden(expr):
-        case Binary("max", _, Const(value=floor)) | Binary("max", Const(value=floor), _):
-            return floor > -math.inf
-        case Select(Binary("==", tested, Const(value=bound)), Const(value=stand_in), value):
-            return bound == -math.inf < stand_in and unwiden(tested) == unwiden(value)
-        case Select(Binary(">" | "!=", tested, Const(value=bound)), value, Const(value=stand_in)):
-            return bound == -math.inf < stand_in and unwiden(tested) == unwiden(value)
-    return False

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.numerics.float_terms import given, is_literal, peel_mask, uncast, unwiden
+from looprules.analysis.numerics.float_terms import given, kept_finite, peel_mask, uncast, unwiden
 from looprules.analysis.numerics.repair import EXPONENTIALS, scaled
 from looprules.analysis.patterns.match_reduction import Reduction
-from looprules.tir.build import binary, cast, conjuncts, const
+from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType, holds_exactly
-from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Select, Var
+from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Var
 from looprules.tir.visit import buffers_read, loads, map_operands, subexprs, swap, variables
 
 MAXIMA = ("max", "nan_max")
@@ -200,23 +200,8 @@ def _is_shift(expr: Expr, leader: Leader, target: Expr) -> bool:
         return True
     if leader.kind == "sum":
         return isinstance(expr, Binary) and expr.op in ("*", "/") and expr.a == target and not loads(expr.b)
-    match expr:
-        case Binary("max", a, Const(value=floor)) | Binary("max", Const(value=floor), a):
-            return unwiden(a) == target and math.isfinite(floor)
-        case Select(condition, Const(value=stand_in), a):
-            return unwiden(a) == target and math.isfinite(stand_in) and _tests(condition, "==", target)
-        case Select(condition, a, Const(value=stand_in)):
-            finite = _tests(condition, ">", target) or _tests(condition, "!=", target)
-            return unwiden(a) == target and math.isfinite(stand_in) and finite
-    return False
-
-
-def _tests(condition: Expr, op: str, target: Expr) -> bool:
-    """Whether `condition` compares `target` with -inf by `op`."""
-    match conjuncts(condition):
-        case [Binary() as test]:
-            return test.op == op and unwiden(test.a) == target and is_literal(test.b, -math.inf)
-    return False
+    kept = kept_finite(expr) if not isinstance(expr, Cast) else None
+    return kept is not None and kept[0] == target
 
 
 def _survives(dtype: DType, r: Var, x: Var, start: Expr) -> bool:

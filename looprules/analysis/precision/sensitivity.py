@@ -6,6 +6,7 @@ another step comes first. And it flushes subnormals to zero, which shows once so
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -153,6 +154,8 @@ class _Flow:
                 return [_EXACTLY, use, use]
             case Binary(op, a, Const(value=0)) if op in COMPARISONS and self.bounds.is_positive(a):
                 return [_Use(None), _EXACTLY]
+            case Binary(op, _, Const(value=bound)) if op in COMPARISONS and bound == -math.inf:
+                return [_Use(None), _EXACTLY]  # No approximation makes a number -inf.
             case Binary() | Call() if not expr.dtype.is_float:
                 pass
             case Binary("+") if use.least is not _Need.EXACT and self.bounds.is_positive(expr):

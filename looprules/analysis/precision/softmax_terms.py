@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from looprules.analysis.numerics.float_terms import uncast, unwiden
+from looprules.analysis.numerics.float_terms import kept_finite, uncast, unwiden
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS
 from looprules.analysis.precision.definitions import Definitions, iterators_at
 from looprules.tir.build import const, index
@@ -17,7 +17,7 @@ def is_weight(exp: Expr, definitions: Definitions) -> bool:
     """Whether `exp` is the exponential of the distance to a maximum."""
     if (gap := _gap(exp, definitions)) is None:
         return False
-    top = definitions.of_local(uncast(gap.b))
+    top = _top(definitions.of_local(uncast(gap.b)))
     return _maximum_at(top, definitions) is not None or (isinstance(top, Binary) and top.op == "max")
 
 
@@ -33,7 +33,7 @@ def has_unit_term(total: Buffer, term: Expr, definitions: Definitions) -> bool:
         masks.append((term.condition, is_shown := term.otherwise == const(0, term.dtype)))
         term = term.then if is_shown else term.otherwise
     gap = _gap(term, definitions)
-    top = None if gap is None else unwiden(gap.b)
+    top = None if gap is None else _top(unwiden(gap.b))
     if gap is None or not isinstance(top, Load) or (x := _operand(top, total, definitions)) is None:
         return False
 
@@ -47,6 +47,12 @@ def has_unit_term(total: Buffer, term: Expr, definitions: Definitions) -> bool:
             return False
         x, ours = shown, shown if simplify(unwiden(ours)) == simplify(unwiden(x)) else ours
     return simplify(unwiden(ours)) == simplify(unwiden(x))
+
+
+def _top(shift: Expr) -> Expr:
+    """`shift` without what stands in for the maximum of a row that is all masked."""
+    kept = kept_finite(shift)
+    return kept[0] if kept and kept[1] <= _FAR_BELOW else shift
 
 
 def _gap(exp: Expr, definitions: Definitions) -> Binary | None:

@@ -11,14 +11,14 @@ from looprules.analysis.numerics.float_terms import is_literal, masked, peel_mas
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.reduction.softmax_weights import is_bounded_weight, stage_of
-from looprules.primitives.support.def_use import BufferArg, buffer_of, with_temp
-from looprules.primitives.support.names import new_block_name, new_buffer_name
+from looprules.primitives.support.def_use import BufferArg, buffer_of
+from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
-from looprules.primitives.support.shared_axis import new_nest
+from looprules.primitives.support.shared_axis import new_nest, temporary_like
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const
 from looprules.tir.dtypes import DType, holds_exactly
-from looprules.tir.nodes import FALSE, Binary, Block, BlockIter, Buffer, Cast, Expr, Load, PrimFunc, Stmt
+from looprules.tir.nodes import FALSE, Binary, Block, Cast, Expr, Load, PrimFunc, Stmt
 from looprules.tir.visit import buffers_read, variables
 
 
@@ -104,7 +104,7 @@ def _hoisted(site: Site[Block], which: BufferArg) -> tuple[PrimFunc, str]:
             raise Obstacle(f"Without its factor, `{part}` is not proved to stay within the range of float16.")
 
     spatial = [it for it in block.iters if it.kind == "spatial"]
-    func, total = _temporary(func, target, "unscaled", spatial, dtype)
+    func, total = temporary_like(func, target, "unscaled", spatial, dtype)
     body, init = (
         assign_together([total], [binary("+", total, rest)]),
         assign_together([total], [const(0, dtype)]),
@@ -133,14 +133,6 @@ def _is_stored_half(part: Expr) -> bool:
     return isinstance(part, Load) or is_literal(part, 1)
 
 
-def _temporary(
-    func: PrimFunc, like: Load, suffix: str, iters: list[BlockIter], dtype: DType
-) -> tuple[PrimFunc, Load]:
-    name = new_buffer_name(func, f"{like.buffer.name.removesuffix(f'_{like.buffer.scope}')}_{suffix}")
-    buffer = Buffer(name, tuple(it.extent for it in iters), dtype, like.buffer.scope)
-    return with_temp(func, buffer), Load(buffer, tuple(it.var for it in iters))
-
-
 def _has_terms(func: PrimFunc, stage: Stage, factors: _Factors, stmts: list[Stmt]) -> tuple[PrimFunc, Expr]:
     """Whether any term counts. If that has no closed form, a reduction that finds out is added to `stmts`."""
     counts = all_of(factors.guards)
@@ -152,7 +144,7 @@ def _has_terms(func: PrimFunc, stage: Stage, factors: _Factors, stmts: list[Stmt
     spatial = [it for it in stage.block.iters if it.kind == "spatial"]
     while spatial and spatial[-1].var not in used and as_int(spatial[-1].extent) != 1:
         spatial.pop()
-    func, flag = _temporary(func, stage.writes[0], "any", spatial, DType.BOOL)
+    func, flag = temporary_like(func, stage.writes[0], "any", spatial, DType.BOOL)
     iters = [*spatial, *(replace(it) for it in stage.block.iters if it.kind == "reduce")]
     body, init = assign_together([flag], [binary("or", flag, counts)]), assign_together([flag], [FALSE])
     stmts.append(new_nest(new_block_name(func, f"{stage.name}_any"), (), iters, body, init))

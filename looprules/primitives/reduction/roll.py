@@ -33,6 +33,7 @@ from looprules.primitives.support.shared_axis import (
     new_nest,
     require_positive,
     reshaped,
+    stem_of,
     with_buffers,
 )
 from looprules.primitives.support.sites import handle_keys
@@ -287,7 +288,7 @@ class _Steps:
 
     def _temporary(self, each: Rolled, suffix: str, own: Sequence[BlockIter], dtype: DType) -> Load:
         iters, like = (*self.outer, *own), each.target.buffer
-        stem = like.name.removesuffix(f"_{like.scope}")
+        stem = stem_of(like)
         self.temps.append(
             Buffer(self._name(f"{stem}_{suffix}"), tuple(it.extent for it in iters), dtype, like.scope)
         )

@@ -46,6 +46,12 @@ def stand_in(
         current = select(is_positive, result, const(1, result.dtype))
         changed = binary("and", is_positive, grows)
         return StandIn(current, result, part, changed, binary("==", result, zero))
+    return exponent_stand_in(leader, follower, part)
+
+
+def exponent_stand_in(leader: Leader, follower: Follower, part: Expr) -> StandIn:
+    result, shift = leader.target, follower.shift
+    zero, grows = const(0, result.dtype), binary(">", part, result)
     if isinstance(shift, Binary):  # the source keeps the maximum above a floor
         return StandIn(shift, shift, swap(shift, {result: part}), grows)
     if shift != result:  # the source has a stand-in of its own for -inf

@@ -9,10 +9,12 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.errors import ScheduleError
 from looprules.primitives.support.build_nest import loops_below, new_loop
-from looprules.primitives.support.def_use import readers, writers
+from looprules.primitives.support.def_use import readers, with_temp, writers
+from looprules.primitives.support.names import new_buffer_name
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.build import as_int, index, or_zero, within_shape
+from looprules.tir.dtypes import DType
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
@@ -216,6 +218,20 @@ def guard_loads(expr: Expr, member: Member, inside: Expr, private: Iterable[Buff
 def reshaped(buffer: Buffer, place: int, count: int, extents: Sequence[Expr]) -> Buffer:
     """`buffer` with `extents` for `count` dimensions from `place` on."""
     return replace(buffer, shape=(*buffer.shape[:place], *extents, *buffer.shape[place + count :]))
+
+
+def stem_of(buffer: Buffer) -> str:
+    """What temporaries that are derived from `buffer` are named after."""
+    return buffer.name.removesuffix(f"_{buffer.scope}").removesuffix("_unscaled")
+
+
+def temporary_like(
+    func: PrimFunc, like: Load, suffix: str, iters: Sequence[BlockIter], dtype: DType
+) -> tuple[PrimFunc, Load]:
+    """A new temporary in the scope of `like`, with an element for each point of `iters`."""
+    name = new_buffer_name(func, f"{stem_of(like.buffer)}_{suffix}")
+    buffer = Buffer(name, tuple(it.extent for it in iters), dtype, like.buffer.scope)
+    return with_temp(func, buffer), Load(buffer, tuple(it.var for it in iters))
 
 
 def with_buffers(func: PrimFunc, moved: Mapping[Buffer, Buffer], new: Iterable[Buffer] = ()) -> PrimFunc:
