@@ -13,6 +13,9 @@ from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Body, Buffer, Call, Effect, Expr, Load, Loop, Stmt, ThreadAxis, Var
 from looprules.tir.visit import bodies, map_bodies
 
+# The helpers for atomic updates are named by this and the kind of update.
+ATOMIC_PREFIX = "lr_atomic_"
+
 
 @dataclass(frozen=True, slots=True)
 class Axis:

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.memory.async_copies import await_copies
+from looprules.cuda_emit.memory.atomics import drop_promises, lower_atomics
 from looprules.cuda_emit.memory.compact import compact
 from looprules.cuda_emit.memory.flatten import flatten
 from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
 from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
 from looprules.cuda_emit.scalar.cse import share_values
+from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
 from looprules.cuda_emit.scalar.simplify import simplify
 from looprules.cuda_emit.scalar.unswitch_selects import unswitch_selects
 from looprules.cuda_emit.tensor_core.fragments import lay_out_fragments
@@ -26,7 +28,9 @@ from looprules.cuda_emit.vector.vectorize import vectorize
 PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     check_pipelines,
     store_nested_inits,
+    drop_promises,
     find_axes,
+    lower_atomics,
     lower_blocks,
     lay_out_fragments,
     compact,
@@ -41,6 +45,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     unswitch_selects,
     await_peers,
     vectorize,
+    name_loaded_bounds,
     share_values,
     convert_bit_fields,
 )

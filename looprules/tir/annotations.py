@@ -1,4 +1,4 @@
-"""The loop annotations that lowering acts on. None changes a value, and printed IR stores their keys."""
+"""The annotations that lowering acts on. None changes a value, and printed IR stores their keys."""
 
 from __future__ import annotations
 
@@ -28,3 +28,5 @@ SHARED_PADDING = "shared_padding"
 SPLIT_INTERIOR = "split_interior"
 # How far the compiler unrolls the loop; and TVM's key for the longest loop to unroll whole.
 UNROLL_FACTOR, MAX_UNROLL_STEP = "unroll_factor", "pragma_auto_unroll_max_step"
+# On a block: its updates, whose order does not matter, are atomic.
+ATOMIC = "atomic"

@@ -15,7 +15,7 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.isl_bridge import NoPoint, Point, Unknown, comes_first, find_point
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.accesses import Access, accesses, accesses_to, by_buffer
-from looprules.analysis.memory.ownership import owned_loops, owners, provides
+from looprules.analysis.memory.ownership import are_distinct, owned_loops, owners, provides
 from looprules.tir.build import all_of, as_int, binary, eq
 from looprules.tir.nodes import Block, Buffer, Expr, Load, Loop, Stmt, Var
 from looprules.tir.visit import substitute
@@ -72,7 +72,7 @@ def dependence_between(
     others = by_buffer(second)
     for buffer, group in by_buffer(first).items() if loops else ():
         both = [*group, *others.get(buffer, ())]
-        if buffer not in others or not any(access.is_write for access in both):
+        if buffer not in others or not any(access.is_write for access in both) or are_distinct(both):
             continue
         owned = owned_loops(both, loops, facts)
         free = [var for var in loops if var not in owned]
@@ -92,7 +92,7 @@ def reversed_dependence(
         return all_of((_precedes(a, b, old), _precedes(b, a, new)))
 
     for buffer, group in by_buffer(accesses(nest)).items():
-        if buffer in ignore or not any(access.is_write for access in group):
+        if buffer in ignore or not any(access.is_write for access in group) or are_distinct(group):
             continue
         owned = owned_loops(group, old, facts)
         if [var for var in old if var not in owned] != [var for var in new if var not in owned]:

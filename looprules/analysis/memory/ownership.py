@@ -16,6 +16,7 @@ from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.inverse import Inverse, inverse_of
 from looprules.analysis.memory.accesses import Access
 from looprules.tir.build import all_of, as_int, eq, in_range, index
+from looprules.tir.distinct import promised_by
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Cast, Expr, Var
 from looprules.tir.visit import substitute, variables
@@ -84,6 +85,20 @@ def owned_loops(group: Sequence[Access], loops: Collection[Var], facts: Facts) -
         if len(owned) == len(loops):
             break
     return owned
+
+
+def are_distinct(group: Sequence[Access]) -> bool:
+    """Whether the accesses are one block's to one element, of which `T.distinct` promises another each time."""
+    first = group[0]
+    if first.block is None or (used := promised_by(first.written, first.block.body)) is None:
+        return False
+    if any(
+        a.block is not first.block or a.indices != first.indices or a.ranges != first.ranges for a in group
+    ):
+        return False
+    # A loop that moves no subscript plainly breaks the promise.
+    moved = {var for each in used for var in variables(first.context.resolve(each))}
+    return all(var in moved or as_int(extent) == 1 for var, extent in first.ranges.items())
 
 
 def _shared_values(writer: Access, others: Collection[Access], facts: Facts) -> Iterator[Expr]:

@@ -145,16 +145,16 @@ class _Printer:
             self._line(f"{'alignas(16) ' if buffer in self._in_vectors else ''}{kind} {name}[{length}];")
 
     def _loop(self, loop: Loop) -> None:
-        limit, extent = loop.annotations.get(MAX_UNROLL_STEP), as_int(loop.extent)
-        if isinstance(factor := loop.annotations.get(UNROLL_FACTOR), int):
-            self._line(f"#pragma unroll {max(1, factor):d}")
-        elif extent and (loop.kind == "unroll" or (isinstance(limit, int) and extent <= limit)):
-            self._line("#pragma unroll")
         end = self._exprs.code(loop.extent).within(10)
         if any(isinstance(expr, Load) for expr in subexprs(loop.extent)):
             # The body may change what the extent reads, and a loop reads it once.
             self._define(stop := Var(f"{loop.var.name}_end", loop.extent.dtype), end)
             end = self._names[stop]
+        limit, extent = loop.annotations.get(MAX_UNROLL_STEP), as_int(loop.extent)
+        if isinstance(factor := loop.annotations.get(UNROLL_FACTOR), int):
+            self._line(f"#pragma unroll {max(1, factor):d}")
+        elif extent and (loop.kind == "unroll" or (isinstance(limit, int) and extent <= limit)):
+            self._line("#pragma unroll")
         with self._names.scope():
             name = self._names.declare(loop.var, loop.var.name)
             self._nested(f"for ({C_TYPES[loop.var.dtype]} {name} = 0; {name} < {end}; ++{name})", loop.body)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import Inverse, inverse_of
-from looprules.cuda_emit.kernel_ir import facts_in
+from looprules.cuda_emit.kernel_ir import ATOMIC_PREFIX, facts_in
 from looprules.tir.build import all_of, negate
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import Body, Call, Expr, If, Load, Loop, Stmt, Store, Var
+from looprules.tir.nodes import Body, Call, Effect, Expr, If, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import bodies, own_exprs, subexprs
 
 
@@ -27,6 +27,10 @@ class LoweredAccess:
     @property
     def loops(self) -> list[Loop]:
         return [stmt for stmt in self.path if isinstance(stmt, Loop)]
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.writes and isinstance(self.stmt, Effect) and self.stmt.call.op.startswith(ATOMIC_PREFIX)
 
     @property
     def guard(self) -> Expr:

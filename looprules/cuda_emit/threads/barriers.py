@@ -100,6 +100,8 @@ class _Placer:
             for b in later:
                 if a.element.buffer is not b.element.buffer or not (a.writes or b.writes):
                     continue
+                if a.is_atomic and a.stmt is b.stmt:
+                    continue
                 write, other = (a, b) if a.writes else (b, a)
                 rebound = {inner.var for touch in (a, b) for inner in touch.loops if _is_inside(inner, path)}
                 threads = [var for var in self.threads if var not in bound or var in rebound]

@@ -9,8 +9,9 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.cuda_emit.kernel_ir import effect, read_from, write_to
 from looprules.target import VECTOR_BYTES
-from looprules.tir.build import all_of, as_int, index, product
-from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop
+from looprules.tir.build import all_of, as_int, binary, cast, index, product
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop, Var
 from looprules.tir.visit import buffers_read, buffers_written, operands, statements, substitute, variables
 
 # A run may skip elements, as interleaved pairs do, but loading is wasteful past this many for each one used.
@@ -111,10 +112,12 @@ class VectorLoop:
 
     def run(self, element: Load) -> Run | None:
         """The run of addresses that the iterations' accesses to `element` fall in, if it is short."""
-        terms, constant = self.inside.terms(element.indices[0])
+        loaded: dict[Expr, Var] = {}
+        terms, constant = self.inside.terms(self._address(element.indices[0], loaded))
+        data: dict[Var, Expr] = {var: value for value, var in loaded.items()}
         start, offset = index(constant), index(0)
         for term, coefficient in terms.items():
-            if self.is_uniform(term):
+            if self.is_uniform(substitute(term, data)):
                 start += term * coefficient
             elif variables(term) == [self.var] and is_index(term):
                 offset += term * coefficient
@@ -130,7 +133,19 @@ class VectorLoop:
         if ends != {low, high}:
             return None
         start, offset = self.facts.simplify_index(start + low), self.inside.simplify_index(offset - low)
-        return Run(element.buffer, start, offset, high - low + 1, offset is self.var)
+        return Run(element.buffer, substitute(start, data), offset, high - low + 1, offset is self.var)
+
+    def _address(self, position: Expr, loaded: dict[Expr, Var]) -> Expr:
+        """`position` with an unknown for each part that is data. Sums and products in an address never wrap."""
+        match position:
+            case _ if self.facts.is_index(position):
+                return position
+            case Binary("+" | "-" | "*" as op, a, b) if position.dtype.is_index:
+                return binary(op, self._address(a, loaded), self._address(b, loaded))
+            case Cast(DType.INT64, value) if value.dtype.is_index:
+                return cast(DType.INT64, self._address(value, loaded))
+        dtype = position.dtype if position.dtype.is_index else DType.INT64
+        return loaded.setdefault(position, Var("loaded", dtype))
 
     def width(self, *runs: Run) -> int:
         """The widest access, in bytes, to which all of `runs` are aligned."""
@@ -138,7 +153,7 @@ class VectorLoop:
         while width > item and not all(
             run.buffer.align % width == 0
             and run.count * item % width == 0
-            and self.facts.divides(width // item, run.start)
+            and self.facts.divides(width // item, self._address(run.start, {}))
             for run in runs
         ):
             width //= 2

@@ -64,11 +64,9 @@ def vectorize(kernel: KernelIR) -> KernelIR:
 def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     if as_int(loop.extent) is None:
         return (replace(loop, kind="serial"),)
-    match loop.body:
-        case (If(otherwise=()) as guarded,):
-            guards, body = conjuncts(guarded.condition), guarded.then
-        case _:
-            guards, body = [], loop.body
+    guards, body = list[Expr](), loop.body
+    while len(body) == 1 and isinstance(guarded := body[0], If) and not guarded.otherwise:
+        guards, body = guards + conjuncts(guarded.condition), guarded.then
     uniform = vector_loop.uniform_part(guards)
     guards = [guard for guard in guards if guard not in uniform]
     vector_loop = vector_loop.assuming(all_of(uniform))

@@ -19,7 +19,7 @@ from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, eq, in_range, index
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import TRUE, Block, Buffer, Expr, Let, Load, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import TRUE, Block, Buffer, Expr, If, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     declared_variables,
@@ -27,6 +27,7 @@ from looprules.tir.visit import (
     map_exprs,
     replace_variables,
     rewrite_stmts,
+    statements,
     stores,
     substitute,
     substitute_body,
@@ -101,7 +102,8 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
 def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     func, consumer = host.func, guest.stmt
     for site in (host, guest):
-        plain = all(isinstance(stmt, Let | Store) for stmt in site.stmt.body) and not site.stmt.init
+        kinds = Let | Store if site is host else Let | Store | If
+        plain = all(isinstance(stmt, kinds) for stmt in statements(site.stmt.body)) and not site.stmt.init
         if (
             not plain
             or any(it.kind != "spatial" for it in site.stmt.iters)
@@ -127,7 +129,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     for store in stores(consumer):
         if theirs.touches(store.buffer) and store.target not in feeds:
             return f"It writes `{store.buffer.name}`, which the producer's nest uses."
-        if store.buffer in fed and store is not stores(consumer)[-1]:
+        if store.buffer in fed and store is not consumer.body[-1]:
             return f"It goes on after overwriting `{store.buffer.name}`."
 
     if why := _why_not_elementwise(guest):
@@ -139,7 +141,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     at, shape = [substitute(i, units) for i in reads[0].indices], reads[0].buffer.shape
     element = [Var(f"at{n}", extent.dtype) for n, extent in enumerate(shape)]
     values = invert(at, ranges, element, facts) if all(map(is_index, at)) else {}
-    locals_ = {stmt.var for stmt in consumer.body if isinstance(stmt, Let)}
+    locals_ = {stmt.var for stmt in statements(consumer.body) if isinstance(stmt, Let)}
     if len(values) < len(ranges) or not all(map(is_index, at)) or locals_ & set(variables(reads[0])):
         return f"It may read an element of `{reads[0].buffer.name}` more than once."
     facts = facts.with_loops(dict(zip(element, shape, strict=True)))

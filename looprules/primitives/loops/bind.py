@@ -11,7 +11,7 @@ from looprules.analysis.memory.dependence import Independent, carried_dependence
 from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.primitives.support.cooperative_fetch import require_cooperative
-from looprules.primitives.support.privatization import accumulators, scratch
+from looprules.primitives.support.privatization import accumulators, atomic_targets, scratch
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.reorder_checks import has_init_first
 from looprules.primitives.support.sites import Site, find_block, find_loop
@@ -89,8 +89,12 @@ def _require_parallel(
     def reduces(block: Block) -> bool:
         return bool(reduce_loops(block, [loop.var]))
 
-    ignored, remark = accumulators(site, reduces) if may_reduce else ({}, "")
-    ignored |= _scan_states(site, reduces, in_order) if may_reduce else {}
+    reduced, remark = accumulators(site, reduces) if may_reduce else ({}, "")
+    ignored = {
+        *reduced,
+        *(_scan_states(site, reduces, in_order) if may_reduce else ()),
+        *atomic_targets(loop),
+    }
     verdict = carried_dependence(loop, facts, ignored)
     if not isinstance(verdict, Independent):
         own = [buffer for buffer in scratch(site, loop.var) if buffer.scope in private]

@@ -14,7 +14,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.reduction_loops import may_be_empty, reduce_loops
 from looprules.errors import ScheduleError
 from looprules.primitives.support.build_nest import new_loop, outer_variables
-from looprules.primitives.support.privatization import accumulators, scratch
+from looprules.primitives.support.privatization import accumulators, atomic_targets, scratch
 from looprules.primitives.support.rebind import rebind
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.reorder_checks import has_init_first
@@ -190,8 +190,13 @@ def reorder(func: PrimFunc, *loops: Var) -> PrimFunc:
             for inner in new[n + 1 :]:
                 if inner.var in variables(loop.extent):
                     raise Obstacle(f"The extent of `{loop.var.name}` depends on `{inner.var.name}`.")
-            if buffers_read(loop.extent) and {x.var for x in new[:n]} != {x.var for x in old[:n]}:
-                raise Obstacle(f"The extent of `{loop.var.name}` is loaded, so it cannot pass other loops.")
+            passed = (
+                [x for x in old[: old.index(loop)] if x not in new[:n]] if buffers_read(loop.extent) else []
+            )
+            if not all(top.facts.prove(x.extent >= 1) for x in passed):
+                raise Obstacle(
+                    f"The extent of `{loop.var.name}` is loaded, so it cannot leave a loop that may be empty."
+                )
         (nest,) = wrap(new, bottom.stmt.body)
         _require_same_result(top, nest, [loop.var for loop in old], [loop.var for loop in new])
     return top.replace(nest)
@@ -204,9 +209,10 @@ def _require_same_result(top: Site[Loop], nest: Stmt, old: list[Var], new: list[
     for block in {block.name: block for block in free.values()}.values():
         if not has_init_first(find_block(top.replace(nest), block.name)):
             raise Obstacle(f"In this order block `{block.name}` could make an update before its init.")
-    verdict = reversed_dependence(top.stmt, old, new, facts, ignore=free)
+    any_order = {*free, *atomic_targets(top.stmt)}
+    verdict = reversed_dependence(top.stmt, old, new, facts, ignore=any_order)
     if not isinstance(verdict, Independent):
-        verdict = reversed_dependence(top.stmt, old, new, facts, ignore={*free, *scratch(top, old[-1])})
+        verdict = reversed_dependence(top.stmt, old, new, facts, ignore={*any_order, *scratch(top, old[-1])})
     if not isinstance(verdict, Independent):
         raise Obstacle(f"Two accesses to one element could change places. {verdict.describe()}{doubt}")
 

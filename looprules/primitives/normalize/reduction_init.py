@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
-from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.recognise import stage_of
+from looprules.primitives.support.fills import last_fill
 from looprules.tir.nodes import Block, Body, Expr, Load, Stmt, Store
-from looprules.tir.visit import loads, rewrite_stmts, variables
+from looprules.tir.visit import rewrite_stmts
 
 
 def fold_starts(nests: Body, facts: Facts) -> Body:
@@ -31,18 +31,8 @@ def fold_starts(nests: Body, facts: Facts) -> Body:
 
 def _start(target: Load, stage: Stage, earlier: list[Stmt], facts: Facts) -> tuple[int, Expr] | None:
     """Where in `earlier` the whole of the target's buffer is last set to one value, and that value."""
-    users = (i for i in reversed(range(len(earlier))) if footprint(earlier[i]).touches(target.buffer))
-    position = next(users, None)
-    fill = None if position is None else as_stage(earlier[position], facts)
-    if position is None or not isinstance(fill, Stage) or fill.reduction:
-        return None
-    match fill.block.body:
-        case (Store(buffer, indices, value),) if buffer is target.buffer and not loads(value):
-            is_uniform = fill.ranges.keys().isdisjoint(variables(value))
-            sides = ((indices, fill.spatial), (target.indices, stage.spatial))
-            if is_uniform and all(covers(at, ranges, buffer.shape, facts) for at, ranges in sides):
-                return position, value
-    return None
+    fill = last_fill(target.buffer, earlier, facts)
+    return fill if fill and covers(target.indices, stage.spatial, target.buffer.shape, facts) else None
 
 
 def _with_init(nest: Stmt, init: Body) -> Stmt:

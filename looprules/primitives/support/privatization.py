@@ -9,6 +9,7 @@ from looprules.analysis.memory.dependence import starts_afresh
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.match_scatter import is_atomic
 from looprules.primitives.support.def_use import block_around, outside, readers, shared_depth, writers
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.reorder_checks import require_unordered_reduction
@@ -37,6 +38,16 @@ def accumulators(site: Site[Loop], chosen: Callable[[Block], bool]) -> tuple[dic
         else:
             found.update(dict.fromkeys(footprint(block).writes, block))
     return found, remark
+
+
+def atomic_targets(loop: Loop) -> set[Buffer]:
+    """The buffers that, in `loop`, only one atomic block touches."""
+    return {
+        buffer
+        for block in filter(is_atomic, blocks(loop))
+        for buffer in footprint(block).writes
+        if all(access.block is block for access in accesses_to(buffer, loop))
+    }
 
 
 def scratch(site: Site[Loop], loop: Var) -> list[Buffer]:

@@ -62,6 +62,22 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize) {
   return lr_cpu_shuffle(mask, value, source > (lane | (width - 1)) ? lane : source);
 }
 
+// Threads take turns only where they wait, so any update is atomic.
+#define LR_ATOMIC(name, update)             \
+  template <class T, class... Others>       \
+  T name(T* at, T x, Others... others) {    \
+    const T old = *at;                      \
+    return *at = update, old;               \
+  }
+LR_ATOMIC(atomicAdd, old + x)
+LR_ATOMIC(atomicAnd, old & x)
+LR_ATOMIC(atomicOr, old | x)
+LR_ATOMIC(atomicXor, old ^ x)
+LR_ATOMIC(atomicMax, old < x ? x : old)
+LR_ATOMIC(atomicMin, old < x ? old : x)
+LR_ATOMIC(atomicCAS, old == x ? T(others...) : old)
+#undef LR_ATOMIC
+
 // Calls a kernel with arguments that come as bytes. The back end appends one use of this for each kernel.
 template <int... I, class... Params>
 void lr_cpu_call(void (*kernel)(Params...), void* const* args, const long* sizes) {
