@@ -101,11 +101,19 @@ why_not_pipeline = _check(Schedule.pipeline)
 why_not_swizzle = _check(Schedule.swizzle)
 why_not_persist = _check(Schedule.persist)
 
+why_not_make_atomic = _check(Schedule.make_atomic)
+why_not_cache_atomics = _check(Schedule.cache_atomics)
+why_not_keep_last_store = _check(Schedule.keep_last_store)
+why_not_sort_by_key = _check(Schedule.sort_by_key)
+why_not_split_segments = _check(Schedule.split_segments)
+why_not_rfactor_segments = _check(Schedule.rfactor_segments)
+
 __all__ = [
     "why_not_approximate",
     "why_not_bind",
     "why_not_bound_loop",
     "why_not_cache_accumulator",
+    "why_not_cache_atomics",
     "why_not_cache_loads",
     "why_not_cache_operands",
     "why_not_cache_read",
@@ -120,6 +128,8 @@ __all__ = [
     "why_not_harden_mask",
     "why_not_hoist_factor",
     "why_not_hoist_scale",
+    "why_not_keep_last_store",
+    "why_not_make_atomic",
     "why_not_merge",
     "why_not_merge_max_sum",
     "why_not_move_before",
@@ -138,10 +148,13 @@ __all__ = [
     "why_not_reverse_compute_inline",
     "why_not_rfactor",
     "why_not_rfactor_chain",
+    "why_not_rfactor_segments",
     "why_not_roll",
     "why_not_round_weights",
     "why_not_set_scope",
+    "why_not_sort_by_key",
     "why_not_split",
+    "why_not_split_segments",
     "why_not_swizzle",
     "why_not_tensorize",
     "why_not_tile_rows",

@@ -24,6 +24,7 @@ from looprules.primitives.compute.reverse_inline import reverse_compute_inline
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
 from looprules.primitives.hardware.approximate import approximate
+from looprules.primitives.indexed import atomic, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
@@ -459,6 +460,32 @@ class Schedule:
     def persist(self, loop: LoopRef, blocks: int, teams: int = 1, mirrored: bool = False) -> None:
         """Shares the iterations of a loop on blockIdx.x among a fixed number of thread blocks."""
         self._apply(tensorize.persist, loop, blocks, teams, mirrored=mirrored)
+
+    # Loaded indices and bounds
+
+    def make_atomic(self, block: BlockArg) -> None:
+        """Has a block update its targets atomically, where the result is exactly the same in any order."""
+        self._apply(atomic.make_atomic, block)
+
+    def cache_atomics(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
+        """Updates a shared copy in each iteration of `loop`. Returns the blocks that clear and flush it."""
+        return cast(list[BlockRef], self._apply(atomic.cache_atomics, block, loop))
+
+    def keep_last_store(self, block: BlockArg, pairwise: bool = False) -> list[BlockRef]:
+        """Skips all of a scatter's stores but the last of each key. Returns the blocks that find it."""
+        return cast(list[BlockRef], self._apply(last_store.keep_last_store, block, pairwise=pairwise))
+
+    def sort_by_key(self, block: BlockArg, digit_bits: int = 0, sparse: bool = False) -> list[BlockRef]:
+        """Sorts a scatter's items, so that each key takes its own in order. Returns blocks of the sort."""
+        return cast(list[BlockRef], self._apply(sort.sort_by_key, block, digit_bits, sparse=sparse))
+
+    def split_segments(self, block: BlockArg, chunk: int) -> list[BlockRef]:
+        """Reduces whole pieces of long segments apart. Returns the blocks that search, reduce and combine."""
+        return cast(list[BlockRef], self._apply(segments.split_segments, block, chunk))
+
+    def rfactor_segments(self, block: BlockArg, ways: int = 1) -> list[BlockRef]:
+        """Deals the steps of each segment out to `ways` partial results. Returns the blocks, in order."""
+        return cast(list[BlockRef], self._apply(segments.rfactor_segments, block, ways))
 
     # The whole function
 

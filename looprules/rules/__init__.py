@@ -10,9 +10,12 @@ from looprules.rules.fallback import Fallback
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
 from looprules.rules.rows.plan import RowPlan
+from looprules.rules.scatter import Scatter
+from looprules.rules.segmented import Segmented
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
 
@@ -35,6 +38,9 @@ __all__ = [
     "Reduction",
     "RowPlan",
     "Rule",
+    "Scatter",
+    "ScatterPlan",
+    "Segmented",
     "Transpose",
     "WarpSoftmax",
     "default_rules",

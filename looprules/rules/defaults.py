@@ -15,6 +15,8 @@ from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
+from looprules.rules.scatter import Scatter
+from looprules.rules.segmented import Segmented
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
 from looprules.target import DEFAULT_TARGET, Target
@@ -25,7 +27,17 @@ from looprules.tir.parser import Script, parse
 def default_rules() -> list[Rule]:
     """From the most particular to `Fallback`, which takes anything."""
     products: list[Rule] = [CombineParallelBatchMatmul(), Matmul(), Conv2d(), GEMV()]
-    return [*products, Reduction(), WarpSoftmax(), GeneralReduction(), Transpose(), Elementwise(), Fallback()]
+    return [
+        *products,
+        Reduction(),
+        WarpSoftmax(),
+        GeneralReduction(),
+        Scatter(),
+        Segmented(),
+        Transpose(),
+        Elementwise(),
+        Fallback(),
+    ]
 
 
 def rule_list(rules: Iterable[Rule] | Rule | None) -> list[Rule]:

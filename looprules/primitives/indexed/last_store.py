@@ -1,0 +1,57 @@
+"""keep_last_store: of the items that store under one key, all but the last are skipped."""
+
+from __future__ import annotations
+
+from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.patterns.match_scatter import Scatter, as_scatter, index_type
+from looprules.primitives.indexed.new_stages import NewStages, guarded, store
+from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.sites import Site, find_block
+from looprules.tir.build import all_of, binary, cast, const, eq, select
+from looprules.tir.distinct import distinct
+from looprules.tir.nests import unflatten
+from looprules.tir.nodes import Block, Expr, Load, PrimFunc, Var
+from looprules.tir.visit import substitute, substitute_body
+
+
+def keep_last_store(func: PrimFunc, block: str, pairwise: bool = False) -> tuple[PrimFunc, list[str]]:
+    """Finds the last item of each key first, so that the stores of a scatter are distinct. Returns the new blocks.
+
+    That is a maximum into a table of all keys, or if `pairwise` a comparison of each item with every other.
+    Legal for a scatter that does not read what it writes.
+    """
+    site = find_block(func, block)
+    with refusing("keep the last store of", site):
+        scatter = scatter_at(site)
+        if not scatter.overwrites:
+            raise Obstacle("It reads what it writes, so each of its items counts.")
+    new, dtype = NewStages(site.ancestor(0)), index_type(scatter.count, scatter.outside)
+    item, other = Var("item", scatter.count.dtype), Var("other", scatter.count.dtype)
+    items, ours = {item: scatter.count}, numbered(scatter, item)
+    key, guard, name = substitute(scatter.key, ours), substitute(scatter.guard, ours), f"{block}_last"
+    if pairwise:
+        last, theirs = Load(new.temp(name, [scatter.count], dtype), (item,)), numbered(scatter, other)
+        meet = all_of((guard, substitute(scatter.guard, theirs), eq(substitute(scatter.key, theirs), key)))
+        later = store(last, binary("max", last, select(meet, cast(dtype, other), const(-1, dtype))))
+        made = [new.add(name, items, (later,), {other: scatter.count}, (store(last, -1),))]
+    else:
+        last = Load(new.temp(name, [scatter.keys], dtype), (key,))
+        bodies = {f"{name}_clear": store(last, -1), name: store(last, binary("max", last, cast(dtype, item)))}
+        made = [new.add(each, items, guarded(guard, (body,))) for each, body in bodies.items()]
+    digits = [distinct(digit.value) for digit in scatter.digits]
+    stores = tuple(store(scatter.element(target, digits), value) for target, value in scatter.updates.items())
+    wins = eq(last, item) if pairwise else all_of((guard, eq(last, item)))
+    new.add(block, items | scatter.columns, guarded(wins, substitute_body(stores, ours)))
+    return new.done(), made
+
+
+def scatter_at(site: Site[Block]) -> Scatter:
+    scatter = as_scatter(site.ancestor(0).stmt, function_facts(site.func))
+    if isinstance(scatter, str):
+        raise Obstacle(f"It is no scatter: {scatter}.")
+    return scatter
+
+
+def numbered(scatter: Scatter, position: Expr) -> dict[Var, Expr]:
+    """The loops of the item that runs at `position`."""
+    return dict(zip(scatter.items, unflatten(position, list(scatter.items.values())), strict=False))

@@ -1,0 +1,140 @@
+"""Writing the several stages that take the place of one nest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.index_maps.iter_map import covers
+from looprules.primitives.support.build_nest import new_loop
+from looprules.primitives.support.fills import last_fill
+from looprules.primitives.support.names import unique_name
+from looprules.primitives.support.sites import Site, block_names
+from looprules.tir.build import all_of, binary, cast, const, index
+from looprules.tir.dtypes import DType
+from looprules.tir.nests import wrap
+from looprules.tir.nodes import (
+    TRUE,
+    Alloc,
+    Block,
+    BlockIter,
+    Body,
+    Buffer,
+    Expr,
+    If,
+    IterKind,
+    Load,
+    Loop,
+    PrimFunc,
+    Scope,
+    Stmt,
+    Store,
+    Var,
+)
+from looprules.tir.visit import substitute, substitute_body
+
+# No array has more elements than this many bits can count.
+MAX_SIZE_BITS = 44
+
+
+class NewStages:
+    """Collects temporaries and nests to go where the nest at `site` is."""
+
+    def __init__(self, site: Site[Stmt]) -> None:
+        self._site, self._func = site, site.func
+        self._nests: list[Stmt] = []
+        self._temps: list[Buffer] = []
+        self._gone: set[int] = set()
+        self._blocks = set(block_names(site.replace()))
+        self.facts = function_facts(site.func)
+
+    def temp(self, name: str, shape: Sequence[Expr], dtype: DType, scope: Scope = "global") -> Buffer:
+        taken = {known.name for known in (*self._func.params, *self._func.temps, *self._temps)}
+        self._temps.append(
+            Buffer(unique_name(name, taken), tuple(map(self.facts.simplify_index, shape)), dtype, scope)
+        )
+        return self._temps[-1]
+
+    def add(
+        self,
+        name: str,
+        points: Mapping[Var, Expr],
+        body: Body,
+        steps: Mapping[Var, Expr] | None = None,
+        init: Body = (),
+        step_kind: IterKind = "reduce",
+    ) -> str:
+        """A block with an iterator and a loop for each variable. The extents of `steps` may use `points`."""
+        name = unique_name(name, self._blocks)
+        self._blocks.add(name)
+        self._nests.append(nest_of(name, points, body, steps, init, step_kind))
+        return name
+
+    def take_fills(self, targets: Sequence[Load], points: Mapping[Var, Expr]) -> tuple[Expr, ...] | None:
+        """The values that earlier nests set all of `targets` to. Those nests go, so the caller must store all."""
+        earlier = self._func.body[: self._site.position]
+        fills = [fill for target in targets if (fill := last_fill(target.buffer, earlier, self.facts))]
+        if len(fills) < len(targets) or not all(
+            covers(e.indices, points, e.buffer.shape, self.facts) for e in targets
+        ):
+            return None
+        self._gone.update(position for position, _ in fills)
+        return tuple(value for _, value in fills)
+
+    def done(self) -> PrimFunc:
+        func = self._site.replace(*self._nests)
+        body = tuple(nest for position, nest in enumerate(func.body) if position not in self._gone)
+        return replace(func, body=body, temps=(*func.temps, *self._temps))
+
+
+def nest_of(
+    name: str,
+    points: Mapping[Var, Expr],
+    body: Body,
+    steps: Mapping[Var, Expr] | None = None,
+    init: Body = (),
+    step_kind: IterKind = "reduce",
+) -> Stmt:
+    loops: dict[Var, Loop] = {}
+    for var, extent in {**points, **(steps or {})}.items():
+        loops[var] = new_loop(var.name, substitute(extent, {old: loop.var for old, loop in loops.items()}))
+    iters = {
+        var: BlockIter(
+            Var(f"v{var.name}", loop.var.dtype),
+            "spatial" if var in points else step_kind,
+            loop.extent,
+            loop.var,
+        )
+        for var, loop in loops.items()
+    }
+    values = {var: it.var for var, it in iters.items()}
+    block = Block(name, tuple(iters.values()), substitute_body(body, values), substitute_body(init, values))
+    return wrap(list(loops.values()), (block,))[0]
+
+
+def store(target: Load, value: Expr | int) -> Store:
+    return Store(target.buffer, target.indices, cast(target.dtype, index(value)))
+
+
+def guarded(condition: Expr, body: Body) -> Body:
+    return body if condition == TRUE else (If(condition, body),)
+
+
+def bits_of(count: Expr, facts: Facts) -> int:
+    """How many bits hold every number from 0 to `count`."""
+    most = facts.bounds(count)[1]
+    return min(MAX_SIZE_BITS if most is None else max(most, 1).bit_length(), MAX_SIZE_BITS)
+
+
+def count_leading(count: Expr, holds: Callable[[Expr], Expr], facts: Facts) -> tuple[Body, Load]:
+    """Binary search: how many of `range(count)` satisfy `holds`, if those all come first.
+
+    Whatever the data, the result is at most `count`, and no smaller for a condition that holds of more.
+    """
+    bits = bits_of(count, facts)
+    dtype = DType.INT32 if bits < DType.INT32.bits else DType.INT64
+    found, level = Load(Buffer("found", (), dtype, "local"), ()), Var("level")
+    further = found + binary("<<", const(1, dtype), (bits - 1) - level)
+    advance = If(all_of((further <= count, holds(further - 1))), (store(found, further),))
+    return (Alloc(found.buffer), store(found, 0), Loop(level, index(bits), (advance,))), found

@@ -1,0 +1,147 @@
+"""Plans for scatters and segments. The data is unknown, so each must bear the worst skew. Pure arithmetic."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_scatter import Scatter, atomic_updates
+from looprules.analysis.patterns.match_segments import Segments
+from looprules.primitives.indexed.sort import WORD
+from looprules.rules.indexed.plan import ScatterPlan
+from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power
+from looprules.target import MAX_THREADS, VECTOR_BYTES, WARP, Target
+from looprules.tir.build import product
+from looprules.tir.nodes import Expr
+from looprules.tir.visit import loads, variables
+
+BLOCK = 256
+# Plans take a size with no bound to be this large.
+TYPICAL_SIZE = 1 << 16
+# Comparing all pairs of this many items takes about as long as the launches that it saves.
+MAX_PAIRWISE_STORES, MAX_RANKED = 1024, 8192
+# One thread block copies a row up to this long in a few steps.
+MAX_PAIRWISE_COLUMNS = 1 << 14
+# A table of this many words is cleared and scanned in the time that a launch takes anyway.
+FREE_WORDS = 1 << 17
+# A block's own copy of the bins pays once it takes this many items.
+MIN_ITEMS_PER_BLOCK = 4096
+# A segment whose length nothing tells is taken to be this long.
+TYPICAL_LENGTH = 32
+# A thread takes at least this many steps of a typical segment, and at most this many of any.
+MIN_STEPS, MAX_STEPS = 4, 64
+# Loads that a thread has in flight.
+UNROLL = 8
+
+
+def typical(size: Expr, facts: Facts) -> int:
+    low, high = facts.bounds(size)
+    return (
+        TYPICAL_SIZE
+        if high is None or high >= 1 << 40
+        else max(math.isqrt(max(low or 0, high // 8) * high), 1)
+    )
+
+
+def plan_scatter(scatter: Scatter, is_filled: bool, target: Target) -> ScatterPlan:
+    """`is_filled` says that the targets are first set to a constant, so every key has to be visited anyway."""
+    facts, columns = scatter.outside, product(scatter.columns.values())
+    items, width = typical(scatter.count, facts), typical(columns, facts)
+    # Whole rows of a literal go faster in vectors.
+    if not isinstance(atomic_updates(scatter.block), str) and not (scatter.overwrites and width >= WARP):
+        blocks = min(
+            items * width // MIN_ITEMS_PER_BLOCK, target.multiprocessors * resident_copies(scatter, target)
+        )
+        return ScatterPlan("shared", blocks) if blocks > 1 else ScatterPlan("atomic")
+    if scatter.overwrites:
+        is_small = facts.prove(scatter.count <= MAX_PAIRWISE_STORES) and width <= MAX_PAIRWISE_COLUMNS
+        return ScatterPlan("pairwise" if is_small else "table")
+    digit_bits = (max(2 * items, FREE_WORDS) // ceil_div(items, WORD)).bit_length() - 1
+    sparse = not is_filled and items < typical(scatter.keys, facts)
+    return ScatterPlan(
+        "sort", 0, 0 if facts.prove(scatter.count <= MAX_RANKED) else min(digit_bits, 12), sparse
+    )
+
+
+def resident_copies(scatter: Scatter, target: Target) -> int:
+    """How many blocks that each keep a copy of the target fit a multiprocessor."""
+    (element, *others), facts = scatter.updates, scatter.outside
+    size = facts.bounds(product(element.buffer.shape))[1]
+    if others or scatter.overwrites or element.dtype.is_float or size is None:
+        return 0
+    return min(
+        target.shared_bytes // max(size * element.dtype.bytes, 1), target.resident_threads // MAX_THREADS
+    )
+
+
+@dataclass(frozen=True)
+class SegmentShape:
+    """All that the planner knows of segments.
+
+    Attributes:
+        rows: about how many segments there are.
+        vectors: the accesses that one step of a segment makes side by side.
+        vector: the elements in each.
+        length: about how many steps a segment has.
+        across: whether neighbouring columns, and not steps, are neighbours in memory.
+        is_shared: whether threads may share the steps of a segment.
+        is_placed: whether long segments can be cut into pieces.
+    """
+
+    rows: int
+    vectors: int
+    vector: int
+    length: int
+    across: bool
+    is_shared: bool
+    is_placed: bool
+
+
+def segment_shape(segments: Segments) -> SegmentShape:
+    facts, place = segments.outside, segments.placement
+    rows, width = (typical(product(part.values()), facts) for part in (segments.rows, segments.columns))
+    last, extent = next(reversed(segments.columns.items()), (None, None))
+    terms = [e for e in loads(segments.body) if {segments.step, last} <= set(variables(e))]
+    across = width > 1 and all(last in variables(e.indices[-1]) for e in terms[:1])
+    vector = VECTOR_BYTES // max(e.dtype.bytes for e in terms or segments.targets) if across else 1
+    while extent is not None and not facts.divides(vector, extent):
+        vector //= 2
+    length = max(typical(place.size, facts) // rows, 1) if place else TYPICAL_LENGTH
+    is_shared = segments.reduction is not None
+    return SegmentShape(
+        rows, ceil_div(width, vector), vector, length, across, is_shared, is_shared and bool(place)
+    )
+
+
+def plan_segments(shape: SegmentShape, target: Target) -> RowPlan:
+    team = 1
+    if shape.is_shared:
+        # Where steps are neighbours in memory, a team reads them together. Otherwise it only fills the chip.
+        most = min(floor_power(shape.length // MIN_STEPS), BLOCK if shape.vectors == 1 else WARP)
+        team = min(most, 1 if shape.across else WARP)
+        team = max(team, min(most, _filling(shape.rows * shape.vectors, target)))
+    chunk = team * MAX_STEPS
+    # No segment is worth three more launches unless it can be much longer than a piece.
+    is_split = shape.is_placed and shape.rows * shape.length > 4 * chunk
+    return _with_team(team, shape, chunk if is_split else 0)
+
+
+def plan_pieces(plan: RowPlan, shape: SegmentShape, target: Target) -> tuple[RowPlan, RowPlan]:
+    """For the kernels that reduce the pieces of long segments, and that combine those."""
+    slots = max(shape.rows * shape.length // plan.chunk, 1)
+    filling = _filling(slots * shape.vectors, target)
+    team = max(filling, 1 if shape.across else WARP)
+    pieces = _with_team(min(team, floor_power(plan.chunk // MIN_STEPS), BLOCK), shape, 0)
+    return pieces, _with_team(
+        min(max(2 * filling, 1 if shape.across else WARP), floor_power(slots // MIN_STEPS), WARP), shape, 0
+    )
+
+
+def _filling(points: int, target: Target) -> int:
+    """The threads for each point with which they take half of what the chip holds."""
+    return ceil_power(target.multiprocessors * target.resident_threads // 2 // max(points, 1))
+
+
+def _with_team(team: int, shape: SegmentShape, chunk: int) -> RowPlan:
+    return RowPlan(team, max(BLOCK // team, 1), shape.vector, "stream", UNROLL, chunk=chunk)
