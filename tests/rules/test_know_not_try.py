@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from programs.gemms import matmul, program
+from programs.gemms import conv2d, matmul, program
 from support.builders import function, nest, softmax
 from support.check_kernel import check_kernel
 
@@ -125,6 +125,13 @@ def test_a_window_over_a_symbolic_multiple_of_channels_is_an_implicit_gemm():
     func = assuming(func, lambda q: [q >= 12, q <= 16, eq(q % 4, 0)])
     assert takers(func, target="sm_75") == ["Conv2d"]
     check_kernel(func, lr.build(lr.schedule(func, target="sm_75"), target="sm_75", backend="cpu"), q=12)
+
+
+def test_tiles_of_pixels_stay_apart_when_the_height_is_symbolic_and_the_width_is_not():
+    func = conv2d("n", "h", 8, 8, 16, dtype="float32", layout="nchw")
+    func = assuming(func, lambda n, h: [n >= 2, n <= 8, h >= 9, h <= 16])
+    assert takers(func) == ["Conv2d"]
+    check_kernel(func, lr.build(lr.schedule(func, target="sm_90"), target="sm_90", backend="cpu"), n=2, h=9)
 
 
 def test_halves_of_a_row_stay_apart_when_a_guard_relies_on_an_assumed_multiple():

@@ -12,6 +12,7 @@ Ranges come from the prover, so a predicate or an assumption counts however it i
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from math import gcd
 
 from looprules.analysis.arith.division import digit_splits, exact_quotient, floor_divmod
 from looprules.analysis.arith.facts import Facts
@@ -35,12 +36,13 @@ class Solver:
         self.solved: dict[Atom, Expr] = {}
         self._pending: list[tuple[Poly, Expr]] = []
         self._joined: set[Atom] = set()
+        self._respelled: set[Atom] = set()
 
     def add(self, poly: Poly, value: Expr) -> None:
         self._pending.append((poly, value))
 
     def solve(self) -> None:
-        while self._use_an_equation() or self._join_digits():
+        while self._use_an_equation() or self._join_digits() or self._divide_in_two_steps():
             pass
 
     def value(self, poly: Poly) -> Expr | None:
@@ -161,6 +163,23 @@ class Solver:
                 self._joined.add(atom)
                 self.add(*equation)
                 return True
+        return False
+
+    def _divide_in_two_steps(self) -> bool:
+        """`f // (m * 8)` is also `f // 8 // m`, which may have another normal form: the one that `f // 8 % m` joins."""
+        for atom, value in self.solved.items():
+            if (
+                isinstance(atom, Compound)
+                and atom.op == "//"
+                and atom.b.terms
+                and atom not in self._respelled
+            ):
+                scale = gcd(*atom.b.terms.values(), atom.b.constant)
+                if scale > 1 and self.value(atom.a) is None and at_least(self.ranges, atom.b, 1):
+                    self._respelled.add(atom)
+                    coarse = floor_divmod(self.ranges, atom.a, Poly.of(scale))[0]
+                    self.add(floor_divmod(self.ranges, coarse, atom.b.divide_terms((), scale)[0])[0], value)
+                    return True
         return False
 
     def _dividend(self, atom: Compound, value: Expr) -> tuple[Poly, Expr] | None:
