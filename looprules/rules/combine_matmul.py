@@ -9,11 +9,9 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.checks import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.gemm.match import Product, as_product, shape_of
-from looprules.rules.gemm.plan import ProductPlan
-from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.rule import choose_plan, claim_product
+from looprules.rules.gemm.rule import ProductRule, choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.matmul import as_matmul
 from looprules.tir.nodes import Buffer, PrimFunc
@@ -24,19 +22,11 @@ MAX_BRANCHES = 8
 
 
 @dataclass(frozen=True, repr=False)
-class CombineParallelBatchMatmul(Rule):
+class CombineParallelBatchMatmul(ProductRule):
     """Their output features are concatenated, with no copy of weights or results.
 
     Two products that meet in one epilogue, as gate and up do, are made side by side in each tile instead.
     """
-
-    plan: ProductPlan | None = None
-
-    def __post_init__(self) -> None:
-        check_plan(self, self.plan, ProductPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         first = as_matmul(sch, anchor, context, alone=False)
@@ -65,9 +55,6 @@ class CombineParallelBatchMatmul(Rule):
         combined = sch.concatenate_products(names, plan.columns)
         fused = schedule_product(sch, _product(sch.func, combined.name), plan, context.target)
         return Claim(tuple(dict.fromkeys([*names, *fused])), plan)
-
-    def candidates(self, plan: object, context: Context) -> list[Rule]:
-        return [CombineParallelBatchMatmul(other) for other in nearby_plans(plan, context.target)]
 
 
 def _partners(func: PrimFunc, first: Product) -> list[Product]:

@@ -30,7 +30,7 @@ class DirectPlan:
 
 @dataclass(frozen=True, repr=False)
 class Conv2d(Rule):
-    """An implicit product on Matmul's machinery. Grouped and depthwise ones get a thread for each output."""
+    """An implicit GEMM on Matmul's machinery. Grouped and depthwise ones get a thread for each output."""
 
     plan: ProductPlan | DirectPlan | None = None
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
 from looprules.rules.gemm.match import Product, as_product, shape_of
-from looprules.rules.gemm.plan import ProductPlan
-from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.rule import ProductRule, claim_product
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
 # keep up with memory for longer.
@@ -17,25 +15,14 @@ MAX_VECTORS, MAX_VECTORS_BESIDE_TENSOR_CORES = 8, 2
 
 
 @dataclass(frozen=True, repr=False)
-class Matmul(Rule):
+class Matmul(ProductRule):
     """Tensor cores for 16-bit floats, and tiles in registers for everything else."""
-
-    plan: ProductPlan | None = None
-
-    def __post_init__(self) -> None:
-        check_plan(self, self.plan, ProductPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_matmul(sch, anchor, context)
         if isinstance(product, Declined):
             return product
         return claim_product(sch, product, self.plan, context)
-
-    def candidates(self, plan: object, context: Context) -> list[Rule]:
-        return [Matmul(other) for other in nearby_plans(plan, context.target)]
 
 
 def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -> Product | Declined:

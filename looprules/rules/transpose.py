@@ -64,12 +64,12 @@ class Transpose(Rule):
 
         tiles = {name: _tile(sch, name, plan) for name in (*copies, anchor)}
         grid = sch.merge(*(loops[0] for loops in tiles.values()))
-        lanes = VECTOR_BYTES // max(e.dtype.bytes for e in (*stage.writes, *inputs))
+        width = VECTOR_BYTES // max(e.dtype.bytes for e in (*stage.writes, *inputs))
         for name in copies:
-            _spread(sch, tiles[name][1], tiles[name][2], lanes, plan)
+            _spread(sch, tiles[name][1], tiles[name][2], width, plan)
             sch.annotate(sch.get_loops(name)[1], SHARED_PADDING, plan.padding)
         sch.reorder(tiles[anchor][2], tiles[anchor][1])
-        _spread(sch, tiles[anchor][2], tiles[anchor][1], lanes, plan)
+        _spread(sch, tiles[anchor][2], tiles[anchor][1], width, plan)
         sch.bind(grid, "blockIdx.x")
         return Claim((anchor,), plan)
 
@@ -86,18 +86,18 @@ def _tile(sch: Schedule, name: str, plan: TransposePlan) -> tuple[LoopRef, LoopR
     return sch.fuse(*outer, a, b, name="tile"), stored, loaded
 
 
-def _spread(sch: Schedule, down: LoopRef, along: LoopRef, lanes: int, plan: TransposePlan) -> None:
+def _spread(sch: Schedule, down: LoopRef, along: LoopRef, width: int, plan: TransposePlan) -> None:
     """Gives each warp 32 elements along the tile, in several lines.
 
     A line's pitch is an odd number of banks, so those 32 elements lie in 32 banks when they are read down a
     column, and the lines' vectors interleave when they are written along it.
     """
-    side = WARP // lanes
+    side = WARP // width
     lines = split_named(sch, down, {"step": None, "line": min(THREADS // side, plan.tile)})
-    parts = split_named(sch, along, {"part": None, "side": side, "lane": lanes})
+    parts = split_named(sch, along, {"part": None, "side": side, "element": width})
     sch.reorder(lines["line"], parts["side"], lines["step"], parts["part"])
     sch.bind(lines["line"], "threadIdx.y")
     sch.bind(parts["side"], "threadIdx.x")
     sch.unroll(lines["step"])
     sch.unroll(parts["part"])
-    sch.vectorize(parts["lane"])
+    sch.vectorize(parts["element"])

@@ -177,7 +177,7 @@ def test_alone_in_the_list_matmul_takes_a_vector_too():
         (Matmul(replace(BULK, rows=96)), "multiple of 16 rows"),
         (Matmul(replace(BULK, stages=40)), "do not fit"),
         (Matmul(replace(BULK, stages=1)), "stages 2 or more"),
-        (Matmul(replace(MMA, teams=2)), "teams need bulk copies"),
+        (Matmul(replace(MMA, teams=2)), "teams need TMA"),
         (Matmul(BULK), "TMA needs each operand tile"),
         (Conv2d(DirectPlan()), "no image"),
         (CombineParallelBatchMatmul(), "no other product"),

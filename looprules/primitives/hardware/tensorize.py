@@ -31,7 +31,7 @@ def why_not_tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> str | None:
 
 
 def tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> PrimFunc:
-    """Has one instruction do the work of `loop`. Legal when they mean the same: see `analysis.intrinsics`."""
+    """Has one instruction do the work of `loop`. Legal when they mean the same: see `match_intrinsic`."""
     site = find_loop(func, loop)
     if why := why_not_tensorize(func, loop, intrinsic):
         raise refusal("tensorize", site, why)
@@ -80,7 +80,7 @@ def swizzle(func: PrimFunc, loop: Var) -> PrimFunc:
 def persist(func: PrimFunc, loop: Var, blocks: int, teams: int = 1, mirrored: bool = False) -> PrimFunc:
     """Shares the iterations of a loop on blockIdx.x among at most `blocks` thread blocks.
 
-    A pipeline of bulk copies then runs on from one iteration into the next. With `teams` copies of its
+    In such a persistent kernel TMA loads run on from one iteration into the next. With `teams` copies of its
     threads, which take the iterations in turn, one team's epilogue overlaps the next team's products.
     If `mirrored`, a block follows each iteration with the one as far from the other end, which evens out work
     that grows along the loop.

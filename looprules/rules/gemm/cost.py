@@ -10,10 +10,10 @@ from looprules.target import Target
 # The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
 _RATES = {"wgmma": 2130, "mma": 1300, "fma": 128}  # products in a cycle, for an endless tile
 _REUSE = 14  # an operand's way to the arithmetic costs as much as this many products
-_BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by each kind of copy
+_BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by TMA, cp.async and plain loads
 _BOXED = 0.1
 _SHORTEST_STEP, _STEP_START = 200, 23
-_MISSING_ROW = 7  # for each row past the end that all blocks ask the copy engine for
+_MISSING_ROW = 7  # for each row past the end that all blocks ask TMA for
 _STORE, _NARROW_STORE, _INSTRUCTION = 0.06, 0.095, 0.008  # for each output
 _FEW_WARPS = 1.3  # four warps cannot hide the latencies of an epilogue
 _CROWDED = 1.01  # sixteen warps get in one another's way

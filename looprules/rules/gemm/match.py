@@ -38,7 +38,7 @@ class Operand:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is stored as it is used, so that a copy engine could fetch it."""
+        """Whether it is stored as it is used, so that TMA or cp.async could fetch it."""
         return _is_plain(self.value)
 
 
@@ -165,7 +165,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         terms=len(product.terms),
         tensor_cores=product.suits_tensor_cores,
         bulk=bulk,
-        # The second kernel of a split sum is left to a later rule.
+        # The second kernel of split-K is left to a later rule.
         can_split=(product.is_constant(product.depth) or is_long)
         and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
         and len(product.terms) == 1

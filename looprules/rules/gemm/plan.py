@@ -21,13 +21,13 @@ class ProductPlan:
     columns: int
     depth: int
     warps: tuple[int, int]  # down the rows, and across the columns
-    stages: int  # steps whose operands are in shared memory at once
-    bulk: bool = False  # the copy engine fetches the operands, for blocks that stay for many tiles
+    stages: int  # pipeline depth: steps whose operands are in shared memory at once
+    bulk: bool = False  # TMA loads the operands from a producer warp, in a persistent kernel
     teams: int = 1  # sets of `warps` that take tiles in turn, so that epilogues overlap products
     patch: tuple[int, ...] | None = None  # the rows as a box of pixels, where they are no run in memory
-    splits: int = 1  # parts of each sum, which a second kernel adds up
+    splits: int = 1  # split-K: parts of each sum, which a second kernel adds up
     chunk: int = 32  # columns that a warp passes through shared memory at a time; 0 stores from registers
-    resident: int = 1  # blocks on one multiprocessor
+    resident: int = 1  # occupancy: blocks on one multiprocessor
     window: int = 0  # leading summed iterators that stay put during a step; with a patch, all but the last
 
     @property
@@ -65,7 +65,7 @@ class Shape:
     sum_bytes: int  # of a finished sum
     terms: int = 1  # sums that share their left operand, and are made side by side
     tensor_cores: bool = False
-    bulk: bool = False  # the operands are boxes of tensors
+    bulk: bool = False  # the operands are slices of tensors, which TMA can load
     by_registers: bool = False  # an operand is computed or misaligned, so no copy can be asynchronous
     can_split: bool = False
     pixels: tuple[int, ...] = ()
@@ -120,7 +120,7 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
     if (plan.engine == "wgmma" and (target.sm != 90 or plan.warps[0] % WARPGROUP)) or (
         plan.bulk and target.sm < 90
     ):
-        return f"wgmma needs sm_90 and warps in groups of {WARPGROUP} down the rows; bulk copies need sm_90 or later"
+        return f"wgmma needs sm_90 and warps in groups of {WARPGROUP} down the rows; TMA needs sm_90 or later"
     rows, columns, depth = _GRAINS[plan.engine]
     if plan.rows % (rows * plan.warps[0]) or plan.columns % (columns * plan.warps[1]) or plan.depth % depth:
         return f"each warp needs a multiple of {rows} rows and {columns} columns, and a depth of {depth}"
@@ -131,12 +131,12 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
     ):
         return f"its patch must have {len(shape.pixels)} extents, whose product is its rows"
     if (plan.teams > 1 and not plan.bulk) or (plan.warp_count * plan.teams + WARPGROUP) * WARP > MAX_THREADS:
-        return "its warps must fit a block, and teams need bulk copies"
+        return "its warps must fit a block, and teams need TMA (`bulk=True`)"
     sums = plan.sums_per_thread * shape.terms
     if sums > min(MAX_SUMS, plan.registers - 32) or shared_bytes(plan, shape) > shared_room(plan, target):
         return "its tiles do not fit in registers and shared memory"
     if plan.splits > 1 and not shape.can_split:
-        return "this sum cannot be split"
+        return "this sum does not allow split-K: use `splits=1`"
     return None
 
 

@@ -23,7 +23,7 @@ from looprules.target import QUARTER_REGISTERS, QUARTERS, Target
 # Rows, columns, warps and teams.
 Tile: TypeAlias = tuple[int, int, tuple[int, int], int]
 
-# The tiles worth trying, by engine and by whether the copies are in bulk.
+# The tiles worth trying, by engine and by whether TMA loads the operands.
 # fmt: off
 _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
     ("wgmma", True): (
@@ -55,7 +55,7 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
 # fmt: on
 _MAX_SPLITS = 16
 _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
-# A smaller step of bulk copies spends more time starting than moving.
+# A smaller step of TMA loads spends more time starting than moving.
 _MIN_STEP_BYTES = 20 * 1024
 # Besides its sums, for a thread that carries operands through its registers.
 _CARRYING_REGISTERS = 48

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, shape_of
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
-from looprules.rules.gemm.planner import plan_product
+from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
+
+
+@dataclass(frozen=True, repr=False)
+class ProductRule(Rule):
+    """A rule that recognises a product, and leaves the rest to the shared recipe. `plan` overrides its planner."""
+
+    plan: ProductPlan | None = None
+
+    def __post_init__(self) -> None:
+        check_plan(self, self.plan, ProductPlan)
+
+    def __repr__(self) -> str:
+        return short_repr(self)
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        return [replace(self, plan=other) for other in nearby_plans(plan, context.target)]
 
 
 def claim_product(

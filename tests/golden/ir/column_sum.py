@@ -18,18 +18,18 @@ def main(X: T.Buffer((40, 64), "float32"), Y: T.Buffer((64,), "float32")):
     for tile in T.thread_binding(2, thread="blockIdx.x"):
         for team in T.thread_binding(8, thread="threadIdx.x"):
             for thread in T.thread_binding(64, thread="threadIdx.y"):
-                for lane in T.vectorized(4):
+                for element in T.vectorized(4):
                     with T.block("X_local"):
                         v0 = T.axis.spatial(40, thread)
-                        v1 = T.axis.spatial(64, tile * 32 + team * 4 + lane)
+                        v1 = T.axis.spatial(64, tile * 32 + team * 4 + element)
                         T.where(thread < 40)
                         X_local[v0, v1] = X[v0, v1]
         for team in T.thread_binding(8, thread="threadIdx.x"):
             for thread in T.thread_binding(64, thread="threadIdx.y"):
-                for lane in T.vectorized(4):
+                for element in T.vectorized(4):
                     with T.block("sum"):
                         v0 = T.axis.reduce(40, thread)
-                        v1 = T.axis.spatial(64, tile * 32 + team * 4 + lane)
+                        v1 = T.axis.spatial(64, tile * 32 + team * 4 + element)
                         T.where(thread < 40)
                         with T.init():
                             Y[v1] = 0.0

@@ -58,19 +58,19 @@ def layer_norm(
         for chunk in T.serial(4, annotations={"async_copy": 1}):
             for rank in T.thread_binding(2, thread="clusterRank"):
                 for thread in T.thread_binding(64, thread="threadIdx.x"):
-                    for lane in T.vectorized(8):
+                    for element in T.vectorized(8):
                         with T.block("X_shared"):
                             v0 = T.axis.spatial(2, tile)
-                            v1 = T.axis.spatial(4096, chunk * 1024 + rank * 512 + thread * 8 + lane)
+                            v1 = T.axis.spatial(4096, chunk * 1024 + rank * 512 + thread * 8 + element)
                             X_shared[v0, v1] = X[v0, v1]
         for chunk in T.serial(2, annotations={"split_interior": 1, "unroll_factor": 1}):
             for rank in T.thread_binding(2, thread="clusterRank"):
                 for thread in T.thread_binding(64, thread="threadIdx.x"):
                     for step in T.unroll(2):
-                        for lane in T.vectorized(8):
+                        for element in T.vectorized(8):
                             with T.block("sum"):
                                 v0 = T.axis.spatial(2, tile)
-                                v1 = T.axis.reduce(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + lane)
+                                v1 = T.axis.reduce(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + element)
                                 with T.init():
                                     Sum_local[v0] = 0.0
                                 Sum_local[v0] = Sum_local[v0] + T.Cast("float32", X_shared[v0, v1])
@@ -78,10 +78,10 @@ def layer_norm(
             for rank in T.thread_binding(2, thread="clusterRank"):
                 for thread in T.thread_binding(64, thread="threadIdx.x"):
                     for step in T.unroll(2):
-                        for lane in T.vectorized(8):
+                        for element in T.vectorized(8):
                             with T.block("squares"):
                                 v0 = T.axis.spatial(2, tile)
-                                v1 = T.axis.reduce(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + lane)
+                                v1 = T.axis.reduce(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + element)
                                 with T.init():
                                     Squares_local[v0] = 0.0
                                 Squares_local[v0] = Squares_local[v0] + (T.Cast("float32", X_shared[v0, v1]) - Sum_local[v0] * 0.00024414062) * (T.Cast("float32", X_shared[v0, v1]) - Sum_local[v0] * 0.00024414062)
@@ -89,8 +89,8 @@ def layer_norm(
             for rank in T.thread_binding(2, thread="clusterRank"):
                 for thread in T.thread_binding(64, thread="threadIdx.x"):
                     for step in T.unroll(2):
-                        for lane in T.vectorized(8):
+                        for element in T.vectorized(8):
                             with T.block("normalize"):
                                 v0 = T.axis.spatial(2, tile)
-                                v1 = T.axis.spatial(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + lane)
+                                v1 = T.axis.spatial(4096, chunk * 2048 + step * 1024 + rank * 512 + thread * 8 + element)
                                 Y[v0, v1] = T.Cast("float16", (T.Cast("float32", X_shared[v0, v1]) - Sum_local[v0] * 0.00024414062) * T.rsqrt(Squares_local[v0] * 0.00024414062 + 1e-05) * T.Cast("float32", Weight[v1]) + T.Cast("float32", Bias[v1]))

@@ -34,19 +34,19 @@ def main(X_handle: T.handle, Y_handle: T.handle, Tag_handle: T.handle):
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("X_local"):
                             v0 = T.axis.spatial(n * 32, tile * 32 + team)
-                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24)
                             X_local[v0, v1] = X[v0, v1]
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("sum"):
                             v0 = T.axis.spatial(n * 32, tile * 32 + team)
-                            v1 = T.axis.reduce(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.reduce(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24)
                             with T.init():
                                 S_local[v0] = 0.0
@@ -54,9 +54,9 @@ def main(X_handle: T.handle, Y_handle: T.handle, Tag_handle: T.handle):
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("out"):
                             v0 = T.axis.spatial(32 * n, tile * 32 + team)
-                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24)
                             Y[v0, v1] = X_local[v0, v1] - S_local[v0]

@@ -32,19 +32,19 @@ def main(X_handle: T.handle, Y_handle: T.handle):
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("X_local"):
                             v0 = T.axis.spatial(n, tile * 32 + team)
-                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24 and tile * 32 + team < n)
                             X_local[v0, v1] = X[0, v0, v1]
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("sum"):
                             v0 = T.axis.spatial(n, tile * 32 + team)
-                            v1 = T.axis.reduce(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.reduce(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24 and tile * 32 + team < n)
                             with T.init():
                                 S_local[v0] = 0.0
@@ -52,9 +52,9 @@ def main(X_handle: T.handle, Y_handle: T.handle):
         for team in T.thread_binding(32, thread="threadIdx.y"):
             for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for step in T.unroll(2):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("out"):
                             v0 = T.axis.spatial(n, tile * 32 + team)
-                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + lane)
+                            v1 = T.axis.spatial(24, step * 16 + thread * 4 + element)
                             T.where(step * 16 + thread * 4 < 24 and tile * 32 + team < n)
                             Y[v0, v1] = X_local[v0, v1] - S_local[v0]

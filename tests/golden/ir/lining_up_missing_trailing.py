@@ -47,31 +47,31 @@ def main(X_handle: T.handle, Y_handle: T.handle):
         for team in T.thread_binding(4, thread="threadIdx.y"):
             for thread in T.thread_binding(32, thread="threadIdx.x"):
                 for step in T.unroll(5):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("X_local"):
                             v0 = T.axis.spatial((m + 511) // 512 * n, tile * 4 + team)
-                            v1 = T.axis.spatial(512, step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
-                            T.where(step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
+                            v1 = T.axis.spatial(512, step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
+                            T.where(step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
                             X_local[v0, v1] = T.if_then_else(v0 % ((m + 511) // 512) * 512 + v1 < m, X[v0 // ((m + 511) // 512), v0 % ((m + 511) // 512) * 512 + v1], 0.0)
         for team in T.thread_binding(4, thread="threadIdx.y"):
             for thread in T.thread_binding(32, thread="threadIdx.x"):
                 for step in T.unroll(5):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("top"):
                             v0 = T.axis.spatial((m + 511) // 512 * n, tile * 4 + team)
-                            v1 = T.axis.reduce(512, step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
-                            T.where(step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
+                            v1 = T.axis.reduce(512, step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
+                            T.where(step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
                             with T.init():
                                 M_local[v0] = T.min_value("float32")
                             M_local[v0] = T.max(M_local[v0], T.if_then_else(v0 % ((m + 511) // 512) * 512 + v1 < m, X_local[v0, v1], T.min_value("float32")))
         for team in T.thread_binding(4, thread="threadIdx.y"):
             for thread in T.thread_binding(32, thread="threadIdx.x"):
                 for step in T.unroll(5):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("total"):
                             v0 = T.axis.spatial((m + 511) // 512 * n, tile * 4 + team)
-                            v1 = T.axis.reduce(512, step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
-                            T.where(step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + lane - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
+                            v1 = T.axis.reduce(512, step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4)
+                            T.where(step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 >= 0 and step * 128 + thread * 4 + element - (tile * 4 + team) // ((m + 511) // 512) * m % 4 < 512 and tile * 4 + team < (m + 511) // 512 * n)
                             with T.init():
                                 S_local[v0] = 0.0
                             S_local[v0] = S_local[v0] + T.if_then_else(v0 % ((m + 511) // 512) * 512 + v1 < m, T.exp(T.if_then_else(v0 % ((m + 511) // 512) * 512 + v1 < m, X_local[v0, v1], T.min_value("float32")) - M_local[v0]), 0.0)

@@ -31,30 +31,30 @@ def softmax(X: T.Buffer((3, 4096), "float16"), Y: T.Buffer((3, 4096), "float16")
     X_local = T.alloc_buffer((3, 4096), "float16", scope="local")
     for tile in T.thread_binding(3, thread="blockIdx.x"):
         for thread in T.thread_binding(512, thread="threadIdx.x"):
-            for lane in T.vectorized(8):
+            for element in T.vectorized(8):
                 with T.block("X_local"):
                     v0 = T.axis.spatial(3, tile)
-                    v1 = T.axis.spatial(4096, thread * 8 + lane)
+                    v1 = T.axis.spatial(4096, thread * 8 + element)
                     X_local[v0, v1] = X[v0, v1]
         for thread in T.thread_binding(512, thread="threadIdx.x"):
-            for lane in T.vectorized(8):
+            for element in T.vectorized(8):
                 with T.block("max"):
                     v0 = T.axis.spatial(3, tile)
-                    v1 = T.axis.reduce(4096, thread * 8 + lane)
+                    v1 = T.axis.reduce(4096, thread * 8 + element)
                     with T.init():
                         Max_local[v0] = T.min_value("float32")
                     Max_local[v0] = T.max(Max_local[v0], T.Cast("float32", X_local[v0, v1]))
         for thread in T.thread_binding(512, thread="threadIdx.x"):
-            for lane in T.vectorized(8):
+            for element in T.vectorized(8):
                 with T.block("sum"):
                     v0 = T.axis.spatial(3, tile)
-                    v1 = T.axis.reduce(4096, thread * 8 + lane)
+                    v1 = T.axis.reduce(4096, thread * 8 + element)
                     with T.init():
                         Sum_local[v0] = 0.0
                     Sum_local[v0] = Sum_local[v0] + T.fast_exp(T.Cast("float32", X_local[v0, v1]) - Max_local[v0])
         for thread in T.thread_binding(512, thread="threadIdx.x"):
-            for lane in T.vectorized(8):
+            for element in T.vectorized(8):
                 with T.block("normalize"):
                     v0 = T.axis.spatial(3, tile)
-                    v1 = T.axis.spatial(4096, thread * 8 + lane)
+                    v1 = T.axis.spatial(4096, thread * 8 + element)
                     Y[v0, v1] = T.Cast("float16", T.fast_exp(T.Cast("float32", X_local[v0, v1]) - Max_local[v0]) * T.fast_reciprocal(Sum_local[v0]))

@@ -40,19 +40,19 @@ def softmax(X_handle: T.handle, Y_handle: T.handle):
         for repeat in T.unroll(2):
             for team in T.thread_binding(32, thread="threadIdx.y"):
                 for thread in T.thread_binding(4, thread="threadIdx.x"):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("X_local"):
                             v0 = T.axis.spatial(rows, tile * 64 + repeat * 32 + team)
-                            v1 = T.axis.spatial(16, thread * 4 + lane)
+                            v1 = T.axis.spatial(16, thread * 4 + element)
                             T.where(tile * 64 + repeat * 32 + team < rows)
                             X_local[v0, v1] = X[v0, v1]
         for repeat in T.unroll(2):
             for team in T.thread_binding(32, thread="threadIdx.y"):
                 for thread in T.thread_binding(4, thread="threadIdx.x"):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("max"):
                             v0 = T.axis.spatial(rows, tile * 64 + repeat * 32 + team)
-                            v1 = T.axis.reduce(16, thread * 4 + lane)
+                            v1 = T.axis.reduce(16, thread * 4 + element)
                             T.where(tile * 64 + repeat * 32 + team < rows)
                             with T.init():
                                 Max_local[v0] = T.min_value("float32")
@@ -60,10 +60,10 @@ def softmax(X_handle: T.handle, Y_handle: T.handle):
         for repeat in T.unroll(2):
             for team in T.thread_binding(32, thread="threadIdx.y"):
                 for thread in T.thread_binding(4, thread="threadIdx.x"):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("sum"):
                             v0 = T.axis.spatial(rows, tile * 64 + repeat * 32 + team)
-                            v1 = T.axis.reduce(16, thread * 4 + lane)
+                            v1 = T.axis.reduce(16, thread * 4 + element)
                             T.where(tile * 64 + repeat * 32 + team < rows)
                             with T.init():
                                 Sum_local[v0] = 0.0
@@ -71,9 +71,9 @@ def softmax(X_handle: T.handle, Y_handle: T.handle):
         for repeat in T.unroll(2):
             for team in T.thread_binding(32, thread="threadIdx.y"):
                 for thread in T.thread_binding(4, thread="threadIdx.x"):
-                    for lane in T.vectorized(4):
+                    for element in T.vectorized(4):
                         with T.block("normalize"):
                             v0 = T.axis.spatial(rows, tile * 64 + repeat * 32 + team)
-                            v1 = T.axis.spatial(16, thread * 4 + lane)
+                            v1 = T.axis.spatial(16, thread * 4 + element)
                             T.where(tile * 64 + repeat * 32 + team < rows)
                             Y[v0, v1] = T.Cast("float16", T.fast_exp(X_local[v0, v1] - Max_local[v0]) * T.fast_reciprocal(Sum_local[v0]))
