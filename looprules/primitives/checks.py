@@ -72,6 +72,7 @@ why_not_widen_accumulator = _check(Schedule.widen_accumulator)
 why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
 why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
 why_not_approximate = _check(Schedule.approximate)
+why_not_relax = _check(Schedule.relax)
 
 why_not_hoist_factor = _check(Schedule.hoist_factor)
 why_not_hoist_scale = _check(Schedule.hoist_scale)
@@ -142,6 +143,7 @@ __all__ = [
     "why_not_pipeline",
     "why_not_reindex_cache_read",
     "why_not_reindex_cache_write",
+    "why_not_relax",
     "why_not_remove_dead",
     "why_not_reorder",
     "why_not_reverse_compute_at",

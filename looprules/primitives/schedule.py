@@ -24,6 +24,7 @@ from looprules.primitives.compute.reverse_inline import reverse_compute_inline
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
 from looprules.primitives.hardware.approximate import approximate
+from looprules.primitives.hardware.relax import relax
 from looprules.primitives.indexed import atomic, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
@@ -357,6 +358,10 @@ class Schedule:
         For subnormals, `exact_exp` leaves `exp` alone, and `rescale` keeps a reciprocal from overflowing.
         """
         self._apply(approximate, block, tanh=tanh, exact_exp=exact_exp, rescale=rescale)
+
+    def relax(self, block: BlockArg) -> None:
+        """Drops a reduction's NaN tests, or the roundings of its exponentials, so that it can be reordered."""
+        self._apply(relax, block)
 
     # Chains of reductions
 

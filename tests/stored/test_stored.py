@@ -46,3 +46,20 @@ def test_a_pickled_kernel_runs(path):
     check_kernel(kernel.func, kernel, rows=3, length=77)
     again = pickle.loads(pickle.dumps(kernel))
     check_kernel(again.func, again, rows=3, length=77)
+
+
+@pytest.mark.parametrize(
+    ("name", "step"),
+    [
+        ("rounded_terms", "merge_max_sum"),
+        ("nan_as_unset", "order_ties"),
+        ("compared_quotient", "approximate"),
+    ],
+)
+def test_a_step_that_changes_values_replays_with_a_warning(name, step):
+    stored = json.loads((Path(__file__).parent / "changing_values" / f"v1_{name}.json").read_text())
+    sch = lr.Schedule(lr.parse(stored["function"]))
+    with pytest.warns(UserWarning, match=rf"step \d+ of the trace, `.*sch\.{step}\(") as caught:
+        lr.Trace.from_json(stored["trace_json"]).apply_to_schedule(sch)
+    assert len(caught) == 1 and lr.verify(sch.func).proved
+    check(stored, sch.func)  # on data where the change does not show

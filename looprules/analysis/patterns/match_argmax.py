@@ -58,8 +58,10 @@ class NotAChoice(Exception):
     """The update does more than compare and choose."""
 
 
-def match_choice(updates: Mapping[Load, Expr], best: Load, at: Load | None = None) -> Choice | None:
-    """The meaning of the updates of `best` and, if given, of its position `at`."""
+def match_choice(
+    updates: Mapping[Load, Expr], best: Load, at: Load | None = None, *, numbers_only: bool = False
+) -> Choice | None:
+    """The meaning of the updates of `best` and, if given, of its position `at`; perhaps for no NaN."""
     accumulators = [best] if at is None else [best, at]
     leaves = list(dict.fromkeys(leaf for acc in accumulators for leaf in free_parts(updates[acc], updates)))
     offers = [leaf for leaf in leaves if leaf.dtype is not DType.BOOL and not is_nan(leaf)]
@@ -71,7 +73,7 @@ def match_choice(updates: Mapping[Load, Expr], best: Load, at: Load | None = Non
         if not all(_fits(new, acc.dtype) for new, acc in zip(offer, accumulators, strict=True)):
             continue
         try:
-            return _read_cases({acc: updates[acc] for acc in accumulators}, offer, guards)
+            return _read_cases({acc: updates[acc] for acc in accumulators}, offer, guards, numbers_only)
         except NotAChoice:
             continue
     return None
@@ -122,9 +124,11 @@ def _fits(expr: Expr, dtype: DType) -> bool:
     return (dtype.is_index and is_index(expr)) or holds_exactly(dtype, expr.dtype)
 
 
-def _read_cases(updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: list[Expr]) -> Choice:
+def _read_cases(
+    updates: Mapping[Load, Expr], offer: tuple[Expr, ...], guards: list[Expr], numbers_only: bool
+) -> Choice:
     dtypes = {n // 10: acc.dtype for acc, n in zip(updates, (_OLD_VALUE, _OLD_INDEX), strict=False)}
-    nans = [NAN] if dtypes[1].is_float else []
+    nans = [NAN] if dtypes[1].is_float and not numbers_only else []
     pairs = list(product((_OLD_VALUE, *nans), (_LOW, _OLD_VALUE, _HIGH, *nans)))
 
     def run_case(truths: tuple[int, ...], old: tuple[int, ...], new: tuple[int, ...]) -> bool | None:

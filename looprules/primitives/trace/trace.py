@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import TypeVar
 
 from looprules.errors import Error, ScheduleError
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.trace.arguments import Replayable, Term, decode, imports, show
+from looprules.primitives.trace.upgrade import Harm, relax_for
 
 FORMAT_VERSION = 1
 
@@ -53,11 +56,19 @@ class Trace:
         return len(self.steps)
 
     def apply_to_schedule(self, sch: AnySchedule) -> AnySchedule:
-        """Repeats the steps, each with its checks, on `sch`, and returns it."""
+        """Repeats the steps, each with its checks, on `sch`, and returns it.
+
+        A step that the first release took although it changes values is taken again, with a warning.
+        """
         handles: dict[str, BlockRef | LoopRef] = {}
+        harm = Harm()
         for number, step in enumerate(self.steps, 1):
             try:
-                _replay(step, sch, handles)
+                if change := _replay(step, sch, handles, harm):
+                    warnings.warn(
+                        f"step {number} of the trace, `{step}`, {change}. Schedule `{sch.func.name}` again.",
+                        stacklevel=2,
+                    )
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 raise ScheduleError(
                     f"step {number} of the trace, a call of `{step.method}`, does not fit `{sch.func.name}`: "
@@ -93,13 +104,26 @@ class Trace:
         return trace
 
 
-def _replay(step: Step, sch: Replayable, handles: dict[str, BlockRef | LoopRef]) -> None:
+def _replay(step: Step, sch: Replayable, handles: dict[str, BlockRef | LoopRef], harm: Harm) -> str | None:
+    """Takes the step, and says how it changes values, if it does."""
     if step.method.startswith("_"):
         raise AttributeError(step.method)
     args = [decode(term, sch, handles) for term in step.args]
     options = {key: decode(term, sch, handles) for key, term in step.options.items()}
-    result = getattr(sch, step.method)(*args, **options)
+    take, before = methodcaller(step.method, *args, **options), sch.func
+    try:
+        result = take(sch)
+        change = (
+            harm.of_approximating(args[0], before, sch.func)
+            if step.method == "approximate" and not options
+            else None
+        )
+    except ScheduleError:
+        if (change := relax_for(take, args, sch)) is None:
+            raise
+        result = take(sch)
     if isinstance(step.results, str):
         handles[step.results] = result
     elif step.results is not None:
         handles.update(zip(step.results, result, strict=True))
+    return change

@@ -29,8 +29,15 @@ template <class To, class From> __device__ __forceinline__ To lr_reinterpret(Fro
   return same_bits;
 }
 
-__device__ __forceinline__ float lr_sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
-__device__ __forceinline__ double lr_sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
+// exp(-x) would overflow where the result is still a subnormal.
+__device__ __forceinline__ float lr_sigmoid(float x) {
+  const float small = expf(-fabsf(x));
+  return (x < 0 ? small : 1.0f) / (1.0f + small);
+}
+__device__ __forceinline__ double lr_sigmoid(double x) {
+  const double small = exp(-fabs(x));
+  return (x < 0 ? small : 1.0) / (1.0 + small);
+}
 
 __device__ __forceinline__ float lr_fast_exp(float x) { return lr_ex2(x * 1.44269504f); }
 
