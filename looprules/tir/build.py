@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
+from typing import Any, TypeVar
 
 from looprules.tir.dtypes import DType, promote
 from looprules.tir.nodes import (
@@ -37,6 +38,15 @@ INTEGER_OPS: dict[str, Callable[[int, int], int]] = {
     "!=": operator.ne,
 }
 
+Maker = TypeVar("Maker", bound=Callable[..., Expr])
+
+
+def _shared(make: Maker) -> Maker:
+    """Passes build the same few expressions again and again, and tables find a repeat by identity."""
+    remembering: Any = lru_cache(maxsize=1 << 14, typed=True)(make)
+    shared: Maker = remembering
+    return shared
+
 
 def const(value: int | float, dtype: DType) -> Const:
     """`value` rounded, or for an integer type wrapped, to `dtype`."""
@@ -50,16 +60,19 @@ def const(value: int | float, dtype: DType) -> Const:
 
 def index(value: Expr | int) -> Expr:
     """A Python integer as an int32 literal, or int64 if it does not fit. Expressions pass through."""
-    if isinstance(value, int):
-        return Const(int(value), DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64)
-    return value
+    return _index_literal(value) if isinstance(value, int) else value
+
+
+@_shared
+def _index_literal(value: int) -> Const:
+    return Const(int(value), DType.INT32 if -(2**31) <= value < 2**31 else DType.INT64)
 
 
 def as_int(expr: Expr | int) -> int | None:
     """The value of an integer literal."""
-    if isinstance(expr, int):
-        return expr
-    return int(expr.value) if isinstance(expr, Const) and expr.dtype.is_integer else None
+    if type(expr) is Const:
+        return int(expr.value) if expr.dtype.is_integer else None
+    return expr if isinstance(expr, int) else None
 
 
 def cast(dtype: DType, value: Expr) -> Expr:
@@ -70,13 +83,22 @@ def cast(dtype: DType, value: Expr) -> Expr:
     return Cast(dtype, value)
 
 
+@_shared
+def operation(op: BinaryOp, a: Expr, b: Expr) -> Binary:
+    """`a op b`, of operands that have one type already."""
+    return Binary(op, a, b)
+
+
 def binary(op: BinaryOp, a: Expr | int, b: Expr | int) -> Binary:
     """`a op b` with both operands promoted to one type, and nothing folded."""
     a, b = index(a), index(b)
+    if a.dtype is b.dtype:
+        return operation(op, a, b)
     dtype = promote(a.dtype, b.dtype)
-    return Binary(op, cast(dtype, a), cast(dtype, b))
+    return operation(op, cast(dtype, a), cast(dtype, b))
 
 
+@_shared
 def fold(op: BinaryOp, a: Expr | int, b: Expr | int) -> Expr:
     """Like `binary`, but index arithmetic on literals is done, and `+ 0` and `* 1` are left out."""
     node = binary(op, a, b)
@@ -144,7 +166,7 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
     if FALSE in parts:
         return FALSE
-    return reduce(lambda a, b: Binary("and", a, b), parts) if parts else TRUE
+    return reduce(lambda a, b: operation("and", a, b), parts) if parts else TRUE
 
 
 def in_range(value: Expr, extent: Expr) -> Expr:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from looprules.tir.nodes import Expr
-from looprules.tir.visit import operands
 
 MAX_TEXT = 4_000_000  # characters in a script
 MAX_BLOCKS = 10_000  # in one function
@@ -31,23 +30,6 @@ class Measure(NamedTuple):
     size: int
 
 
-def measure(expr: Expr, known: dict[int, Measure] | None = None) -> Measure:
-    """The depth and size of `expr` as a tree, in time linear in its distinct nodes and without recursion.
-
-    `known` holds, by `id`, nodes that are already measured.
-    """
-    known = {} if known is None else known
-    stack = [expr]
-    while stack:
-        node = stack.pop()
-        if id(node) in known:
-            continue
-        parts = operands(node)
-        if pending := [part for part in parts if id(part) not in known]:
-            stack += [node, *pending]
-            continue
-        inner = [known[id(part)] for part in parts]
-        known[id(node)] = Measure(
-            1 + max((m.depth for m in inner), default=0), 1 + sum(m.size for m in inner)
-        )
-    return known[id(expr)]
+def measure(expr: Expr) -> Measure:
+    """The depth and size of `expr` as a tree."""
+    return Measure(expr.summary.depth, expr.summary.size)

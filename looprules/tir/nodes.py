@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from looprules.errors import Error, UnknownNameError
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
-from looprules.tir.operators import Operators, remembered
+from looprules.tir.operators import Operators, Summary
 
 # fmt: off
 BinaryOp: TypeAlias = Literal[
@@ -34,10 +34,19 @@ BLOCK_AXES: tuple[ThreadAxis, ...] = ("threadIdx.x", "threadIdx.y", "threadIdx.z
 DEFAULT_ALIGN = 16
 
 Tree = TypeVar("Tree", bound=Operators)
+_PURE_TYPES = frozenset({DType.BOOL, DType.INT32, DType.INT64})
+_set = object.__setattr__
 
 
-def _hashed_once(kind: type[Tree]) -> type[Tree]:
-    kind.__hash__ = remembered("_hash")(kind.__hash__)  # type: ignore[method-assign, assignment]
+def _summarised_when_unpickled(kind: type[Tree]) -> type[Tree]:
+    """A pickle holds an expression's fields alone."""
+    set_fields = kind.__setstate__  # type: ignore[attr-defined]
+
+    def restore(self: Any, state: object) -> None:
+        set_fields(self, state)
+        self.__post_init__()
+
+    kind.__setstate__ = restore  # type: ignore[attr-defined]
     return kind
 
 
@@ -52,6 +61,7 @@ class Buffer:
     align: int = DEFAULT_ALIGN
 
 
+@_summarised_when_unpickled
 @dataclass(frozen=True, slots=True, eq=False)
 class Var(Operators):
     """A size, scalar parameter, loop variable, block iterator or local. `name` is a hint for printing."""
@@ -59,7 +69,14 @@ class Var(Operators):
     name: str
     dtype: DType = DType.INT32
 
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
+    def __post_init__(self) -> None:
+        _set(self, "summary", Summary(id(self), (), self.dtype in _PURE_TYPES))
+        self.summary.variables = (self,)
+
+
+@_summarised_when_unpickled
 @dataclass(frozen=True, slots=True, eq=False)
 class Const(Operators):
     """A literal, already rounded to `dtype`. NaN equals NaN here, and 0.0 differs from -0.0."""
@@ -67,28 +84,28 @@ class Const(Operators):
     value: int | float
     dtype: DType
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Const) or self.dtype is not other.dtype:
-            return False
-        return repr(self.value) == repr(other.value) if self.dtype.is_float else self.value == other.value
-
-    def __hash__(self) -> int:
-        return hash(repr(self.value) if self.dtype.is_float else self.value)
+    def __post_init__(self) -> None:
+        label = self.dtype, repr(self.value) if self.dtype.is_float else self.value
+        _set(self, "summary", Summary(label, (), self.dtype in _PURE_TYPES))
 
 
-@_hashed_once
-@dataclass(frozen=True, slots=True)
+@_summarised_when_unpickled
+@dataclass(frozen=True, slots=True, eq=False)
 class Load(Operators):
     buffer: Buffer
     indices: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        _set(self, "summary", Summary(self.buffer, self.indices, False))
+        self.summary.loads = None
 
     @property
     def dtype(self) -> DType:
         return self.buffer.dtype
 
 
-@_hashed_once
-@dataclass(frozen=True, slots=True)
+@_summarised_when_unpickled
+@dataclass(frozen=True, slots=True, eq=False)
 class Binary(Operators):
     """Both operands have one type. `//` and `%` round down; `and` and `or` skip `b` when `a` decides."""
 
@@ -98,18 +115,22 @@ class Binary(Operators):
     dtype: DType = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", DType.BOOL if self.op in COMPARISONS else self.a.dtype)
+        _set(self, "dtype", DType.BOOL if self.op in COMPARISONS else self.a.dtype)
+        _set(self, "summary", Summary(self.op, (self.a, self.b), True))
 
 
-@_hashed_once
-@dataclass(frozen=True, slots=True)
+@_summarised_when_unpickled
+@dataclass(frozen=True, slots=True, eq=False)
 class Cast(Operators):
     dtype: DType
     value: Expr
 
+    def __post_init__(self) -> None:
+        _set(self, "summary", Summary(self.dtype, (self.value,), self.dtype in _PURE_TYPES))
 
-@_hashed_once
-@dataclass(frozen=True, slots=True)
+
+@_summarised_when_unpickled
+@dataclass(frozen=True, slots=True, eq=False)
 class Select(Operators):
     """Evaluates only the arm that `condition` chooses."""
 
@@ -117,19 +138,25 @@ class Select(Operators):
     then: Expr
     otherwise: Expr
 
+    def __post_init__(self) -> None:
+        _set(self, "summary", Summary(None, (self.condition, self.then, self.otherwise), True))
+
     @property
     def dtype(self) -> DType:
         return self.then.dtype
 
 
-@_hashed_once
-@dataclass(frozen=True, slots=True)
+@_summarised_when_unpickled
+@dataclass(frozen=True, slots=True, eq=False)
 class Call(Operators):
     """A function of `tir.functions`, or in a lowered kernel a device helper."""
 
     op: str
     args: tuple[Expr, ...]
     dtype: DType
+
+    def __post_init__(self) -> None:
+        _set(self, "summary", Summary((self.op, self.dtype), self.args, self.op == "not"))
 
 
 Expr: TypeAlias = Var | Const | Load | Binary | Cast | Select | Call

@@ -1,16 +1,16 @@
-"""Python operators on expressions, for building indices. `==` stays structural: use `build.eq`."""
+"""The base class of expressions: a summary of the tree, and Python's operators for building indices.
+
+`==` stays structural: use `build.eq`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache, wraps
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from looprules.tir.nodes import BinaryOp, Expr
-
-Node = TypeVar("Node")
-Answer = TypeVar("Answer")
+    from looprules.tir.nodes import BinaryOp, Expr, Load, Var
 
 
 @cache
@@ -25,24 +25,55 @@ def _fold(op: BinaryOp, a: Any, b: Any) -> Expr:
     return _builder()(op, a, b)
 
 
-def remembered(slot: str) -> Callable[[Callable[[Node], Answer]], Callable[[Node], Answer]]:
-    """Keeps a function's answer in a slot of the expression, which is asked again at every level of its tree."""
+class Summary:
+    """What passes ask at every level of a tree, worked out once from the summaries of the operands.
 
-    def decorate(compute: Callable[[Node], Answer]) -> Callable[[Node], Answer]:
-        @wraps(compute)
-        def ask(node: Node) -> Answer:
-            answer: Answer | None = getattr(node, slot, None)
-            if answer is None:
-                object.__setattr__(node, slot, answer := compute(node))
-            return answer
+    Two expressions of one class are equal if their `label`s and `operands` are.
+    `variables` are in order of first use. `is_pure` says that the whole tree is arithmetic and logic on
+    indices. `size` counts it as a tree, in which an operand that is used twice counts twice.
+    `loads` may be as long, so if there are any it is None until `visit.loads` lists them.
+    """
 
-        return ask
+    __slots__ = ("depth", "hash", "is_pure", "label", "loads", "operands", "size", "variables")
+    depth: int
+    hash: int
+    is_pure: bool
+    loads: tuple[Load, ...] | None
+    size: int
+    variables: tuple[Var, ...]
 
-    return decorate
+    def __init__(self, label: Hashable, operands: tuple[Expr, ...], is_pure: bool) -> None:
+        variables: tuple[Var, ...] = ()
+        loads: tuple[Load, ...] | None = ()
+        code, depth, size = hash(label), 0, 1
+        for operand in operands:
+            part = operand.summary
+            if part.variables:
+                variables = tuple(dict.fromkeys(variables + part.variables)) if variables else part.variables
+            if part.loads != ():
+                loads = None
+            code, size, is_pure = hash((code, part.hash)), size + part.size, is_pure and part.is_pure
+            if part.depth > depth:
+                depth = part.depth
+        self.label, self.operands, self.hash = label, operands, code
+        self.variables, self.loads, self.is_pure = variables, loads, is_pure
+        self.depth, self.size = depth + 1, size
 
 
 class Operators:
-    __slots__ = ("_hash", "_is_pure", "_loads", "_variables")
+    """The base of the expressions, each of which sets `summary` in its `__post_init__`."""
+
+    __slots__ = ("summary",)
+    summary: Summary
+
+    def __hash__(self) -> int:
+        return self.summary.hash
+
+    def __eq__(self, other: Any) -> bool:
+        if self is other or type(self) is not type(other):
+            return self is other
+        a, b = self.summary, other.summary
+        return bool(a.hash == b.hash and a.label == b.label and a.operands == b.operands)
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value")

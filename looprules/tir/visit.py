@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from operator import is_
-from typing import TypeAlias, assert_never
+from typing import TypeAlias, TypeVar, assert_never
 
-from looprules.tir.build import cast
+from looprules.tir.build import cast, operation
 from looprules.tir.nodes import (
     DIVISIONS,
     Alloc,
@@ -19,7 +19,6 @@ from looprules.tir.nodes import (
     Buffer,
     Call,
     Cast,
-    Const,
     Effect,
     Expr,
     If,
@@ -32,39 +31,27 @@ from looprules.tir.nodes import (
     Var,
     While,
 )
-from looprules.tir.operators import Operators, remembered
+from looprules.tir.operators import Operators
 
 Node: TypeAlias = Expr | Stmt | Body
+Part = TypeVar("Part")
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
-    match expr:
-        case Binary():
-            return (expr.a, expr.b)
-        case Var() | Const():
-            return ()
-        case Load():
-            return expr.indices
-        case Cast():
-            return (expr.value,)
-        case Select():
-            return (expr.condition, expr.then, expr.otherwise)
-        case Call():
-            return expr.args
-        case _:
-            assert_never(expr)
+    return expr.summary.operands
 
 
 def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """`expr` with `change` applied to its direct operands, which must keep their types (indices need not)."""
-    if not (old := operands(expr)):
+    if type(expr) is Binary:
+        a, b = change(expr.a), change(expr.b)
+        return expr if a is expr.a and b is expr.b else operation(expr.op, a, b)
+    if not (old := expr.summary.operands):
         return expr
     new = tuple(map(change, old))
     if all(map(is_, old, new)):
         return expr
     match expr:
-        case Binary():
-            return Binary(expr.op, *new)
         case Load():
             return Load(expr.buffer, new)
         case Cast():
@@ -78,73 +65,93 @@ def map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Applies `change` to every subexpression, operands first."""
-    return change(map_operands(expr, lambda operand: rewrite(operand, change)))
+
+    def rewritten(part: Expr) -> Expr:
+        return change(map_operands(part, rewritten))
+
+    return rewritten(expr)
 
 
 def bodies(stmt: Stmt) -> tuple[Body, ...]:
-    match stmt:
-        case Loop() | While():
-            return (stmt.body,)
-        case If():
-            return (stmt.then, stmt.otherwise)
-        case Block():
-            return (stmt.init, stmt.body)
-    return ()
+    if type(stmt) is Loop or type(stmt) is While:
+        return (stmt.body,)
+    if type(stmt) is Block:
+        return (stmt.init, stmt.body)
+    return (stmt.then, stmt.otherwise) if type(stmt) is If else ()
+
+
+def _kept(old: tuple[Part, ...], new: tuple[Part, ...]) -> tuple[Part, ...]:
+    """`old` if `new` has the same objects. What a rewrite leaves alone keeps what is remembered about it."""
+    return old if len(old) == len(new) and all(map(is_, old, new)) else new
 
 
 def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
     """`stmt` with `change` applied to the bodies directly inside it."""
-    match stmt:
-        case Loop() | While():
-            return replace(stmt, body=change(stmt.body))
-        case If():
-            return If(stmt.condition, change(stmt.then), change(stmt.otherwise))
-        case Block():
-            return replace(stmt, init=change(stmt.init), body=change(stmt.body))
+    if type(stmt) is Loop:
+        if (body := _kept(stmt.body, change(stmt.body))) is not stmt.body:
+            return Loop(stmt.var, stmt.extent, body, stmt.kind, stmt.thread, stmt.annotations)
+    elif type(stmt) is Block:
+        init, body = _kept(stmt.init, change(stmt.init)), _kept(stmt.body, change(stmt.body))
+        if init is not stmt.init or body is not stmt.body:
+            return Block(stmt.name, stmt.iters, body, init, stmt.predicate, stmt.annotations)
+    elif type(stmt) is If:
+        then, otherwise = _kept(stmt.then, change(stmt.then)), _kept(stmt.otherwise, change(stmt.otherwise))
+        if then is not stmt.then or otherwise is not stmt.otherwise:
+            return If(stmt.condition, then, otherwise)
+    elif type(stmt) is While:
+        return While(stmt.condition, change(stmt.body))
     return stmt
 
 
 def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
     """The expressions that `stmt` itself holds, without those of its bodies."""
+    if isinstance(stmt, Loop):
+        return (stmt.extent,)
+    if isinstance(stmt, Store):
+        return (*stmt.indices, stmt.value)
     match stmt:
-        case Store():
-            return (*stmt.indices, stmt.value)
+        case Block():
+            return (stmt.predicate, *[e for it in stmt.iters for e in (it.extent, it.value)])
+        case If() | While() | Assert():
+            return (stmt.condition,)
         case Let():
             return (stmt.value,)
         case Alloc():
             return stmt.buffer.shape
-        case Loop():
-            return (stmt.extent,)
-        case If() | While() | Assert():
-            return (stmt.condition,)
         case Effect():
             return stmt.call.args
-        case Block():
-            return (stmt.predicate, *(e for it in stmt.iters for e in (it.extent, it.value)))
         case _:
             assert_never(stmt)
 
 
 def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """`stmt` with `change` applied to its own expressions. A buffer's shape is left alone."""
+    if isinstance(stmt, Alloc):
+        return stmt
+    old = own_exprs(stmt)
+    new = tuple(map(change, old))
+    if all(map(is_, old, new)):
+        return stmt
     match stmt:
         case Store():
-            return Store(stmt.buffer, tuple(map(change, stmt.indices)), change(stmt.value))
-        case Let():
-            return Let(stmt.var, change(stmt.value))
-        case Alloc():
-            return stmt
-        case Loop():
-            return replace(stmt, extent=change(stmt.extent))
-        case If() | While() | Assert():
-            return replace(stmt, condition=change(stmt.condition))
-        case Effect():
-            return Effect(replace(stmt.call, args=tuple(map(change, stmt.call.args))))
+            return Store(stmt.buffer, new[:-1], new[-1])
         case Block():
-            iters = tuple(BlockIter(i.var, i.kind, change(i.extent), change(i.value)) for i in stmt.iters)
-            return replace(stmt, iters=iters, predicate=change(stmt.predicate))
+            iters = map(_with_range, stmt.iters, new[1::2], new[2::2])
+            return Block(stmt.name, tuple(iters), stmt.body, stmt.init, new[0], stmt.annotations)
+        case Let():
+            return Let(stmt.var, new[0])
+        case Loop():
+            return replace(stmt, extent=new[0])
+        case If() | While() | Assert():
+            return replace(stmt, condition=new[0])
+        case Effect():
+            return Effect(replace(stmt.call, args=new))
         case _:
             assert_never(stmt)
+
+
+def _with_range(it: BlockIter, extent: Expr, value: Expr) -> BlockIter:
+    return it if extent is it.extent and value is it.value else BlockIter(it.var, it.kind, extent, value)
 
 
 def map_exprs(body: Body, change: Callable[[Expr], Expr]) -> Body:
@@ -154,57 +161,63 @@ def map_exprs(body: Body, change: Callable[[Expr], Expr]) -> Body:
 
 def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
     """Replaces every statement by what `change` gives for it, inner statements first."""
-    return tuple(
-        new for stmt in body for new in change(map_bodies(stmt, lambda inner: rewrite_stmts(inner, change)))
-    )
+
+    def rewritten(stmts: Body) -> Body:
+        new: list[Stmt] = []
+        for stmt in stmts:
+            new += change(map_bodies(stmt, rewritten))
+        return tuple(new)
+
+    return rewritten(body)
 
 
 def statements(node: Stmt | Body) -> Iterator[Stmt]:
     """Every statement, each before those inside it."""
-    stack = list(reversed(node)) if isinstance(node, tuple) else [node]
+    stack = list(node[::-1]) if isinstance(node, tuple) else [node]
     while stack:
         stmt = stack.pop()
         yield stmt
-        for body in reversed(bodies(stmt)):
-            stack.extend(reversed(body))
+        if type(stmt) is Loop:
+            stack += stmt.body[::-1]
+        elif type(stmt) is not Store:
+            for body in bodies(stmt)[::-1]:
+                stack += body[::-1]
 
 
-def _whole_exprs(node: Node) -> list[Expr]:
-    return (
-        [node] if isinstance(node, Operators) else [e for stmt in statements(node) for e in own_exprs(stmt)]
-    )
+def _whole_exprs(node: Stmt | Body) -> list[Expr]:
+    found: list[Expr] = []
+    for stmt in statements(node):
+        found += own_exprs(stmt)
+    return found
 
 
 def subexprs(node: Node) -> Iterator[Expr]:
     """Every expression, each before its operands."""
-    stack = _whole_exprs(node)[::-1]
+    stack = [node] if isinstance(node, Operators) else _whole_exprs(node)[::-1]
     while stack:
         expr = stack.pop()
         yield expr
-        stack.extend(reversed(operands(expr)))
+        stack += expr.summary.operands[::-1]
 
 
 def variables(node: Node) -> list[Var]:
     """The variables that `node` uses, in order of first use."""
     if isinstance(node, Operators):
-        return list(_variables(node))
-    return list(dict.fromkeys(var for expr in _whole_exprs(node) for var in _variables(expr)))
-
-
-@remembered("_variables")
-def _variables(expr: Expr) -> tuple[Var, ...]:
-    return (
-        (expr,) if isinstance(expr, Var) else tuple(dict.fromkeys(sum(map(_variables, operands(expr)), ())))
-    )
+        return list(node.summary.variables)
+    return list({var: None for expr in _whole_exprs(node) for var in expr.summary.variables})
 
 
 def loads(node: Node) -> list[Load]:
+    if isinstance(node, Operators):
+        return list(_loads(node))
     return [load for expr in _whole_exprs(node) for load in _loads(expr)]
 
 
-@remembered("_loads")
 def _loads(expr: Expr) -> tuple[Load, ...]:
-    return sum(map(_loads, operands(expr)), (expr,) if isinstance(expr, Load) else ())
+    summary = expr.summary
+    if summary.loads is None:
+        summary.loads = sum(map(_loads, summary.operands), (expr,) if isinstance(expr, Load) else ())
+    return summary.loads
 
 
 def divisors(expr: Expr) -> list[Expr]:
@@ -230,11 +243,16 @@ def buffers_written(node: Stmt | Body) -> list[Buffer]:
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
-    if isinstance(expr, Var):
-        return cast(expr.dtype, values[expr]) if expr in values else expr
-    if values.keys().isdisjoint(_variables(expr)):
+    names = values.keys()
+    if names.isdisjoint(expr.summary.variables):
         return expr
-    return map_operands(expr, lambda operand: substitute(operand, values))
+
+    def replaced(part: Expr) -> Expr:
+        if names.isdisjoint(part.summary.variables):
+            return part
+        return cast(part.dtype, values[part]) if type(part) is Var else map_operands(part, replaced)
+
+    return replaced(expr)
 
 
 def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
@@ -245,15 +263,14 @@ def map_accesses(body: Body, change: Callable[[Load], Load]) -> Body:
     """Redirects every access. A store's target is handed to `change` as if it were a load."""
 
     def in_expr(expr: Expr) -> Expr:
-        if not _loads(expr):
+        if expr.summary.loads == ():
             return expr
         expr = map_operands(expr, in_expr)
         return change(expr) if isinstance(expr, Load) else expr
 
     def in_stmt(stmt: Stmt) -> Body:
         stmt = map_own_exprs(stmt, in_expr)
-        if isinstance(stmt, Store):
-            target = change(stmt.target)
+        if isinstance(stmt, Store) and (target := change(old := stmt.target)) is not old:
             return (Store(target.buffer, target.indices, stmt.value),)
         return (stmt,)
 

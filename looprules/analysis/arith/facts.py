@@ -6,8 +6,7 @@ polynomials (`polynomial.py`) by the prover (`prover.py`) and the division rules
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import lru_cache
 from math import gcd
 
@@ -59,10 +58,12 @@ class Facts:
     Answers are remembered, and so are extensions, so two walks down one loop nest share their work.
     """
 
-    def __init__(self) -> None:
-        self.ranges = Ranges()
-        self._data: frozenset[Var] = frozenset()  # variables that hold loaded values, whose arithmetic wraps
-        self._truths: dict[Expr, bool] = {}  # conditions assumed, as they were written
+    def __init__(self, old: Facts | None = None) -> None:
+        """No facts, or a copy of `old` that is about to be extended."""
+        self.ranges: Ranges = Ranges(old.ranges if old else None)
+        # Variables that hold loaded values, whose arithmetic wraps.
+        self._data: frozenset[Var] = old._data if old else frozenset()
+        self._truths: dict[Expr, bool] = old._truths if old else {}  # conditions assumed, as written
         self._forget_answers()
 
     def _forget_answers(self) -> None:
@@ -74,7 +75,7 @@ class Facts:
     @staticmethod
     def of(func: PrimFunc) -> Facts:
         """What holds throughout `func`: its sizes are >= 0 and its assumptions are true."""
-        facts = _signature_facts(func.params, func.assumptions)
+        facts = function_facts(func)
         for stmt in statements(func.body):
             if isinstance(stmt, Let):
                 facts = facts.inside(stmt)
@@ -83,7 +84,7 @@ class Facts:
     def with_loop(self, var: Var, extent: Expr | int) -> Facts:
         """Adds `0 <= var < extent`, and so `extent >= 1`."""
         extent = index(extent)
-        return self._extension((var, extent), lambda: self.knowing(extent, var)._enter(var, extent))
+        return self._extensions.get((var, extent)) or self._extend((var, extent), self._enter(var, extent))
 
     def with_loops(self, ranges: Mapping[Var, Expr]) -> Facts:
         """`with_loop` for each variable and its extent, outermost first."""
@@ -96,7 +97,8 @@ class Facts:
         """Adds `condition`, but for its parts that read memory, which a store could make false."""
         if isinstance(condition, Const):
             return self
-        return self._extension(condition, lambda: self.knowing(condition)._assume(condition, True))
+        known = self._extensions.get(condition)
+        return known or self._extend(condition, self.knowing(condition)._assume(condition, True))
 
     def inside(self, stmt: Stmt) -> Facts:
         """Adds what holds in the body of a loop or block, or after a `Let`."""
@@ -106,7 +108,8 @@ class Facts:
             case Block():
                 return self.assuming(stmt.predicate).with_loops({it.var: it.extent for it in stmt.iters})
             case Let(var=var) if var.dtype.is_index and not self.is_index(stmt.value):
-                return self if var in self._data else self._extension((var, "data"), lambda: self._copy(var))
+                if var not in self._data:
+                    return self._extensions.get((var, "data")) or self._extend((var, "data"), self._load(var))
         return self
 
     def is_index(self, expr: Expr) -> bool:
@@ -177,8 +180,8 @@ class Facts:
     def knowing(self, *exprs: Expr) -> Facts:
         """The same facts, with a place in the order of terms for each variable of `exprs`."""
         order = self.ranges.order
-        new = tuple(var for e in exprs if e not in self._polys for var in variables(e) if var not in order)
-        return self._extension(new, lambda: self._meet(new)) if new else self
+        new = tuple([var for expr in exprs for var in expr.summary.variables if var not in order])
+        return self._extensions.get(new) or self._extend(new, self._meet(new)) if new else self
 
     def poly(self, expr: Expr) -> Poly:
         """The normal form of an integer, all of whose variables must be known: see `knowing`."""
@@ -190,30 +193,29 @@ class Facts:
     def expr(self, poly: Poly) -> Expr:
         return to_expr(recombine(self.ranges, poly), self.ranges)
 
-    def _extension(self, key: object, make: Callable[[], Facts]) -> Facts:
-        facts = self._extensions.get(key)
-        if facts is None:
-            if len(self._extensions) >= MAX_EXTENSIONS:
-                self._forget_answers()
-            facts = self._extensions[key] = make()
+    def _extend(self, key: object, facts: Facts) -> Facts:
+        if len(self._extensions) >= MAX_EXTENSIONS:
+            self._forget_answers()
+        self._extensions[key] = facts
         return facts
 
-    def _copy(self, *data: Var) -> Facts:
-        facts = Facts()
-        facts.ranges, facts._data, facts._truths = self.ranges.copy(), self._data.union(data), self._truths
+    def _load(self, var: Var) -> Facts:
+        facts = Facts(self)
+        facts._data |= {var}
         return facts
 
     def _meet(self, new: tuple[Var, ...]) -> Facts:
-        facts = self._copy()
+        facts = Facts(self)
         for var in new:
             facts.ranges.order.setdefault(var, len(facts.ranges.order))
         return facts
 
     def _enter(self, var: Var, extent: Expr) -> Facts:
         if loads(extent):  # memory may change while the loop runs
-            return self.assuming(var >= 0)
-        facts = self._copy()
-        learn_loop(facts.ranges, var, self.poly(extent))
+            return self.knowing(extent, var).assuming(var >= 0)
+        outside = self.knowing(extent)
+        facts = outside._meet((var,))
+        learn_loop(facts.ranges, var, outside.poly(extent))
         return facts
 
     def _assume(self, condition: Expr, truth: bool) -> Facts:
@@ -224,7 +226,7 @@ class Facts:
                 return self._given(condition.a, truth)._given(condition.b, truth)
         if loads(condition):
             return self
-        facts = self._copy()
+        facts = Facts(self)
         facts._truths = {**self._truths, condition: truth}
         if isinstance(condition, Binary) and condition.op in COMPARISONS and condition.a.dtype.is_index:
             op = condition.op if truth else OPPOSITE[condition.op]
@@ -277,7 +279,7 @@ class Facts:
         ]
 
     def _simplify(self, expr: Expr, keep_type: bool) -> Expr:
-        if isinstance(expr, Const) and (keep_type or expr.dtype is DType.INT32):
+        if type(expr) is Const and (keep_type or expr.dtype is DType.INT32):
             return expr
         result = self._simplified.get((expr, keep_type))
         if result is None:
@@ -345,7 +347,7 @@ def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, 
 
 def function_facts(func: PrimFunc) -> Facts:
     """What the parameters and assumptions say. Unlike `Facts.of`, it does not walk the body for its locals."""
-    return Facts.of(replace(func, body=()))
+    return _signature_facts(func.params, func.assumptions)
 
 
 def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:

@@ -11,31 +11,20 @@ from looprules.analysis.arith.prover import at_least
 from looprules.analysis.arith.ranges import Ranges, Rank
 from looprules.tir.build import binary, cast, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Select, Var
-from looprules.tir.operators import remembered
-from looprules.tir.visit import operands, variables
+from looprules.tir.nodes import Binary, Cast, Const, Expr, Select, Var
 
 
 def is_index(expr: Expr, data: Collection[Var] = ()) -> bool:
     """Whether `expr` is index arithmetic, which never wraps. `data` are variables that hold loaded values."""
+    summary = expr.summary
     return (
-        expr.dtype.is_index and _is_pure(expr) and not (data and any(var in data for var in variables(expr)))
+        summary.is_pure and expr.dtype.is_index and not (data and any(v in data for v in summary.variables))
     )
 
 
 def is_index_or_condition(expr: Expr, data: Collection[Var] = ()) -> bool:
     """Whether `expr` is index arithmetic, or a condition made of it."""
     return is_index(cast(DType.INT32, expr) if expr.dtype is DType.BOOL else expr, data)
-
-
-@remembered("_is_pure")
-def _is_pure(expr: Expr) -> bool:
-    if not expr.dtype.is_index and expr.dtype is not DType.BOOL:
-        return False
-    match expr:
-        case Var() | Binary() | Const() | Cast() | Select() | Call(op="not"):
-            return all(map(_is_pure, operands(expr)))
-    return False
 
 
 def to_poly(expr: Expr, ranges: Ranges, data: Collection[Var], opaque: Callable[[Expr], Expr]) -> Poly:
@@ -47,10 +36,10 @@ def to_poly(expr: Expr, ranges: Ranges, data: Collection[Var], opaque: Callable[
     def convert(node: Expr, exact: bool) -> Poly:
         """`exact` says that `node` is already known not to wrap."""
         match node:
-            case Const():
-                return Poly.of(int(node.value))
             case Var():
                 return atom_value(ranges, leaf(node))
+            case Const():
+                return Poly({}, int(node.value))
             case Cast(dtype=DType.INT64) if node.value.dtype.is_index:
                 return convert(node.value, exact)
             case Cast() if is_index(node, data) and node.value.dtype.is_index:

@@ -157,6 +157,8 @@ class Poly:
     def _plus(self, other: Poly | int, sign: int) -> Poly:
         if isinstance(other, int):
             return Poly(self.terms, self.constant + sign * other)
+        if not other.terms:
+            return Poly(self.terms, self.constant + sign * other.constant)
         terms = self.terms.copy()
         for monomial, coefficient in other.terms.items():
             if total := terms.get(monomial, 0) + sign * coefficient:

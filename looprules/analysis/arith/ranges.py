@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from math import gcd, inf
 from typing import Any, TypeAlias
 
@@ -16,19 +15,17 @@ Rank: TypeAlias = tuple[Any, ...]
 UNBOUNDED: Interval = (-inf, inf)
 
 
-@dataclass(eq=False)
 class Ranges:
-    """The state behind a `Facts`. Only `assume.py` changes one, and only a fresh copy."""
+    """The state behind a `Facts`, empty or copied from `old`. Only `assume.py` changes one, and only a copy."""
 
-    order: dict[Var, int] = field(default_factory=dict)  # when each variable became known
-    extents: dict[Var, Poly] = field(default_factory=dict)  # of loop variables and block iterators
-    limits: dict[Atom, Interval] = field(default_factory=dict)
-    products: dict[Monomial, int] = field(default_factory=dict)  # upper bounds, as in n * m <= 4096
-    multiples: dict[Monomial, int] = field(default_factory=dict)  # known divisors, as in m % 8 == 0
-    inequalities: tuple[Poly, ...] = ()  # each is >= 0
-
-    def __post_init__(self) -> None:
-        self._ranks: dict[Atom, Rank] = {}
+    def __init__(self, old: Ranges | None = None) -> None:
+        self.order: dict[Var, int] = old.order.copy() if old else {}  # when each variable became known
+        self.extents: dict[Var, Poly] = old.extents.copy() if old else {}  # of loops and block iterators
+        self.limits: dict[Atom, Interval] = old.limits.copy() if old else {}
+        self.products: dict[Monomial, int] = old.products.copy() if old else {}  # as in n * m <= 4096
+        self.multiples: dict[Monomial, int] = old.multiples.copy() if old else {}  # as in m % 8 == 0
+        self.inequalities: tuple[Poly, ...] = old.inequalities if old else ()  # each is >= 0
+        self._ranks: dict[Atom, Rank] = old._ranks.copy() if old else {}
         self.forget_answers()
 
     def forget_answers(self) -> None:
@@ -38,13 +35,6 @@ class Ranges:
         self.lower_bounds: dict[tuple[Poly, float], float] = {}
         self.ceilings: dict[Atom, list[Poly]] = {}
         self.divisions: dict[tuple[Poly, Poly], tuple[Poly, Poly]] = {}
-
-    def copy(self) -> Ranges:
-        tables: Any = (self.order, self.extents, self.limits, self.products, self.multiples)
-        other = Ranges(*(table.copy() for table in tables))
-        other.inequalities = self.inequalities
-        other._ranks = self._ranks.copy()
-        return other
 
     def rank(self, atom: Atom) -> Rank:
         """Sorts atoms by their latest variable, and an atom after its parts. Alike in every run."""

@@ -39,10 +39,8 @@ class Value:
     __array_ufunc__ = None  # so that `np.float32(2) * value` comes here
 
     def __init__(self, expr: Expr, *parts: object) -> None:
-        """`parts` are what `expr` was built from, which need not be measured again."""
-        known = {id(part.expr): part.measure for part in parts if isinstance(part, Value)}
         self.expr: Expr = expr
-        self.measure: Measure = measure(expr, known)
+        self.measure: Measure = measure(expr)
         if self.measure.depth > MAX_EXPR_DEPTH:
             raise Refusal(f"this expression is nested past the limit of {MAX_EXPR_DEPTH} levels: use a loop")
         if self.measure.size > MAX_EXPR_SIZE:
