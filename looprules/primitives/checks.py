@@ -68,6 +68,7 @@ why_not_set_scope = _check(Schedule.set_scope)
 
 why_not_rfactor = _check(Schedule.rfactor)
 why_not_decompose_reduction = _check(Schedule.decompose_reduction, decompose.why_not_decompose_reduction)
+why_not_defer_reduction = _check(Schedule.defer_reduction)
 why_not_widen_accumulator = _check(Schedule.widen_accumulator)
 why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
 why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
@@ -123,6 +124,7 @@ __all__ = [
     "why_not_compute_inline",
     "why_not_concatenate_products",
     "why_not_decompose_reduction",
+    "why_not_defer_reduction",
     "why_not_fuse",
     "why_not_fuse_epilogue",
     "why_not_gather_by_sum",

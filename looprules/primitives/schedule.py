@@ -33,6 +33,7 @@ from looprules.primitives.loops.tile_rows import pad_axis, tile_rows
 from looprules.primitives.normalize import normalize
 from looprules.primitives.reduction.bound import bound_loop, unmask_interior
 from looprules.primitives.reduction.decompose import decompose_reduction
+from looprules.primitives.reduction.defer import defer_reduction
 from looprules.primitives.reduction.gather import gather_by_sum
 from looprules.primitives.reduction.hoist import hoist_factor
 from looprules.primitives.reduction.online_softmax import merge_max_sum
@@ -337,6 +338,10 @@ class Schedule:
     def decompose_reduction(self, block: BlockArg, loop: LoopRef) -> BlockRef:
         """Takes a reduction's init out into a block before `loop`, and returns that."""
         return cast(BlockRef, self._apply(decompose_reduction, block, loop))
+
+    def defer_reduction(self, loop: LoopRef) -> list[BlockRef]:
+        """Carries a partial sum for each iteration of a reduce loop through the steps around it."""
+        return cast(list[BlockRef], self._apply(defer_reduction, loop))
 
     def widen_accumulator(self, block: BlockArg) -> BlockRef | None:
         """Writes out the float32 accumulator of a 16-bit sum. Returns the block that rounds it, if any."""

@@ -1,5 +1,7 @@
 """Schedule rules. Each recognises some blocks, plans a kernel, and makes it with primitives."""
 
+from looprules.rules.attention.plan import AttentionPlan
+from looprules.rules.attention.rule import Attention
 from looprules.rules.combine_matmul import CombineParallelBatchMatmul
 from looprules.rules.conv2d import Conv2d, DirectPlan
 from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
@@ -22,6 +24,8 @@ from looprules.rules.warp_softmax import WarpSoftmax
 __all__ = [
     "GEMV",
     "ApplyDefaultSchedule",
+    "Attention",
+    "AttentionPlan",
     "Claim",
     "CombineParallelBatchMatmul",
     "Context",

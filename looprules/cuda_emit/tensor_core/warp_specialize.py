@@ -254,8 +254,4 @@ def _leaving_products_in_flight(stream: Stream) -> tuple[Body, Body]:
     else:
         meanwhile = tuple(stmt for stmt in work[:-2] if not calls(stmt, "lr_pin"))
     is_free = not any(touch.element.buffer in sums for touch in touches(meanwhile, Facts()))
-    return (work, finishing) if is_free and _has_no_registers_in_flight(work) else (stream.work, ())
-
-
-def _has_no_registers_in_flight(work: Body) -> bool:
-    return not calls(work, "lr_wgmma_registers")
+    return (work, finishing) if is_free else (stream.work, ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
 from looprules.analysis.patterns.stage import Stage, as_stage
@@ -56,14 +56,7 @@ class Product:
 
     def size(self, iterators: Iterable[Var]) -> int:
         """How many points there are, or typically are within what is assumed of the sizes."""
-        known, unbounded = 1, False
-        for var in iterators:
-            low, high = self.stage.outside.bounds(self.stage.ranges[var])
-            if high is None or high >= 1 << 30:
-                unbounded = True
-            else:
-                known *= min(high, 4 * (low - 1)) if low and low > 2 else high
-        return max(1, known * (TYPICAL_SIZE if unbounded else 1))
+        return typical_size(self.stage.outside, (self.stage.ranges[var] for var in iterators))
 
     def is_constant(self, iterators: Iterable[Var]) -> bool:
         return all(as_int(self.stage.ranges[var]) is not None for var in iterators)
@@ -96,6 +89,16 @@ class Product:
             ):
                 return True
         return False
+
+
+def typical_size(facts: Facts, extents: Iterable[Expr]) -> int:
+    known, unbounded = 1, False
+    for low, high in map(facts.bounds, extents):
+        if high is None or high >= 1 << 30:
+            unbounded = True
+        else:
+            known *= min(high, 4 * (low - 1)) if low and low > 2 else high
+    return max(1, known * (TYPICAL_SIZE if unbounded else 1))
 
 
 def as_product(func: PrimFunc, block: str) -> Product | str:
