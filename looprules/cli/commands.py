@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, is_dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import looprules as lr
-from looprules.cli.inputs import choose_values, evaluated_arguments, safe_arguments
+from looprules.cli.array_files import plan_outputs, read_arguments, save_outputs
+from looprules.cli.inputs import (
+    Own,
+    choose_values,
+    evaluated_arguments,
+    implied_values,
+    random_inputs,
+    safe_arguments,
+)
 from looprules.cli.job import Job
 from looprules.cli.output import show_code, show_json, show_report
 from looprules.cuda_emit.program import Size
@@ -87,10 +97,14 @@ def verify(job: Job, func: lr.PrimFunc) -> Result:
 
 
 def run(job: Job, func: lr.PrimFunc) -> Result:
-    options, values = job.options, choose_values(func, job.given(func))
+    options, (own, values) = job.options, _given(job, func)
+    files = plan_outputs(
+        func, options.save, keep=[Path(options.file), *(file.path for file in options.input)]
+    )
     kernel = lr.build(func, backend=options.backend, **_settings(job))
-    args, expected = evaluated_arguments(func, values, options.seed)
+    args, expected = evaluated_arguments(func, values, options.seed, own)
     kernel(*args)
+    save_outputs(files, dict(zip(func.params, args, strict=True)))
     tolerance = options.tolerance
     if tolerance is None:
         tolerance = tolerance_for(func, args, options.fast_math)
@@ -111,9 +125,9 @@ def run(job: Job, func: lr.PrimFunc) -> Result:
 
 
 def bench(job: Job, func: lr.PrimFunc) -> Result:
-    options, values = job.options, choose_values(func, job.given(func))
+    options, (own, values) = job.options, _given(job, func)
     kernel = lr.build(func, backend=options.backend, **_settings(job))
-    args = safe_arguments(func, values, options.seed)
+    args = safe_arguments(func, values, options.seed, own)
     seconds, heading = kernel.time(*args), _heading(kernel, args, values)
     kernels = _explanation(replace(job, numbers=_by_name(values)), func, values).kernels
     moved = sum(host_int(size, values) for one in kernels for size in (one.bytes_read, one.bytes_written))
@@ -150,6 +164,18 @@ COMMANDS: dict[str, Callable[[Job], bool]] = {
     "emit": emit,
     **{command.__name__: partial(_for_each_function, command) for command in (explain, verify, run, bench)},
 }
+
+
+def _given(job: Job, func: lr.PrimFunc) -> tuple[Own, Values]:
+    """The user's own arguments, and a value for each size and scalar."""
+    if len(job.functions) > 1 and (job.options.input or getattr(job.options, "save", None)):
+        raise lr.Error(f"pick a function with --func: {', '.join(one.name for one in job.functions)}")
+    own = read_arguments(func, job.options.input)
+    if own and (rest := random_inputs(func, own)):
+        warnings.warn(
+            f"no --input gives {', '.join(b.name for b in rest)}: using random values", stacklevel=2
+        )
+    return own, choose_values(func, implied_values(func, job.given(func), own))
 
 
 def _settings(job: Job) -> dict[str, Any]:

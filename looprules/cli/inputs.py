@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from looprules.analysis.arith.facts import Facts
 from looprules.cli.job import check_decided_assumptions
 from looprules.errors import ArgumentError, Error, EvaluationError
-from looprules.tir.arguments import Parameters
+from looprules.tir.arguments import ArrayType, Parameters
 from looprules.tir.evaluator import evaluate
 from looprules.tir.host import Values, host_int, shape_of
 from looprules.tir.literals import Number
 from looprules.tir.nodes import Binary, Block, Buffer, Expr, Let, Loop, PrimFunc, Store, Var
-from looprules.tir.signature import sizes, symbols
-from looprules.tir.visit import loads, statements, stores, subexprs, variables
+from looprules.tir.signature import buffer_params, sizes, symbols
+from looprules.tir.visit import buffers_read, loads, statements, stores, subexprs, variables
 
 # The sizes that nobody gave multiply to about this, and none is much above the other number.
 _ELEMENTS, _LARGEST_SIZE = 1 << 18, 128
@@ -25,6 +25,27 @@ _ELEMENTS, _LARGEST_SIZE = 1 << 18, 128
 _SMALL = 64
 # A try makes floats positive, for roots and logarithms, and divides the range of indices, for offsets.
 _TRIES = ((False, 1), (True, 1), (True, 2), (True, 8), (True, 1 << 62))
+
+# The user's own arguments, by parameter.
+Own: TypeAlias = Mapping[Buffer | Var, Any]
+
+
+def implied_values(func: PrimFunc, given: Values, own: Own) -> dict[Var, Number]:
+    """`given`, the scalars in `own`, and the sizes that its arrays decide."""
+    parameters = Parameters(func)
+    values = {**{var: x for var, x in own.items() if isinstance(var, Var)}, **given}
+    arrays = {
+        buffer: parameters.check_array(buffer, ArrayType(array.shape, buffer.dtype))
+        for buffer, array in own.items()
+        if isinstance(buffer, Buffer)
+    }
+    with suppress(ArgumentError):  # The others are ours to choose.
+        parameters.solve_sizes(arrays, values)
+    for buffer, array in arrays.items():
+        is_decided = all(var in values for extent in buffer.shape for var in variables(extent))
+        if is_decided and (shape := shape_of(buffer, values)) != array.shape:
+            raise parameters.error(buffer, f"must have shape {shape}, got {array.shape}")
+    return values
 
 
 def choose_values(func: PrimFunc, given: Values) -> dict[Var, Number]:
@@ -55,12 +76,14 @@ def _first_allowed(func: PrimFunc, values: Values, var: Var, tries: Sequence[Num
     raise Error(f"found no `{var.name}` that `{func.name}` accepts: give one with --size {var.name}=...")
 
 
-def evaluated_arguments(func: PrimFunc, values: Values, seed: int) -> tuple[list[Any], list[Any]]:
+def evaluated_arguments(
+    func: PrimFunc, values: Values, seed: int, own: Own | None = None
+) -> tuple[list[Any], list[Any]]:
     """Every argument before a call, and after `evaluate`. Outputs start random, so a missed store shows."""
     written = Parameters(func).written
     found: list[tuple[int, list[Any], list[Any]]] = []
     first_error = None
-    for args in _tries(func, values, seed):
+    for args in _tries(func, values, seed, own or {}):
         after = [arg.copy() if i in written else arg for i, arg in enumerate(args)]
         try:
             evaluate(func, *after)
@@ -73,25 +96,34 @@ def evaluated_arguments(func: PrimFunc, values: Values, seed: int) -> tuple[list
         if not nans or len(found) == 2:
             break
     if not found:
-        raise EvaluationError(f"`{func.name}` fails on every random input tried: {first_error}")
+        tried = "these inputs" if own else "every random input tried"
+        raise EvaluationError(f"`{func.name}` fails on {tried}: {first_error}")
     return min(found, key=lambda entry: entry[0])[1:]
 
 
-def safe_arguments(func: PrimFunc, values: Values, seed: int) -> list[Any]:
+def safe_arguments(func: PrimFunc, values: Values, seed: int, own: Own | None = None) -> list[Any]:
     """Every argument of a call. The evaluator, which is slow, tries them only if data decides an index."""
     if _Uses(func, values).limits:
-        return evaluated_arguments(func, values, seed)[0]
-    return next(_tries(func, values, seed))
+        return evaluated_arguments(func, values, seed, own)[0]
+    return next(_tries(func, values, seed, own or {}))
 
 
-def _tries(func: PrimFunc, values: Values, seed: int) -> Iterator[list[Any]]:
-    uses = _Uses(func, values)
-    for positive, narrowing in _TRIES:
-        rng = np.random.default_rng(seed)
-        yield [
-            _random(rng, param, uses, positive, narrowing) if isinstance(param, Buffer) else values[param]
-            for param in func.params
-        ]
+def random_inputs(func: PrimFunc, own: Own) -> list[Buffer]:
+    """The arrays that the function reads and the user did not give."""
+    read = buffers_read(func.body)
+    passed = func.params[: Parameters(func).required]
+    return [buffer for buffer in read if buffer in passed and buffer not in own]
+
+
+def _tries(func: PrimFunc, values: Values, seed: int, own: Own) -> Iterator[list[Any]]:
+    uses, inputs = _Uses(func, values), random_inputs(func, own)
+    for positive, narrowing in _TRIES if inputs else _TRIES[:1]:
+        rng, arguments = np.random.default_rng(seed), {**own}
+        for buffer in (buffer for buffer in buffer_params(func) if buffer not in own):
+            arguments[buffer] = _random(rng, buffer, uses, positive, narrowing)
+            if own and buffer not in inputs:  # What is left of an output may be saved, and is no result.
+                arguments[buffer][...] = 0
+        yield [values[param] if isinstance(param, Var) else arguments[param] for param in func.params]
 
 
 def _random(rng: np.random.Generator, buffer: Buffer, uses: _Uses, positive: bool, narrowing: int) -> Any:

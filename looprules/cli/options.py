@@ -6,9 +6,11 @@ import argparse
 import ast
 import math
 from dataclasses import is_dataclass
+from pathlib import Path
 from typing import Any
 
 from looprules import __version__, rules
+from looprules.cli.array_files import ArrayFile
 from looprules.errors import Error
 from looprules.rules.engine.rule import Rule
 
@@ -17,8 +19,8 @@ _SUMMARIES = {
     "emit": "print the CUDA",
     "explain": "say which rule makes each kernel, by what plan, and why the others declined",
     "verify": "prove the function and its schedule free of bad accesses and races",
-    "run": "run on random inputs, and check the outputs against the evaluator",
-    "bench": "time a call on random inputs",
+    "run": "run on random inputs or your own, and check the outputs against the evaluator",
+    "bench": "time a call on random inputs or your own",
 }
 # The rules, and the plans that they take.
 _CLASSES: dict[str, Any] = {
@@ -68,7 +70,20 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
     if name in ("run", "bench"):
         add("--backend", help="pycuda, nvrtc or cpu (default: the first that is installed and has a device)")
         add("--seed", type=_seed, default=0, help="for the random inputs (default: 0)")
+        files: dict[str, Any] = {
+            "type": _array_file,
+            "action": "append",
+            "default": [],
+            "metavar": "[NAME=]FILE",
+        }
+        add(
+            "--input",
+            "--inputs",
+            help="a .npy or .npz file with arguments to use in place of random ones",
+            **files,
+        )
     if name == "run":
+        add("--save", "--output", help="a .npz or .npy file to write the outputs to", **files)
         add("--tolerance", type=_tolerance, help="the relative error allowed in floats (default: by dtype)")
     if name == "bench":
         add("--tune", action="store_true", help="also find the fastest plans, and print their rules")
@@ -90,6 +105,13 @@ def _numbers(text: str) -> dict[str, int | float]:
             raise argparse.ArgumentTypeError(f"{name} must be a finite number, got {value!r}")
         numbers[name] = number
     return numbers
+
+
+def _array_file(text: str) -> ArrayFile:
+    name, is_named, path = text.partition("=")
+    if is_named and name.isidentifier() and not Path(text).exists():
+        return ArrayFile(name, Path(path).expanduser())
+    return ArrayFile(None, Path(text))
 
 
 def _constant(text: str) -> dict[str, object]:
