@@ -29,6 +29,7 @@ from looprules.tir.visit import (
     statements,
     subexprs,
     substitute,
+    substitute_body,
     variables,
 )
 
@@ -66,13 +67,18 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
 def _nests(func: PrimFunc) -> list[Body]:
     """Each top-level statement is a launch, except that a declaration keeps what follows it in its own."""
     nests: list[Body] = []
-    for i, stmt in enumerate(func.body):
-        if isinstance(stmt, Let | Alloc):
-            if any(isinstance(s, Loop) and s.thread for s in statements(func.body[i:])):
-                name = stmt.var.name if isinstance(stmt, Let) else stmt.buffer.name
-                raise EmitError(f"`{name}` is declared outside the launches: move it inside the thread loops")
-            return [*nests, func.body[i:]]
-        nests.append((stmt,))
+    body = func.body
+    while body:
+        stmt, body = body[0], body[1:]
+        if not isinstance(stmt, Let | Alloc):
+            nests.append((stmt,))
+        elif not any(isinstance(s, Loop) and s.thread for s in statements(body)):
+            return [*nests, (stmt, *body)]
+        elif isinstance(stmt, Let) and set(buffers_read(stmt.value)).isdisjoint(buffers_written(body)):
+            body = substitute_body(body, {stmt.var: stmt.value})  # Each launch works it out again.
+        else:
+            name = stmt.var.name if isinstance(stmt, Let) else stmt.buffer.name
+            raise EmitError(f"`{name}` is declared outside the launches: move it inside the thread loops")
     return nests
 
 

@@ -62,6 +62,10 @@ class ExprPrinter:
                 return self.access(expr.buffer, expr.indices), ATOM
             case Binary():
                 return self._binary(expr)
+            case Cast(DType.INT32, Call("clz", args, dtype)) if not dtype.is_index:
+                return self._call("clz", args)
+            case Call(op="clz") if not expr.dtype.is_index:
+                return f'T.clz({self.text(expr.args[0])}, dtype="{expr.dtype}")', ATOM
             case Cast():
                 return f'T.Cast("{expr.dtype}", {self.text(expr.value)})', ATOM
             case Select():

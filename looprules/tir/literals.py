@@ -14,6 +14,10 @@ from looprules.tir.nodes import Const, Expr
 Number: TypeAlias = int | float
 
 
+class NamedInt(int):
+    """An integer that a prim func has assigned to a name. To TVM that is an int32 variable, and no bare number."""
+
+
 def fits(number: Number, dtype: DType) -> bool:
     """Whether `number` becomes a `dtype` without wrapping or overflowing."""
     if not dtype.is_float:
@@ -39,6 +43,14 @@ def literal(number: Number, beside: DType | None = None, compared: bool = False)
         if fits(number, dtype):
             return const(number, dtype)
     raise OverflowError(f"the number {number} does not fit in {choices[-1]}")
+
+
+def bit_operand(number: Expr | Number, other: Expr | Number, is_count: bool = False) -> Expr | Number:
+    """A bare integer in a bit operation takes the other operand's type, unless that is too narrow for it."""
+    if type(number) is not int or isinstance(other, Number) or not other.dtype.is_integer:
+        return number
+    is_held = 0 <= number < other.dtype.bits if is_count else fits(number, other.dtype)
+    return const(number, other.dtype) if is_held else number
 
 
 def unify(operands: Sequence[Expr | Number], compared: bool = False) -> tuple[Expr, ...]:

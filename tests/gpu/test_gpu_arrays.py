@@ -300,7 +300,7 @@ def test_jax_does_not_narrow_an_output_unseen(backend, monkeypatch):
         """,
         backend=backend,
     )
-    with pytest.raises(ArgumentError, match=r"dtype int32 .* jax_enable_x64"), pytest.warns(UserWarning):
+    with pytest.raises(ArgumentError, match=r"dtype int32 .*jax_enable_x64"), pytest.warns(UserWarning):
         widen(jax.numpy.arange(4))
 
 

@@ -52,7 +52,7 @@ BLOCK = "with T.block('b'):\n    "
         ("Y[0] == 1", "does nothing"),
         ("T.call_extern('f', X.data)", "`T.call_extern` is not supported"),
         ("T.evaluate(X.data)", "`.data` is not supported"),
-        ("T.tvm_storage_sync('shared')", "barriers and shuffles"),
+        ("T.tvm_thread_allreduce(1, x)", "barriers and shuffles"),
         ("return Y", "`return` is not supported"),
         ("for k in range(2):\n    break", "`break` is not supported"),
         ("try:\n    pass\nfinally:\n    pass", "`try` is not supported"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 
 from looprules.analysis.arith.isl_bridge import Point
@@ -24,7 +25,7 @@ from looprules.analysis.verify.model.witnesses import (
 )
 from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import binary, index
-from looprules.tir.nodes import GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
+from looprules.tir.nodes import BLOCK_AXES, GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 
 
 def race_claims(events: Events, definitions: set[Buffer]) -> Iterator[Obligation]:
@@ -95,7 +96,11 @@ def _within(events: Events, write: CheckedAccess, other: CheckedAccess, loop: Lo
         return None
     first, second = Instance.at(write.place), Instance.another(other.place, outer)
     apart = Instances({}, (binary("!=", loop.var, second.names[loop.var]),))
-    return _collision(events, write, first, other, second, apart)
+    finding = _collision(events, write, first, other, second, apart)
+    if finding and loop.thread in BLOCK_AXES and write.buffer.scope == "shared" and not other.is_write:
+        way_out = "a barrier inside one thread loop is not supported: end the loop between the two, and start another"
+        return replace(finding, reason=f"{finding.reason}\n\nTVM would add a barrier, but {way_out}")
+    return finding
 
 
 def _across_the_grid(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from looprules.tir.limits import MAX_INTEGER_BITS, MAX_ITEMS
+from looprules.tir.literals import NamedInt
 from looprules.tir.nodes import BinaryOp
 from looprules.tir.parser.intrinsics import logical_not
 from looprules.tir.parser.source import Refusal
@@ -46,7 +47,16 @@ def apply(op: ast.AST, a: Any, b: Any) -> object:
     result = function(a, b)
     if isinstance(result, complex):
         operand(result)
-    return result
+    return _named_like(result, a, b)
+
+
+def apply_unary(op: ast.AST, x: object) -> object:
+    return _named_like(UNARY[type(op)](x), x)
+
+
+def _named_like(result: object, *operands: object) -> object:
+    is_named = type(result) is int and any(isinstance(x, NamedInt) for x in operands)
+    return NamedInt(result) if isinstance(result, int) and is_named else result
 
 
 def _refuse_explosion(op: ast.AST, a: object, b: object) -> None:

@@ -7,15 +7,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Buffer, Const, Let, Load, Store, Var
+from looprules.tir.literals import NamedInt
+from looprules.tir.nodes import Alloc, Buffer, Const, Let, Store, Var
 from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer, make_view
-from looprules.tir.parser.constructs import Axis, BufferSpec, LetType
+from looprules.tir.parser.builder import buffer_store
+from looprules.tir.parser.constructs import Axis, BufferSpec, ForwardBuffer, LetType
 from looprules.tir.parser.drafts import BodyDraft
 from looprules.tir.parser.interpreter import construct_name
 from looprules.tir.parser.intrinsics import ScalarType
 from looprules.tir.parser.scope import Mutable
 from looprules.tir.parser.source import Refusal
-from looprules.tir.parser.values import Alias, Value, View, cast, describe, value
+from looprules.tir.parser.values import Alias, Value, View, cast, value
 from looprules.tir.visit import loads, variables
 
 # A larger expression stays a local, so that a chain of them does not grow exponentially.
@@ -39,7 +41,7 @@ def assign(body: BodyDraft, targets: Sequence[ast.expr], thing: object) -> None:
 
 def declare(body: BodyDraft, node: ast.AnnAssign) -> None:
     """`x: T.float32 = e`, which always makes a new local."""
-    annotation = body.python.eval(node.annotation)
+    annotation = annotated_type(body.python.eval(node.annotation))
     if not isinstance(node.target, ast.Name):
         raise Refusal("only a name can have a type annotation")
     if node.value is None:
@@ -55,6 +57,14 @@ def declare(body: BodyDraft, node: ast.AnnAssign) -> None:
     _local(body, node.target, initial, is_annotated=True)
 
 
+def annotated_type(annotation: object) -> object:
+    """`T.int64()` is read as `T.int64`."""
+    match annotation:
+        case Value(expr=Var(name="", dtype=dtype)):
+            return ScalarType(dtype)
+    return annotation
+
+
 def snapshot(body: BodyDraft, name: str, thing: object) -> object:
     """`thing` as it is now, whatever is stored later."""
     if not isinstance(thing, Value):
@@ -68,13 +78,10 @@ def _overwrites(body: BodyDraft, target: ast.expr) -> bool:
 
 
 def _store(body: BodyDraft, target: ast.Subscript, thing: object) -> None:
-    view = body.python.eval(target.value)
-    if not isinstance(view, View):
-        raise body.python.source.error(target, f"only a buffer can be stored to, not {describe(view)}")
-    place = body.python.eval(target)
-    if not isinstance(place, Value) or not isinstance(place.expr, Load):
-        raise body.python.source.error(target, "storing to a slice is not supported: write a loop")
-    body.emit(Store(view.buffer, place.expr.indices, cast(view.dtype, thing).expr))
+    try:
+        buffer_store(body.python.eval(target.value), thing, body.python.eval(target.slice))
+    except Refusal as error:
+        raise body.python.source.error(target, str(error)) from None
 
 
 def _define(body: BodyDraft, target: ast.Name, thing: object) -> None:
@@ -84,6 +91,8 @@ def _define(body: BodyDraft, target: ast.Name, thing: object) -> None:
             names[name] = thing.target
         case Axis():
             names[name] = _iterator(body, name, thing)
+        case BufferSpec(construct="Buffer"):
+            names[name] = ForwardBuffer()
         case BufferSpec():
             names[name] = _buffer(body, name, thing)
         case Value(expr=Var(name="", dtype=dtype)):
@@ -91,7 +100,10 @@ def _define(body: BodyDraft, target: ast.Name, thing: object) -> None:
         case Value() | int() | float():
             _scalar(body, target, thing)
         case tuple() | list():
-            names[name] = type(thing)(snapshot(body, name, part) for part in thing)
+            names[name] = type(thing)(
+                _iterator(body, f"{name}{i}", part) if isinstance(part, Axis) else snapshot(body, name, part)
+                for i, part in enumerate(thing)
+            )
         case _:
             names[name] = thing
 
@@ -114,7 +126,7 @@ def _scalar(body: BodyDraft, target: ast.Name, thing: Value | int | float) -> No
             )
         body.emit(Store(known.buffer, (), cast(old, thing).expr))
     elif target not in body.function.reassigned and _is_constant(body, thing):
-        scope.names[target.id] = thing
+        scope.names[target.id] = NamedInt(thing) if type(thing) is int else thing
     else:
         _local(body, target, value(thing), is_annotated=False)
 
@@ -165,8 +177,6 @@ def _iterator(body: BodyDraft, name: str, axis: Axis) -> Value:
 
 
 def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
-    if spec.construct == "Buffer":
-        raise Refusal("T.Buffer is for parameters: make a temporary with T.alloc_buffer")
     if spec.construct == "match_buffer" and not isinstance(spec.source, Handle):
         return make_view(name, spec, body.python)
     shape = [extent.expr for extent in declared_shape(spec, body.python)]

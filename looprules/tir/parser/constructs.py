@@ -9,10 +9,20 @@ from typing import get_args
 from looprules.tir.attrs import Attrs, AttrValue
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_RANK
-from looprules.tir.literals import Number
+from looprules.tir.literals import NamedInt, Number
 from looprules.tir.nodes import DEFAULT_ALIGN, Const, IterKind, LoopKind, Scope, ThreadAxis
 from looprules.tir.parser.source import Refusal
-from looprules.tir.parser.values import Value, condition, describe, dtype_of, index_typed, operand, static_int
+from looprules.tir.parser.values import (
+    Region,
+    Value,
+    View,
+    condition,
+    describe,
+    dtype_of,
+    index_typed,
+    operand,
+    static_int,
+)
 
 SCOPES: dict[str, Scope] = {"": "global", "shared.dyn": "shared", **{s: s for s in get_args(Scope)}}
 THREAD_AXES: dict[str, ThreadAxis] = {axis: axis for axis in get_args(ThreadAxis)}
@@ -68,6 +78,31 @@ class BlockStart:
     name: str
 
 
+@dataclass(frozen=True, eq=False)
+class EnvThread:
+    description = "a `T.env_thread`, which has no value until `T.launch_thread` is given it"
+    axis: object
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A thread loop around the body of its `with`, or else around the statements that follow it."""
+
+    description = "`T.launch_thread(...)`, which belongs in a `with` or a statement of its own"
+    loop: Range
+    thread: EnvThread | None
+
+
+class ForwardBuffer:
+    """TVM prints `B = T.Buffer(...)` where `T.reads` names a temporary before the line that makes it."""
+
+    description = "a `T.Buffer`, which is for parameters (make a temporary with T.alloc_buffer)"
+
+
+class Barrier:
+    description = "a barrier"
+
+
 class InitStart:
     description = "`T.init()`, which belongs in a `with`"
 
@@ -93,6 +128,9 @@ class Annotate:
 
 class HandleType:
     description = "`T.handle`"
+
+    def __call__(self, dtype: object = None, storage_scope: object = None) -> HandleType:
+        return self
 
 
 class LetType:
@@ -207,6 +245,12 @@ def _thread_binding(start: object, stop: object = None, thread: object = None, *
     return _loop("thread_binding", THREAD_AXES[thread])(start, stop, **options)
 
 
+def _launch_thread(thread: object, extent: object) -> Launch:
+    if isinstance(thread, EnvThread):
+        return Launch(_thread_binding(extent, thread=thread.axis), thread)
+    return Launch(_thread_binding(extent, thread=thread), None)
+
+
 def _grid(*extents: object) -> Grid:
     return Grid(tuple(serial(*_items(extent)) for extent in extents))
 
@@ -261,7 +305,17 @@ def attrs_of(items: object) -> Attrs:
     if not isinstance(items, dict) or not all(isinstance(key, str) for key in items):
         raise Refusal(f"attributes must be a dict with strings for keys, not {describe(items)}")
     keys = (f"tir.{key[5:]}" if key.startswith("tirx.") else key for key in items)
-    return Attrs({key: _attr(x) for key, x in zip(keys, items.values(), strict=True) if x is not None})
+    pairs = zip(keys, items.values(), strict=True)
+    return Attrs({key: _attr(x) for key, x in pairs if x is not None and not _mentions_the_function(x)})
+
+
+def _mentions_the_function(thing: object) -> bool:
+    """A hint about a buffer or a size is for one of TVM's passes, and no hint changes a value."""
+    if isinstance(thing, tuple | list):
+        return any(map(_mentions_the_function, thing))
+    return isinstance(thing, View | Region) or (
+        isinstance(thing, Value) and not isinstance(thing.expr, Const)
+    )
 
 
 def _attr(thing: object) -> AttrValue:
@@ -277,7 +331,7 @@ def _attr(thing: object) -> AttrValue:
         return bool(x.value) if x.dtype is DType.BOOL else x.value
     if not isinstance(x, Number):
         raise Refusal(f"an attribute must be a constant, not {describe(thing)}")
-    return x
+    return int(x) if isinstance(x, NamedInt) else x
 
 
 AXES: dict[str, object] = {
@@ -305,6 +359,9 @@ CONSTRUCTS: dict[str, object] = {
     "vectorized": _loop("vectorized"),
     "unroll": _loop("unroll"),
     "thread_binding": _thread_binding,
+    "launch_thread": _launch_thread,
+    "env_thread": lambda thread_tag, dtype=None: EnvThread(thread_tag),
+    "tvm_storage_sync": lambda *scope, dtype=None: Barrier(),
     "grid": _grid,
     "block": _block,
     "sblock": _block,
@@ -314,7 +371,7 @@ CONSTRUCTS: dict[str, object] = {
     "reads": regions,
     "writes": regions,
     "assume": lambda test: Assume(condition(test)),
-    "evaluate": lambda thing: thing if isinstance(thing, Assume) else None,
+    "evaluate": lambda thing: thing if isinstance(thing, Assume | Barrier) else None,
     "func_attr": lambda attrs: Annotate(False, attrs_of(attrs)),
     "block_attr": lambda attrs: Annotate(True, attrs_of(attrs)),
     "sblock_attr": lambda attrs: Annotate(True, attrs_of(attrs)),

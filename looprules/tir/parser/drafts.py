@@ -44,6 +44,7 @@ class BodyDraft:
     block: BlockDraft | None = None
     is_top_level: bool = False
     depth: int = 0
+    in_thread_loop: bool = False  # one bound to threadIdx
     stmts: list[Stmt] = field(default_factory=list)
     # What this body's own locals and iterators stand for, in terms of the variables outside it.
     definitions: dict[Var, Expr] = field(default_factory=dict)
@@ -51,7 +52,10 @@ class BodyDraft:
     def nested(self, block: BlockDraft | None = None) -> BodyDraft:
         if self.depth >= MAX_NESTING:
             raise Refusal(f"loops, blocks and conditions are nested past the limit of {MAX_NESTING} levels")
-        return BodyDraft(self.function, self.python.nested(), block, depth=self.depth + 1)
+        python = self.python.nested()
+        return BodyDraft(
+            self.function, python, block, depth=self.depth + 1, in_thread_loop=self.in_thread_loop
+        )
 
     def read_by(self, python: Interpreter) -> BodyDraft:
         """The same body, for a macro to add statements to."""

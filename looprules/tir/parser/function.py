@@ -7,6 +7,7 @@ import ast
 from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Buffer, PrimFunc, Var
+from looprules.tir.parser.assignments import annotated_type
 from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer
 from looprules.tir.parser.constructs import BufferSpec, HandleType
 from looprules.tir.parser.drafts import BodyDraft, FunctionDraft
@@ -16,6 +17,7 @@ from looprules.tir.parser.reassigned import reassigned_locals
 from looprules.tir.parser.scope import Budget, Scope, decorator_named
 from looprules.tir.parser.source import MISTAKES, Refusal, Source
 from looprules.tir.parser.statements import read_body
+from looprules.tir.parser.thread_locals import index_by_thread
 from looprules.tir.parser.values import Value, View, describe
 from looprules.tir.signature import symbols
 from looprules.tir.visit import declared_variables, variables
@@ -57,7 +59,7 @@ def _function(node: ast.FunctionDef, python: Interpreter) -> PrimFunc:
         Attrs(draft.attrs),
     )
     _check_symbols(func, node, python.source)
-    return func
+    return index_by_thread(func)
 
 
 def _declares_symbols(node: ast.stmt | ast.expr) -> bool:
@@ -81,7 +83,7 @@ def _parameters(node: ast.FunctionDef, python: Interpreter) -> list[Buffer | Var
     args = [*spec.posonlyargs, *spec.args]
     params: dict[str, Buffer | Var | Handle] = {}
     # Scalars first, since any shape may use them.
-    for arg in sorted(args, key=lambda arg: not isinstance(arg.annotation, ast.Attribute)):
+    for arg in sorted(args, key=_may_be_a_buffer):
         try:
             if arg.arg in params:
                 raise Refusal(f"there are two parameters named `{arg.arg}`")
@@ -96,8 +98,15 @@ def _parameters(node: ast.FunctionDef, python: Interpreter) -> list[Buffer | Var
     return [params[arg.arg] for arg in args]
 
 
+def _may_be_a_buffer(arg: ast.arg) -> bool:
+    match arg.annotation:
+        case ast.Attribute(attr=name) | ast.Call(func=ast.Attribute(attr=name)):
+            return name == "Buffer"
+    return True
+
+
 def _parameter(arg: ast.arg, python: Interpreter) -> Buffer | Var | Handle:
-    match annotation := arg.annotation and python.eval(arg.annotation):
+    match annotation := arg.annotation and annotated_type(python.eval(arg.annotation)):
         case ScalarType():
             return Var(arg.arg, annotation.dtype)
         case HandleType():

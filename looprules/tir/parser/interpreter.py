@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -16,9 +17,11 @@ import numpy as np
 
 from looprules.errors import ParseError
 from looprules.tir.dtypes import DType
+from looprules.tir.literals import NamedInt
 from looprules.tir.nodes import Load
 from looprules.tir.operators import Operators
 from looprules.tir.parser import arithmetic, intrinsics
+from looprules.tir.parser.builder import Frame
 from looprules.tir.parser.constructs import Range
 from looprules.tir.parser.scope import Budget, Deferred, Helper, Mutable, Scope, define_helper
 from looprules.tir.parser.source import MISTAKES, Refusal, Source
@@ -30,7 +33,7 @@ ATTRIBUTES: dict[type, tuple[str, ...]] = {
     Value: ("dtype", "astype"),
     View: ("dtype", "shape", "name"),
     str: ("startswith", "endswith", "lower", "upper"),
-    int: ("bit_length",),
+    **dict.fromkeys((int, NamedInt), ("bit_length",)),
     dict: ("get",),
     **dict.fromkeys((bool, float, tuple, list, slice, type(None)), ()),
 }
@@ -93,7 +96,7 @@ class Interpreter:
             case ast.List():
                 return self._spread(node.elts)
             case ast.UnaryOp():
-                return arithmetic.UNARY[type(node.op)](self.eval(node.operand))
+                return arithmetic.apply_unary(node.op, self.eval(node.operand))
             case ast.BoolOp():
                 return self._connect(isinstance(node.op, ast.And), map(self.eval, node.values))
             case ast.Compare():
@@ -230,13 +233,15 @@ class Interpreter:
         if isinstance(thing, Alias):
             thing = [Alias(part) for part in items(thing.target)]
         parts = thing if isinstance(thing, tuple | list) else [thing]
+        if (star := starred_position(target.elts)) is not None and len(parts) >= len(target.elts) - 1:
+            end = len(parts) - len(target.elts[star + 1 :])
+            parts = [*parts[:star], list(parts[star:end]), *parts[end:]]
         if len(parts) != len(target.elts):
             raise self.source.error(
                 target, f"there are {len(target.elts)} names here for {len(parts)} values"
             )
-        return [
-            pair for name, part in zip(target.elts, parts, strict=True) for pair in self.unpack(name, part)
-        ]
+        names = (name.value if isinstance(name, ast.Starred) else name for name in target.elts)
+        return [pair for name, part in zip(names, parts, strict=True) for pair in self.unpack(name, part)]
 
     def bind(self, target: ast.expr, thing: object) -> None:
         """An assignment as Python does it, which builds no statement."""
@@ -342,8 +347,21 @@ class Interpreter:
                 self.scope.names[node.name] = define_helper(node, self.source, self.scope)
             case ast.Pass() | ast.Expr(value=ast.Constant()):
                 pass
+            case ast.Expr(value=ast.Call()):
+                if (result := self.eval(node.value)) is not None:
+                    raise Refusal(f"this statement does nothing with {describe(result)}")
+            case ast.With(items=[ast.withitem(optional_vars=None) as item]):
+                if not isinstance(frame := self.eval(item.context_expr), Frame):
+                    raise Refusal("a helper's `with` takes T.If, T.Then or T.Else: for others use T.macro")
+                with frame:
+                    results = list(islice(self._returns(node.body), 1))
+                yield from results
             case _:
                 raise Refusal(f"{construct_name(node)} is not supported in a helper")
+
+
+def starred_position(targets: Sequence[ast.expr]) -> int | None:
+    return next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
 
 
 def augmented(node: ast.AugAssign) -> ast.expr:

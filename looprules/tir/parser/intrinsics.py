@@ -93,6 +93,12 @@ def _integer_function(name: str) -> Callable[..., Value]:
     return call
 
 
+def _clz(x: object, *, dtype: object = None) -> Value:
+    """The count is signed, as in TVM, so that `31 - T.clz(word)` can be negative."""
+    count = _integer_function("clz")(x)
+    return cast(dtype or (count.dtype if count.expr.dtype.is_index else DType.INT32), count)
+
+
 def _abs(x: object, *, dtype: object = None) -> Value:
     expr = value(x).expr
     return Value(expr if expr.dtype is DType.BOOL else Call("abs", (expr,), expr.dtype), x)
@@ -159,7 +165,8 @@ INTRINSICS: dict[str, object] = {
     **{name: _binary(op, fold=True) for name, op in FOLDING.items()},
     **{name: _binary(op, fold=False) for name, op in VERBATIM.items()},
     **{name: _float_function(name, arity) for name, arity in (FLOAT_FUNCTIONS | FLOAT_TESTS).items()},
-    **{name: _integer_function(name) for name in ("popcount", "clz", DISTINCT)},
+    **{name: _integer_function(name) for name in ("popcount", DISTINCT)},
+    "clz": _clz,
     "power": _float_function("pow", 2),
     "abs": _abs,
     "fabs": _abs,

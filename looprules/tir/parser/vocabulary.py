@@ -11,6 +11,7 @@ from typing import Any
 
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_ITEMS
+from looprules.tir.parser.builder import BUILDER
 from looprules.tir.parser.constructs import AXES, CONSTRUCTS, Range, serial
 from looprules.tir.parser.intrinsics import INTRINSICS, symbol
 from looprules.tir.parser.source import Refusal
@@ -20,13 +21,12 @@ from looprules.tir.parser.values import Value, as_text, describe, static_int
 # fmt: off
 UNSUPPORTED = {
     ("call_", "tvm_stack", "tvm_call", "tvm_struct", "ret"): "a prim func cannot call other code",
-    ("tvm_thread", "tvm_storage_sync", "tvm_warp", "comm_reducer"):
+    ("tvm_thread", "tvm_warp", "comm_reducer"):
         "write a block with a reduce iterator; barriers and shuffles are made when it is lowered",
-    ("launch_thread", "env_thread"): "use `for i in T.thread_binding(n, thread=...)`",
     ("tvm_", "ptx", "mma_", "metal", "cuda", "simdgroup", "type_annotation", "address_of", "Ptr"):
         "pointers and hardware intrinsics have no portable meaning; write the loops, and let a rule map them",
     ("allocate", "realize"): "use T.alloc_buffer",
-    ("buffer_store", "BufferStore", "If", "Then", "Else", "While"): "write the Python statement instead",
+    ("BufferStore", "While", "LetStmt", "Assert"): "write the Python statement instead",
     ("Ramp", "Broadcast", "Shuffle", "ramp", "broadcast", *(f"{dtype}x" for dtype in DType)):
         "there are no vector types; use a T.vectorized loop",
 }
@@ -53,7 +53,7 @@ class Namespace:
         raise NoSuchName(f"`{self.name}.{name}` is not supported" + (f": {hint}" if hint else ""))
 
 
-TIR = Namespace("T", INTRINSICS | CONSTRUCTS | {"axis": Namespace("T.axis", AXES)})
+TIR = Namespace("T", INTRINSICS | CONSTRUCTS | BUILDER | {"axis": Namespace("T.axis", AXES)})
 # The one name whose meaning changed in 2026: T.round now takes a tie to the even number.
 TIRX = Namespace("T", {**TIR.members, "round": INTRINSICS["nearbyint"]})
 
