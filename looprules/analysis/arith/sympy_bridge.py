@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from looprules.analysis.arith.facts import Facts
 from looprules.tir.build import as_int, eq, index, negate
-from looprules.tir.nodes import Binary, Cast, Const, Expr
+from looprules.tir.nodes import Binary, Cast, Const, Expr, Var
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def compare_extents(a: Expr, b: Expr, facts: Facts) -> Comparison:
         return Comparison(a, b, as_int(a) == as_int(b), "inspection")
     if not (facts.is_index(a) and facts.is_index(b)):  # Data, or arithmetic that may wrap, is no algebra.
         return Comparison(a, b, None, None)
-    if (equal := _ask_sympy(a, b)) is not None:
+    has_algebra = not all(isinstance(extent, Var | Const) for extent in (a, b))
+    if has_algebra and (equal := _ask_sympy(a, b)) is not None:
         return Comparison(a, b, equal, "sympy")
     if (equal := facts.equal(a, b)) or facts.prove(negate(eq(a, b))):
         return Comparison(a, b, equal, "the assumptions")

@@ -28,7 +28,7 @@ def bind(func: PrimFunc, loop: Var, axis: ThreadAxis | VirtualAxis) -> PrimFunc:
 
     Threads, and the blocks of a cluster, may also share a reduction whose order does not matter, or a
     scan that has an associative merge. Inside a loop on the same axis, threads may share the filling of a
-    shared tile: see `cooperation`.
+    shared tile: see `cooperative_fetch`.
     """
     site = find_loop(func, loop)
     if axis in get_args(VirtualAxis):

@@ -12,8 +12,8 @@ from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.ownership import owned_loops
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.errors import ScheduleError
+from looprules.primitives.support.build_nest import rebind
 from looprules.primitives.support.def_use import shared_depth
-from looprules.primitives.support.rebind import rebind
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.nodes import TRUE, Alloc, Assert, Buffer, Let, Loop, PrimFunc, Stmt, Var

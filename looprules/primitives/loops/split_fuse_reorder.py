@@ -13,9 +13,8 @@ from looprules.analysis.memory.dependence import Independent, reversed_dependenc
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.reduction_loops import may_be_empty, reduce_loops
 from looprules.errors import ScheduleError
-from looprules.primitives.support.build_nest import new_loop, outer_variables
+from looprules.primitives.support.build_nest import new_loop, outer_variables, rebind
 from looprules.primitives.support.privatization import accumulators, atomic_targets, scratch
-from looprules.primitives.support.rebind import rebind
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.reorder_checks import has_init_first
 from looprules.primitives.support.sites import Site, find_block, find_loop
