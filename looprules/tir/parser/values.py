@@ -15,12 +15,13 @@ import numpy as np
 from looprules.tir import build
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, Measure, measure
-from looprules.tir.literals import Number, convert, literal, unify
+from looprules.tir.literals import Number, bit_operand, convert, literal, unify
 from looprules.tir.nodes import COMPARISONS, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
 from looprules.tir.operators import Operators
 from looprules.tir.parser.source import Refusal
 
-INTEGERS_ONLY = {"//", "%", "truncdiv", "truncmod", "<<", ">>", "&", "|", "^"}
+BIT_OPERATIONS = {"<<", ">>", "&", "|", "^"}
+INTEGERS_ONLY = {"//", "%", "truncdiv", *BIT_OPERATIONS}
 ON_BOOLS: dict[BinaryOp, BinaryOp] = {"&": "and", "*": "and", "min": "and", "|": "or", "max": "or", "^": "!="}
 
 
@@ -216,6 +217,8 @@ def value(thing: object) -> Value:
 
 def integer(thing: object, role: str) -> Value:
     result = value(thing)
+    if result.expr.dtype is DType.BOOL:
+        return cast(DType.INT32, result)
     if not result.expr.dtype.is_integer:
         raise Refusal(f"{role} must be an integer, but {describe(result)} is a {result.dtype}")
     return result
@@ -259,13 +262,18 @@ def cast(dtype: object, thing: object) -> Value:
 def binary(op: BinaryOp, a: object, b: object, fold: bool = True) -> Value:
     if op in ("and", "or"):
         a, b = condition(a), condition(b)
-    x, y = unify([operand(a), operand(b)], compared=op in COMPARISONS)
+    left, right = operand(a), operand(b)
+    if op in BIT_OPERATIONS:
+        left, right = bit_operand(left, right), bit_operand(right, left, is_count=op in ("<<", ">>"))
+    x, y = unify([left, right], compared=op in COMPARISONS)
     if x.dtype is DType.BOOL:
         op = ON_BOOLS.get(op, op)
         if op not in COMPARISONS and op not in ("and", "or"):
             raise Refusal(f"`{op}` is not defined on two bools: cast one to an integer type")
     elif op == "/" and not x.dtype.is_float:
         raise Refusal("`/` on two integers is ambiguous: use `//`, or cast one to a float type")
+    elif op == "truncmod" and x.dtype.is_float:
+        return Value(Call("fmod", (x, y), x.dtype), a, b)
     elif op in INTEGERS_ONLY and x.dtype.is_float:
         hint = {"//": ": use T.floor(a / b)", "%": ": use T.fmod"}.get(op, "")
         raise Refusal(f"`{op}` needs integers, not {x.dtype}{hint}")
