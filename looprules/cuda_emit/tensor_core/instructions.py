@@ -8,15 +8,13 @@ from functools import partial
 from itertools import takewhile
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_copy import BoxSource, Copy, VectorSource
 from looprules.analysis.patterns.match_intrinsic import (
     ARCHITECTURES,
     MMA,
     WGMMA,
-    BoxSource,
-    Copy,
     MatrixProduct,
     Operand,
-    VectorSource,
     match_intrinsic,
 )
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to

@@ -16,7 +16,7 @@ from looprules.rules.attention.plan import (
     why_unfit,
 )
 from looprules.rules.gemm.plan import Engine
-from looprules.target import Target
+from looprules.target import QUARTERS, Target
 
 # Rows, keys and warps, the fastest first. Those that do not fit are passed over.
 _TILES: dict[Engine, tuple[tuple[int, int, int], ...]] = {
@@ -99,7 +99,9 @@ def _work(plan: AttentionPlan, shape: ChainShape, target: Target) -> float:
     keys = -(-shape.keys // plan.keys // plan.splits) * plan.keys
     if shape.uneven:  # About half are hidden, but not those in the tiles on the edge.
         keys = min(keys, (keys + max(plan.rows, plan.keys)) // 2)
-    return -(-shape.tiles(plan) // target.multiprocessors) * plan.rows * keys
+    rounds = -(-shape.tiles(plan) // target.multiprocessors)
+    # It takes a warp in each quarter to keep a multiprocessor busy.
+    return max(rounds * plan.warps, QUARTERS) * plan.rows // plan.warps * keys
 
 
 def nearby_plans(plan: AttentionPlan) -> list[AttentionPlan]:
