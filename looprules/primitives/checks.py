@@ -75,6 +75,9 @@ why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_me
 why_not_approximate = _check(Schedule.approximate)
 why_not_relax = _check(Schedule.relax)
 
+why_not_split_passes = _check(Schedule.split_passes)
+why_not_unmask_product = _check(Schedule.unmask_product)
+why_not_fold_scale = _check(Schedule.fold_scale)
 why_not_hoist_factor = _check(Schedule.hoist_factor)
 why_not_hoist_scale = _check(Schedule.hoist_scale)
 why_not_harden_mask = _check(Schedule.harden_mask)
@@ -125,6 +128,7 @@ __all__ = [
     "why_not_concatenate_products",
     "why_not_decompose_reduction",
     "why_not_defer_reduction",
+    "why_not_fold_scale",
     "why_not_fuse",
     "why_not_fuse_epilogue",
     "why_not_gather_by_sum",
@@ -158,12 +162,14 @@ __all__ = [
     "why_not_set_scope",
     "why_not_sort_by_key",
     "why_not_split",
+    "why_not_split_passes",
     "why_not_split_segments",
     "why_not_swizzle",
     "why_not_tensorize",
     "why_not_tile_rows",
     "why_not_transform_block_layout",
     "why_not_unmask_interior",
+    "why_not_unmask_product",
     "why_not_unroll",
     "why_not_vectorize",
     "why_not_widen_accumulator",

@@ -23,7 +23,7 @@ from looprules.primitives.compute.reverse_compute_at import reverse_compute_at
 from looprules.primitives.compute.reverse_inline import reverse_compute_inline
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
-from looprules.primitives.hardware.approximate import approximate
+from looprules.primitives.hardware.approximate import approximate, fold_scale
 from looprules.primitives.hardware.relax import relax
 from looprules.primitives.indexed import atomic, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
@@ -31,6 +31,7 @@ from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
 from looprules.primitives.loops.tile_rows import pad_axis, tile_rows
 from looprules.primitives.normalize import normalize
+from looprules.primitives.normalize.passes import split_passes
 from looprules.primitives.reduction.bound import bound_loop, unmask_interior
 from looprules.primitives.reduction.decompose import decompose_reduction
 from looprules.primitives.reduction.defer import defer_reduction
@@ -41,7 +42,7 @@ from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.rfactor import rfactor
 from looprules.primitives.reduction.rfactor_chain import rfactor_chain
 from looprules.primitives.reduction.roll import roll
-from looprules.primitives.reduction.scores import harden_mask, hoist_scale, round_weights
+from looprules.primitives.reduction.scores import harden_mask, hoist_scale, round_weights, unmask_product
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.def_use import BufferArg
 from looprules.primitives.support.names import with_unique_names
@@ -369,6 +370,18 @@ class Schedule:
         self._apply(relax, block)
 
     # Chains of reductions
+
+    def split_passes(self, block: BlockArg) -> None:
+        """Turns an online softmax that was written by hand into a maximum and plain sums, and normalizes."""
+        self._apply(split_passes, block)
+
+    def unmask_product(self, block: BlockArg) -> BlockRef:
+        """Computes a sum even where a mask hides all its terms. Returns the block that applies the mask."""
+        return cast(BlockRef, self._apply(unmask_product, block))
+
+    def fold_scale(self, block: BlockArg, shift: bool = False) -> None:
+        """Folds the scale of a block's approximate exponentials, and perhaps their shift, into one operation."""
+        self._apply(fold_scale, block, shift=shift)
 
     def hoist_factor(self, block: BlockArg, buffer: BufferArg) -> BlockRef:
         """Takes the factors that read `buffer` out of a sum, and returns the block that applies them."""

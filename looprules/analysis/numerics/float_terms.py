@@ -6,9 +6,9 @@ import math
 from collections.abc import Collection
 
 from looprules.analysis.arith.facts import Facts
-from looprules.tir.build import all_of, cast, conjuncts, const, negate, select
+from looprules.tir.build import all_of, cast, conjuncts, const, negate, or_zero, select, within_shape
 from looprules.tir.dtypes import holds_exactly
-from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Select
+from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Select
 from looprules.tir.visit import rewrite
 
 
@@ -76,6 +76,11 @@ def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
         return part
 
     return facts.assuming(all_of(conditions)).simplify(rewrite(expr, choose))
+
+
+def with_safe_loads(expr: Expr, facts: Facts) -> Expr:
+    """`expr` with zeros for the elements that do not exist, so that it needs no condition around it."""
+    return rewrite(expr, lambda e: or_zero(facts.simplify(within_shape(e)), e) if isinstance(e, Load) else e)
 
 
 def kept_finite(expr: Expr) -> tuple[Expr, float] | None:

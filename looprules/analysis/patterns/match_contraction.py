@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.numerics.float_terms import refutation, with_safe_loads
 from looprules.analysis.patterns.match_reduction import match_reduction
-from looprules.tir.build import all_of, conjuncts, const, negate, or_zero, product, within_shape
+from looprules.tir.build import all_of, conjuncts, const, or_zero, product
 from looprules.tir.nodes import TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import (
     always_computed,
@@ -15,7 +16,6 @@ from looprules.tir.visit import (
     divisors,
     loads,
     operands,
-    rewrite,
     swap,
     variables,
 )
@@ -172,10 +172,7 @@ class _Matcher:
         return not (self._outputs(divisor) or self._is_summed(divisor)) and self.facts.prove(divisor > 0)
 
     def _safe(self, expr: Expr) -> Expr:
-        """`expr` with zeros for the elements that do not exist, so that it needs no condition around it."""
-        return rewrite(
-            expr, lambda e: or_zero(self.facts.simplify(within_shape(e)), e) if isinstance(e, Load) else e
-        )
+        return with_safe_loads(expr, self.facts)
 
 
 def _is_far(*exprs: Expr) -> bool:
@@ -218,12 +215,4 @@ def peel_zeros(value: Expr) -> tuple[list[Expr], Expr]:
         return [], value
     kept = value.otherwise == zero
     conditions, inner = peel_zeros(value.then if kept else value.otherwise)
-    return (conjuncts(value.condition) if kept else _refutation(value.condition)) + conditions, inner
-
-
-def _refutation(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Binary) and condition.op == "or":
-        return _refutation(condition.a) + _refutation(condition.b)
-    if isinstance(condition, Call) and condition.op == "not":
-        return conjuncts(condition.args[0])
-    return [negate(condition)]
+    return (conjuncts(value.condition) if kept else refutation(value.condition)) + conditions, inner

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.numerics.float_terms import given, kept_finite, peel_mask, uncast, unwiden
+from looprules.analysis.numerics.float_terms import given, kept_finite, masked, peel_mask, uncast, unwiden
 from looprules.analysis.numerics.repair import EXPONENTIALS, scaled
 from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.tir.build import binary, cast, const
@@ -37,7 +37,9 @@ class Leader:
         (kind, *others), target = reduction.reducer.kinds, reduction.targets[0]
         if others or kind not in (*MAXIMA, "sum") or not target.dtype.is_float or reduction.init is None:
             return None
-        return Leader(kind, target, reduction.init[0], facts.simplify(reduction.values[0]))
+        fill = -math.inf if kind in MAXIMA else 0
+        mask, inner = peel_mask(facts.simplify(reduction.values[0]), fill)
+        return Leader(kind, target, reduction.init[0], masked(mask, given(inner, mask, facts), fill))
 
     @property
     def mask(self) -> list[Expr]:

@@ -45,6 +45,7 @@ _HELPERS = {
     "%": "lr_floormod",
     "sigmoid": "lr_sigmoid",
     "fast_exp": "lr_fast_exp",
+    "fast_exp2": "lr_ex2",
     "fast_reciprocal": "lr_rcp",
     "fast_reciprocal_ftz": "lr_rcp_ftz",
     "fast_tanh": "lr_tanh",

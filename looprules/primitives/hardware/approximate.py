@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
+from looprules.analysis.numerics.float_terms import kept_finite
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
@@ -74,3 +76,36 @@ def _sigmoid(x: Expr, tanh: bool) -> Expr:
     falling = Call("fast_exp", (binary("*", x, const(-1, F32)),), F32)
     # A reciprocal takes four more instructions to get results below 2**-126 right.
     return Call("fast_reciprocal_ftz", (binary("+", const(1, F32), falling),), F32)
+
+
+def fold_scale(func: PrimFunc, block: str, shift: bool = False) -> PrimFunc:
+    """Rewrites `fast_exp(x * c)` in `block` as `fast_exp2(x * c')`, since the hardware's exponential is to base 2.
+
+    With `shift`, a rolled softmax's `(x - top) * c'` becomes one fused multiply-add. Always legal, but that is no
+    longer 0 where `x` is `top`: it errs by `top * c'` times 2**-24, so `top` must be well below 1e8.
+    """
+    site = find_block(func, block)
+
+    def change(expr: Expr) -> Expr:
+        if not (isinstance(expr, Call) and expr.op == "fast_exp" and expr.dtype is F32):
+            return expr
+        match expr.args[0]:
+            case Binary("*", gap, Const(value=factor)):
+                rate = const(factor * math.log2(math.e), F32)
+            case gap:
+                rate = const(math.log2(math.e), F32)
+        if shift and isinstance(gap, Binary) and gap.op == "-" and _is_zero_until_seen(gap.b):
+            exponent: Expr = Call("fma", (gap.a, rate, binary("*", gap.b, const(-rate.value, F32))), F32)
+        else:
+            exponent = binary("*", gap, rate)
+        return Call("fast_exp2", (exponent,), F32) if math.isfinite(rate.value) else expr
+
+    return site.replace(
+        replace(site.stmt, body=map_exprs(site.stmt.body, lambda expr: rewrite(expr, change)))
+    )
+
+
+def _is_zero_until_seen(top: Expr) -> bool:
+    """A maximum that is kept above the lowest number instead would overflow, once scaled."""
+    kept = kept_finite(top)
+    return kept is not None and kept[1] == -math.inf

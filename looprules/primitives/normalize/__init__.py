@@ -10,8 +10,11 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.loops import distribute, without_hints
+from looprules.primitives.normalize.masks import rectangular, with_masks_sunk
+from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
+from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
 from looprules.primitives.normalize.ssa import name_locals
 from looprules.primitives.normalize.storage import lift_declarations, lift_large_buffers, privatize_scratch
@@ -28,6 +31,8 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - a local that is assigned several times, with no loop between, becomes a `Let` for each value;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - any other loop is distributed if no dependence runs backwards and every part is then a stage;
+    - so is one whose extent varies, or whose body is an `if`, with that condition around each store;
+    - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
     - a recurrence gets reduce iterators, and one through an output gets a temporary for its state;
@@ -44,7 +49,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
     body: list[Stmt] = []
     for n, (condition, run) in enumerate(runs):
         made: list[Buffer] = []
-        nests = _plain_nests(run, made, names, facts)
+        nests = _plain_nests(run, made, names, facts, temps if len(runs) == 1 else None)
         if condition != TRUE:
             others = joint_footprint(stmt for _, other in runs[:n] + runs[n + 1 :] for stmt in other)
             own = [temp for temp in temps if not others.touches(temp)]
@@ -56,7 +61,10 @@ def normalize(func: PrimFunc) -> PrimFunc:
     return replace(func, body=tuple(body), temps=tuple(temps))
 
 
-def _plain_nests(body: Body, temps: list[Buffer], names: set[str], facts: Facts) -> Body:
+def _plain_nests(
+    body: Body, temps: list[Buffer], names: set[str], facts: Facts, own: list[Buffer] | None = None
+) -> Body:
+    """`own` are the function's temporaries, if `body` is all of it."""
     nests: list[Stmt] = []
     for nest in body:
         if is_bound(nest):
@@ -64,6 +72,30 @@ def _plain_nests(body: Body, temps: list[Buffer], names: set[str], facts: Facts)
             continue
         loose = tuple(name_locals(stmt, facts) for stmt in rewrite_stmts((nest,), without_hints))
         for whole in distribute(loose, (), temps, facts):
-            parts = cut_into_stages(whole, temps, facts)
+            parts = _stages(whole, temps, facts)
             nests += [with_block(lift_large_buffers(part, temps, facts), names, facts) for part in parts]
-    return fold_starts(expose_scans(tuple(nests), temps, names, facts), facts)
+    private = [] if own is None else [temp for temp in (*own, *temps) if temp.scope == "global"]
+    body = fold_starts(expose_scans(fill_whole(tuple(nests), private, facts), temps, names, facts), facts)
+    return rename_updates(body, private, temps, facts)
+
+
+def _stages(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body:
+    """`nest` cut into stages if it can be: as it is, or else with its masks around its stores."""
+
+    def are_stages(parts: Body) -> bool:
+        return all(stage_of(with_block(part, set(), facts), facts) for part in parts)
+
+    parts = cut_into_stages(nest, temps, facts)
+    if (
+        parts == (nest,)
+        and (masked := with_masks_sunk(rectangular(nest, facts))) != nest
+        and not are_stages(parts)
+    ):
+        made: list[Buffer] = []
+        cut = tuple(
+            p for whole in distribute((masked,), (), made, facts) for p in cut_into_stages(whole, made, facts)
+        )
+        if are_stages(cut):
+            temps += made
+            return cut
+    return parts

@@ -108,7 +108,7 @@ def lift_large_buffers(nest: Stmt, temps: list[Buffer], facts: Facts) -> Stmt:
     )
     for alloc in [stmt for stmt in statements(nest) if isinstance(stmt, Alloc)]:
         buffer = alloc.buffer
-        shape = tuple(_largest(extent, loops, facts) for extent in buffer.shape)
+        shape = tuple(largest(extent, loops, facts) for extent in buffer.shape)
         size = product(shape)
         fits = buffer.scope != "shared" and facts.prove(product(buffer.shape) <= MAX_PRIVATE_ELEMENTS)
         if not fits and not loads(size) and not inner & set(variables(size)):
@@ -122,7 +122,7 @@ def _without(body: Body, gone: Stmt) -> Body:
     return rewrite_stmts(body, lambda stmt: () if stmt == gone else (stmt,))
 
 
-def _largest(extent: Expr, loops: list[Loop], facts: Facts) -> Expr:
+def largest(extent: Expr, loops: list[Loop], facts: Facts) -> Expr:
     """`extent` in the first or the last iteration of `loops`, if it is proved to be no larger in any other."""
     inside = reduce(Facts.inside, loops, facts)
     for ends in ({loop.var: loop.extent - 1 for loop in loops}, {loop.var: index(0) for loop in loops}):

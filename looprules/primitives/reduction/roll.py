@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.arith.projection import exists
-from looprules.analysis.numerics.float_terms import masked, peel_mask, unwiden
+from looprules.analysis.numerics.float_terms import masked, peel_mask, unwiden, with_safe_loads
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_follower import MAXIMA, Follower
@@ -37,7 +37,7 @@ from looprules.primitives.support.shared_axis import (
     with_buffers,
 )
 from looprules.primitives.support.sites import handle_keys
-from looprules.tir.build import all_of, binary, cast, ceildiv, const, fold, or_zero, select, within_shape
+from looprules.tir.build import all_of, binary, cast, ceildiv, const, fold, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     FALSE,
@@ -55,7 +55,7 @@ from looprules.tir.nodes import (
     Stmt,
     Var,
 )
-from looprules.tir.visit import map_accesses, map_exprs, rewrite, substitute_body, variables
+from looprules.tir.visit import map_accesses, map_exprs, substitute_body, variables
 
 
 def roll(func: PrimFunc, loops: Sequence[Var], width: int) -> tuple[PrimFunc, Var]:
@@ -229,10 +229,7 @@ class _Steps:
             # What no row counts may be anything, even outside its buffer, so the value is hidden too.
             hidden = [guard for guard in each.term.guards if rows.isdisjoint(variables(guard))]
             if len(hidden) < len(each.term.guards):
-                facts = each.member.facts.assuming(all_of(hidden))
-                value = rewrite(
-                    value, lambda e: or_zero(facts.simplify(within_shape(e)), e) if isinstance(e, Load) else e
-                )
+                value = with_safe_loads(value, each.member.facts.assuming(all_of(hidden)))
             value = masked([self.inside_axis, *hidden], value, 0)
             weights = [self._compute(each, "weight", (*each.rows, self.column), term) for term in terms]
             terms = [each.term.of(weight, value) for weight in weights]

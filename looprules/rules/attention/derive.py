@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.numerics.float_terms import peel_mask, unwiden
+from looprules.analysis.patterns.match_follower import MAXIMA
+from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
@@ -15,8 +19,9 @@ from looprules.rules.attention.match import Chain, chain_from
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.engine.rule import Context, Declined
 from looprules.tir.build import flat_index
-from looprules.tir.nodes import Block, Buffer
-from looprules.tir.visit import blocks, buffers_written
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Block, Buffer, Call, Load
+from looprules.tir.visit import blocks, buffers_written, subexprs
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ def derive(
     group = _Group(sch, chain)
     if why := _line_up(group, chain) or _simplify(group, chain, context):
         return Declined(why)
+    is_modest = all(_is_modest(group, block, chain, context) for block in group.reductions)
     if splits > 1 and (why := _split(group, splits, keys)):
         return Declined(why)
 
@@ -103,6 +109,10 @@ def derive(
     if chain.bounded and context.fast_math is not False and checks.why_not_bound_loop(sch, step) is None:
         sch.bound_loop(step)
     sch.unmask_interior(step)
+    for block in blocks(sch.get(step)):
+        if any(isinstance(expr, Call) and expr.op == "fast_exp" for expr in subexprs(block)):
+            has_keys = len(block.iters) > 3
+            sch.fold_scale(block.name, shift=has_keys and is_modest)
     return _describe(sch, chain, tile, step)
 
 
@@ -115,7 +125,10 @@ def _line_up(group: _Group, chain: Chain) -> str | None:
         lay_out(sch, stage, (*link.coordinates, *extra))
         if stage.reduction and any(slot.is_half_sum for slot in stage.reduction.reducer.slots):
             sch.widen_accumulator(stage.name)
-    if why := _keep_results(group) or _inline(group, chain.elementwise):
+    masking = (
+        [] if checks.why_not_unmask_product(sch, group.first) else [sch.unmask_product(group.first).name]
+    )
+    if why := _keep_results(group) or _inline(group, [*masking, *chain.elementwise]):
         return why
     (scores,) = buffers_written(sch.get(group.first))
     for block in group.blocks:
@@ -172,6 +185,21 @@ def _simplify(group: _Group, chain: Chain, context: Context) -> str | None:
             return why
         sch.round_weights(chain.second.stage.name)
     return None
+
+
+def _is_modest(group: _Group, block: Block, chain: Chain, context: Context) -> bool:
+    """Unless `block` is a maximum that may be too large, or too low, to fold into a fused multiply-add.
+
+    A bias or a finite fill may be anything, and so may a dot product that is not of float16.
+    """
+    reduction = match_reduction(block)
+    if reduction is None or reduction.reducer.kinds[0] not in MAXIMA:
+        return True
+    score = unwiden(peel_mask(reduction.values[0], -math.inf)[1])
+    is_dot = isinstance(score, Load) and score.buffer in footprint(group.sch.get(group.first)).writes
+    is_narrow = chain.first.terms[0].a.dtype is DType.FLOAT16 or bool(context.fast_math)
+    is_capped = isinstance(score, Call) and score.op in ("tanh", "fast_tanh")
+    return reduction.init == reduction.reducer.identity and (is_capped or (is_dot and is_narrow))
 
 
 def _split(group: _Group, splits: int, keys: int) -> str | None:

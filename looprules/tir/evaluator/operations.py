@@ -97,6 +97,7 @@ _FLOAT_FUNCTIONS: dict[str, Operation] = {
     "nearbyint": np.rint,
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "fast_exp": np.exp,
+    "fast_exp2": np.exp2,
     "fast_reciprocal": np.reciprocal,
     "fast_reciprocal_ftz": np.reciprocal,
     "fast_tanh": np.tanh,
