@@ -10,6 +10,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import spatial_stage
 from looprules.rules.engine.loop_helpers import lay_out, split_named
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule
+from looprules.rules.engine.speculation import reads_around_holes
 from looprules.target import BANK_BYTES, VECTOR_BYTES, WARP
 from looprules.tir.annotations import SHARED_PADDING
 from looprules.tir.build import flat_index
@@ -42,6 +43,7 @@ class Transpose(Rule):
             return stage
         stored = _contiguous(stage, stage.writes[0])
         turned = [load for load in stage.full_size_loads if _contiguous(stage, load) not in (None, stored)]
+        turned = [load for load in turned if not reads_around_holes(sch.func, anchor, load.buffer)]
         loaded = _contiguous(stage, turned[0]) if turned else None
         if stored is None or loaded is None:
             return Declined(f"`{anchor}` reads and writes along the same axis")

@@ -108,3 +108,10 @@ def test_kernels_agree_with_the_evaluator(update, start, dtype, is_parallel):
     kernel = lr.build(scheduled, backend="cpu", target="sm_90")
     check_kernel(func, kernel, args)
     assert ("__shfl_xor_sync" in kernel.source) == is_parallel
+
+
+def test_a_maximum_of_nothing_but_nan_is_nan():
+    func = fold("a = T.max(a, x)", NAN)
+    args = arguments(func, 2, 100)
+    args[0][0] = np.nan
+    check_kernel(func, lr.build(func, backend="cpu", target="sm_90"), args)

@@ -14,7 +14,7 @@ import looprules as lr
 from looprules.rules import RowPlan
 from looprules.tir.dtypes import DType
 
-from . import loops, operators
+from . import edges, loops, operators, updates
 from .draft import Draft, Size, Tensor, volume
 from .values import FLOATS, HALVES, random_dtype, random_float
 
@@ -38,13 +38,20 @@ _WITH_AXES: dict[Step, float] = {
     loops.while_loop: 0.7,
     loops.scatter: 0.7,
     loops.pieces: 1.5,
+    updates.repeats: 1,
+    updates.onto_memory: 2,
 }
 MAX_ELEMENTS = 40_000
+# The steps of these modules mean the same in every order even if their data holds NaN.
+_BEARING_NAN = {module.__name__ for module in (loops, operators, updates)}
 
 
 @dataclass(frozen=True)
 class Case:
-    """`by_class` compiles as `lr.build` does, for the class of the call; otherwise one schedule takes all sizes."""
+    """`by_class` compiles as `lr.build` does, for the class of the call; otherwise one schedule takes all sizes.
+
+    `holes` are strewn among the small floats. The schedule of a case that `is_annotated` gets random annotations.
+    """
 
     seed: int
     script: str
@@ -54,6 +61,8 @@ class Case:
     fast_math: bool | None
     by_class: bool
     misaligned: frozenset[str]
+    holes: tuple[float, ...]
+    is_annotated: bool
 
     def __str__(self) -> str:
         extra = [rule for rule in self.rules if rule not in lr.rules.default_rules()]
@@ -61,7 +70,7 @@ class Case:
         return (
             f"# seed {self.seed}: {self.target}, fast_math={self.fast_math}, rules: {rules}\n"
             f"# {'build' if self.by_class else 'schedule'}; sizes {self.draft.sizes}, scalars {self.draft.scalars}, "
-            f"misaligned {sorted(self.misaligned)}\n{self.script}"
+            f"misaligned {sorted(self.misaligned)}, holes {self.holes}, annotated {self.is_annotated}\n{self.script}"
         )
 
     def calls(self) -> list[dict[str, int]]:
@@ -73,19 +82,47 @@ class Case:
     def arguments(self, sizes: dict[str, int]) -> list[Any]:
         """The same each time. Outputs start as numbers that no program makes."""
         rng = np.random.default_rng(self.seed)
-        arrays = [_place(_fill(rng, t, sizes), t.name in self.misaligned) for t in self.draft.params]
+        arrays = [
+            _place(_fill(rng, t, sizes, self.holes), t.name in self.misaligned) for t in self.draft.params
+        ]
         return [*arrays, *(float(n) if t in FLOATS else n for t, n in self.draft.scalars.values())]
 
 
 def make_case(seed: int) -> Case:
     rng = Random(seed)
     d = Draft(rng)
+    first = None
+    if rng.random() < 0.22:
+        d.edge = rng.choices(list(edges.PROGRAMS), list(edges.PROGRAMS.values()))[0]
+        d.edge(d).is_output = True
+    else:
+        first = _chain(d, seed)
+    by_class = rng.random() < 0.65
+    misaligned = frozenset(t.name for t in d.params if rng.random() < 0.5 and by_class and seed % 7 == 0)
+    # On a chip of one multiprocessor, small arrays get the plans of large ones. Sums are split on a big chip.
+    architecture = rng.choice(["sm_90"] * (6 if first is operators.matmul else 2) + ["sm_80", "sm_75"])
+    few = rng.random() < (0.3 if first is operators.matmul else 0.85)
+    target = lr.Target(architecture, multiprocessors=rng.choice([1, 1, 1, 2, 4]) if few else None)
+    fast_math = rng.choice([None, None, True, False])
+    # `True` approximates whatever the consequences, and at the edges there are some.
+    fast_math = None if fast_math and d.edge else fast_math
+    # An infinity would magnify any rounding, so only exact programs get one.
+    infinities = (math.inf, -math.inf) if all(t.element.is_exact for t in d.tensors) else ()
+    holes = (math.nan, *infinities) if d.bears_nan and rng.random() < 0.3 else ()
+    options = _rules(rng), target, fast_math, by_class, misaligned, holes, rng.random() < 0.3
+    return Case(seed, d.script(f"f{seed}"), d, *options)
+
+
+def _chain(d: Draft, seed: int) -> Step | None:
+    """Adds a few steps, and returns the first if the input was made for it."""
+    rng = d.rng
     x, first = _start(d)
     steps = rng.choice([1, 1, 1, 2, 2, 3] if seed % 16 else [4, 5, 7])
     for i in range(steps):
         table = _ANY_RANK | (_WITH_AXES if 0 < len(x.shape) < 5 else {})
         step = first if first and not i else rng.choices(list(table), list(table.values()))[0]
         x = step(d, x)
+        d.bears_nan &= step.__module__ in _BEARING_NAN
         x.is_output |= rng.random() < 0.2
         if x.is_last or volume(x.shape) > MAX_ELEMENTS:
             break
@@ -95,14 +132,7 @@ def make_case(seed: int) -> Case:
     x.is_output = True
     for tensor in d.tensors:
         tensor.is_output |= tensor.data is None and not tensor.is_last and rng.random() < 0.1
-    by_class = rng.random() < 0.65
-    misaligned = frozenset(t.name for t in d.params if rng.random() < 0.5 and by_class and seed % 7 == 0)
-    # On a chip of one multiprocessor, small arrays get the plans of large ones. Sums are split on a big chip.
-    architecture = rng.choice(["sm_90"] * (6 if first is operators.matmul else 2) + ["sm_80", "sm_75"])
-    few = rng.random() < (0.3 if first is operators.matmul else 0.85)
-    target = lr.Target(architecture, multiprocessors=rng.choice([1, 1, 1, 2, 4]) if few else None)
-    fast_math = rng.choice([None, None, True, False])
-    return Case(seed, d.script(f"f{seed}"), d, _rules(rng), target, fast_math, by_class, misaligned)
+    return first
 
 
 def _start(d: Draft) -> tuple[Tensor, Step | None]:
@@ -195,7 +225,7 @@ def _row_plan(rng: Random) -> RowPlan:
     )
 
 
-def _fill(rng: np.random.Generator, tensor: Tensor, sizes: dict[str, int]) -> Any:
+def _fill(rng: np.random.Generator, tensor: Tensor, sizes: dict[str, int], holes: tuple[float, ...]) -> Any:
     """Small multiples of a half, so that sums are exact and maxima tie."""
 
     def value(size: Size) -> int:
@@ -204,6 +234,8 @@ def _fill(rng: np.random.Generator, tensor: Tensor, sizes: dict[str, int]) -> An
     shape, dtype = tuple(map(value, tensor.shape)), DType(tensor.dtype).numpy
     if tensor.data is None:
         return np.full(shape, 77).astype(dtype)
+    if callable(tensor.data):
+        return np.ascontiguousarray(tensor.data(rng, shape)).astype(dtype)
     if isinstance(tensor.data, Size):
         return rng.integers(0, value(tensor.data), shape).astype(dtype)
     if tensor.data == "wild":
@@ -217,6 +249,9 @@ def _fill(rng: np.random.Generator, tensor: Tensor, sizes: dict[str, int]) -> An
     if tensor.data == "masked":
         rate = rng.choice([0, 0.5, 0.98, 1], (*shape[:-1], 1))
         array = np.where(rng.random(shape) < rate, -np.inf, array)
+    if holes:  # Few enough that many rows have none.
+        rate = rng.choice([0, 0.3, 2]) / max((1, *shape))
+        array = np.where(rng.random(shape) < rate, rng.choice(holes, shape), array)
     return np.asarray(array).astype(dtype)
 
 

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from random import Random
 from typing import Any
 from unittest import mock
 
@@ -27,6 +28,12 @@ from .tolerance import tolerances
 
 # Seconds of processor time for one stage of one program. Most take a tenth of one.
 PATIENCE = 20
+ANNOTATIONS = {
+    ("async_copy", 1): 6,
+    ("split_interior", 1): 2,
+    ("unroll_factor", 2): 1,
+    ("pragma_auto_unroll_max_step", 8): 1,
+}
 
 
 class Fault(Exception):
@@ -129,6 +136,8 @@ def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> t
 
     def recorded(func: lr.PrimFunc, *options: Any) -> Any:
         made.append((func, *apply_rules(func, *options)))
+        if case.is_annotated:
+            _annotate(made[-1][1], Random(case.seed))
         return made[-1][1:]
 
     if case.by_class:
@@ -155,6 +164,13 @@ def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> t
     if is_thorough:
         _check_schedule(case, given, sch, program, outcome)
     return func, kernel
+
+
+def _annotate(sch: lr.Schedule, rng: Random) -> None:
+    """Annotations change no value, wherever they stand."""
+    for loop in dict.fromkeys(loop for block in sch.get_blocks() for loop in sch.get_loops(block)):
+        if rng.random() < (0.7 if sch.get(loop).thread == "blockIdx.x" else 0.2):
+            sch.annotate(loop, *rng.choices(list(ANNOTATIONS), list(ANNOTATIONS.values()))[0])
 
 
 def _plan_kinds(decision: Decision, sch: lr.Schedule) -> list[str]:
@@ -217,14 +233,20 @@ def _require_close(
         if tensor.element.is_float:
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         wrong = (ours != theirs) & ((ours == ours) | (theirs == theirs))
-        if wrong.any() and not tensor.element.is_exact:
+        if wrong.any() and tensor.within:
+            limit = tensor.within * abs(theirs) + np.finfo(np.float16).smallest_subnormal * (
+                tensor.dtype == "float16"
+            )
+        elif wrong.any() and not tensor.element.is_exact:
             terms = max([case.draft.longest_sum, *(n.value for t in case.draft.tensors for n in t.shape)])
             allowed = allowed or tolerances(func, case.arguments(sizes), terms, fast_math=case.fast_math)
-            with np.errstate(invalid="ignore"):
-                wrong &= ~((abs(ours - theirs) <= allowed[position]) & np.isfinite(ours - theirs))
+            limit = allowed[position]
+        if wrong.any() and not tensor.element.is_exact:
+            with np.errstate(invalid="ignore"):  # The bound is lost where a maximum passed over a NaN.
+                wrong &= (abs(ours - theirs) > limit) | ~np.isfinite(ours - theirs)
         if wrong.any():
             at = tuple(map(int, np.argwhere(wrong)[0]))
-            within = "exactly" if tensor.element.is_exact else f"within {allowed[position][at]:.3g}"
+            within = "exactly" if tensor.element.is_exact else f"within {limit[at]:.3g}"
             raise Fault(
                 "wrong values",
                 f"{wrong.sum()} of {wrong.size} with sizes {sizes}: "

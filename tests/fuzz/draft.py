@@ -7,9 +7,13 @@ import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
+from typing import Any
+
+import numpy as np
 
 from .values import FLOATS, INTEGERS, Value
 
+Fill = Callable[[np.random.Generator, tuple[int, ...]], Any]
 _KINDS = {"S": "spatial", "R": "reduce"}
 
 
@@ -49,16 +53,18 @@ def volume(shape: Sequence[Size]) -> int:
 class Tensor:
     """`element` says what is known of each element.
 
-    `data` is how an input is filled: "small" numbers, "masked" with -inf, "wild" integers, or positions
-    below a size. A tensor that `is_last` may hold what no arithmetic can follow, such as infinities.
+    `data` is how an input is filled: "small" numbers, "masked" with -inf, "wild" integers, positions
+    below a size, or by a function. A tensor that `is_last` may hold what no arithmetic can follow, such as
+    infinities. `within` is the relative error that it may have, where its step knows that.
     """
 
     name: str
     shape: tuple[Size, ...]
     element: Value
-    data: str | Size | None = None
+    data: str | Size | Fill | None = None
     is_output: bool = False
     is_last: bool = False
+    within: float = 0
 
     def __getitem__(self, at: Sequence[str]) -> Value:
         return replace(self.element, text=f"{self.name}[{', '.join(at) or '()'}]")
@@ -84,6 +90,8 @@ class Draft:
         self.bare = rng.choice([0, 0, 0, 0, 0.5, 1])
         self.wraps = rng.random() < 0.25
         self.longest_sum = 1
+        self.bears_nan = True
+        self.edge: Callable[[Draft], Tensor] | None = None  # the program of `edges` that this is
         self._blocks = 0
 
     def size(self, value: int) -> Size:
@@ -96,7 +104,7 @@ class Draft:
         self.sizes[name] = value // factor
         return Size(name, value // factor) * factor
 
-    def input(self, shape: Sequence[Size], dtype: str, data: str | Size = "small") -> Tensor:
+    def input(self, shape: Sequence[Size], dtype: str, data: str | Size | Fill = "small") -> Tensor:
         if data == "small" and dtype in INTEGERS and self.wraps:
             data = "wild"
         bound = (

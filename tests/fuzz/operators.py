@@ -290,6 +290,7 @@ def arg_reduction(d: Draft, x: Tensor) -> Tensor:
                 f"{b} = T.{'max' if beats == '>' else 'min'}({b}, {new})",
             ]
         case form:
+            d.bears_nan = False  # TVM's argmax forgets what came before one
             stays = f"{b} {beats} {new} or ({b} == {new} and {i} {rng.choice('<>')} {k})"
             body = [
                 f"index: T.{index.dtype} = T.Select({stays if form == 2 else f'{b} {beats}= {new}'}, {i}, {k})",

@@ -80,7 +80,7 @@ def cast(x: Value, dtype: str) -> Value:
         x = clamped(x, 100) if x.bound > 30000 else x
         return Value(f'T.Cast("{dtype}", {x})', dtype, x.bound * (1.01 if x.bound > 8 else 1), x.grain)
     if x.is_float and dtype != "bool":
-        x = clamped(x, 100) if x.bound > 100 else x
+        x = replace(clamped(x, 100), bound=min(x.bound, 100))  # which also takes out a NaN
         x = replace(x, text=f"T.abs({x})") if dtype[0] == "u" else x
     wraps = dtype[0] == "u" and x.dtype.startswith("int")
     return computed(f'T.Cast("{dtype}", {x})', dtype, 2**64 if wraps else x.bound, 0)

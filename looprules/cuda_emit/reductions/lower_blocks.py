@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.analysis.patterns.match_argmax import is_nan
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
@@ -111,7 +112,7 @@ def _privatize(site: BlockSite, reduction: Reduction, kernel: KernelIR) -> tuple
     reducer, targets = reduction.reducer, reduction.targets
     dtypes = [slot.dtype for slot in reducer.widened().slots]
     buffers = Registers.of([target.buffer.name for target in targets], "part", dtypes, site.lanes).buffers
-    keeps_nan = not reduction.init or any(map(loads, reduction.init))
+    keeps_nan = not reduction.init or any(loads(start) or is_nan(start) for start in reduction.init)
     partial = Partial(buffers, site.lanes, reducer, keeps_nan)
     values = partial.widen(tuple(substitute(value, site.bindings) for value in reduction.values))
 
