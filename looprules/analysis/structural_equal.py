@@ -42,6 +42,7 @@ from looprules.tir.nodes import (
 from looprules.tir.parser import parse
 from looprules.tir.parser.files import HasScript
 from looprules.tir.signature import buffer_params, sizes
+from looprules.tir.strides import strides_of
 from looprules.tir.visit import buffers_read, buffers_written, loads, operands, rewrite, substitute
 
 
@@ -152,6 +153,9 @@ class Comparison:
         self.same_number(f"axes of `{a.name}`", a.shape, b.shape)
         for mine, theirs in zip(a.shape, b.shape, strict=True):
             self.expr(f"the shape of `{a.name}`", mine, theirs, facts)
+        if a.strides or b.strides:
+            for mine, theirs in zip(strides_of(a), strides_of(b), strict=True):
+                self.expr(f"the strides of `{a.name}`", mine, theirs, facts)
         self.buffers[b] = a
 
     def body(self, a: Body, b: Body, facts: Facts) -> None:

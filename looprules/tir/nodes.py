@@ -52,13 +52,21 @@ def _summarised_when_unpickled(kind: type[Tree]) -> type[Tree]:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Buffer:
-    """A dense row-major array whose first element lies at a multiple of `align` bytes."""
+    """An array whose first element lies at a multiple of `align` bytes.
+
+    It is dense and row-major unless it has `strides`, in elements, which only a parameter may.
+    """
 
     name: str
     shape: tuple[Expr, ...]
     dtype: DType
     scope: Scope = "global"
     align: int = DEFAULT_ALIGN
+    strides: tuple[Expr, ...] = ()
+
+
+# A pickle holds the fields in order, and those of version 1 end before `strides`.
+Buffer.__setstate__ = lambda self, state: self.__init__(*state)  # type: ignore[attr-defined]
 
 
 @_summarised_when_unpickled

@@ -107,7 +107,7 @@ class Printer:
         handles = {
             buffer: self.names.fresh(f"{self.names[buffer]}_handle")
             for buffer in buffer_params(func)
-            if any(variables(extent) for extent in buffer.shape)
+            if any(variables(extent) for extent in (*buffer.shape, *buffer.strides))
         }
         self.line("@T.prim_func")
         self._signature(name, [self._parameter(param, handles) for param in func.params])
@@ -140,10 +140,13 @@ class Printer:
         return f"{self.names[param]}: T.Buffer({self._layout(param)})"
 
     def _layout(self, buffer: Buffer) -> str:
-        shape = ", ".join(map(self.exprs.alone, buffer.shape)) + "," * (len(buffer.shape) == 1)
+        shape, strides = (
+            ", ".join(map(self.exprs.alone, row)) + "," * (len(row) == 1)
+            for row in (buffer.shape, buffer.strides)
+        )
         scope = f', scope="{buffer.scope}"' * (buffer.scope != "global")
         align = f", align={buffer.align}" * (buffer.align != DEFAULT_ALIGN)
-        return f'({shape}), "{buffer.dtype}"{scope}{align}'
+        return f'({shape}), "{buffer.dtype}"{scope}{align}' + f", strides=({strides})" * bool(strides)
 
     def _top_level(self, body: Body) -> None:
         for stmt in body:

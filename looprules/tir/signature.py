@@ -17,9 +17,15 @@ def outputs(func: PrimFunc) -> list[Buffer]:
 
 
 def sizes(func: PrimFunc) -> list[Var]:
-    """The symbols in the parameters' shapes, in order of first use. None is ever negative."""
-    shapes = (extent for param in buffer_params(func) for extent in param.shape)
+    """The symbols in the parameters' shapes and strides, in order of first use. None is ever negative."""
+    shapes = (extent for param in buffer_params(func) for extent in (*param.shape, *param.strides))
     return list(dict.fromkeys(var for extent in shapes for var in variables(extent)))
+
+
+def stride_symbols(func: PrimFunc) -> list[Var]:
+    """The sizes that only strides give a value."""
+    known = {var for param in buffer_params(func) for extent in param.shape for var in variables(extent)}
+    return [size for size in sizes(func) if size not in known and size not in func.params]
 
 
 def buffers(func: PrimFunc) -> list[Buffer]:

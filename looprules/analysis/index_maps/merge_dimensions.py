@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
 from looprules.tir.nodes import Binary, Expr, Load
+from looprules.tir.strides import strides_of
 from looprules.tir.visit import subexprs, variables
 
 
@@ -15,14 +16,20 @@ class Dimension:
 
     index: Expr
     extent: Expr
+    stride: Expr
 
     def around(self, inner: Dimension, facts: Facts) -> Dimension:
         position = facts.simplify_index(self.index * inner.extent + inner.index)
-        return Dimension(position, facts.simplify_index(self.extent * inner.extent))
+        return Dimension(position, facts.simplify_index(self.extent * inner.extent), inner.stride)
 
     @property
     def bounds(self) -> list[Expr]:
         return [self.index >= 0, self.index < self.extent]
+
+
+def separate_dimensions(load: Load, facts: Facts) -> list[Dimension]:
+    axes = zip(load.indices, load.buffer.shape, strides_of(load.buffer), strict=True)
+    return [Dimension(facts.simplify_index(position), extent, stride) for position, extent, stride in axes]
 
 
 def dimensions(load: Load, facts: Facts, constant: bool = True) -> list[Dimension]:
@@ -31,11 +38,15 @@ def dimensions(load: Load, facts: Facts, constant: bool = True) -> list[Dimensio
     Unless `constant` is set, that is only done for a symbolic `n`, where proofs need it.
     """
     result: list[Dimension] = []
-    for position, extent in reversed(list(zip(load.indices, load.buffer.shape, strict=True))):
-        outer = Dimension(facts.simplify_index(position), extent)
+    for outer in reversed(separate_dimensions(load, facts)):
         if result and (constant or variables(result[0].extent)) and _is_remainder(result[0], facts):
             joined = outer.around(result[0], facts)
-            if _divisions(joined.index) < _divisions(outer.index) + _divisions(result[0].index):
+            has_gap = load.buffer.strides and not facts.equal(
+                outer.stride, result[0].extent * result[0].stride
+            )
+            if not has_gap and _divisions(joined.index) < _divisions(outer.index) + _divisions(
+                result[0].index
+            ):
                 result[0] = joined
                 continue
         result.insert(0, outer)

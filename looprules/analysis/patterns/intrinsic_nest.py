@@ -14,6 +14,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
+from looprules.tir.strides import offset_of
 from looprules.tir.visit import (
     substitute,
     substitute_body,
@@ -79,4 +80,4 @@ class Nest:
 
 
 def address(element: Load) -> Expr:
-    return flat_index(element.indices, element.buffer.shape)
+    return offset_of(element)

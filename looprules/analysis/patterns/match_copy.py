@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
-from looprules.analysis.index_maps.merge_dimensions import Dimension, dimensions
+from looprules.analysis.index_maps.merge_dimensions import Dimension, dimensions, separate_dimensions
 from looprules.analysis.patterns.intrinsic_nest import Mismatch, Nest, address
 from looprules.analysis.patterns.match_contraction import peel_zeros
 from looprules.tir.build import all_of, as_int, conjuncts, index, negate, or_zero, within_shape
@@ -144,14 +144,19 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
             raise Mismatch(f"each loop must move along one dimension of `{name}`, in the order of memory")
         steps.append(moving[waiting[-1]] if moving else 1)
         counts.append(nest.extents[waiting.pop()] if moving else 1)
-    if waiting or counts[0] == 1 or steps[0] != 1 or not 2 <= len(axes) <= MAX_BOX_RANK:
+    if (
+        waiting
+        or counts[0] == 1
+        or as_int(axes[0].stride * steps[0]) != 1
+        or not 2 <= len(axes) <= MAX_BOX_RANK
+    ):
         raise Mismatch(f"it must read a box of 2 to {MAX_BOX_RANK} dimensions of `{name}`, row by row")
     if not all(0 < s <= MAX_BOX_STRIDE and n * s <= MAX_BOX for n, s in zip(counts, steps, strict=True)):
         raise Mismatch(f"a box spans at most {MAX_BOX} elements each way, in steps of up to {MAX_BOX_STRIDE}")
     if any(facts.prove(axis.extent >= 2**31) for axis in axes):
         raise Mismatch(f"a dimension of `{name}` is too long for coordinates of 32 bits")
-    corner = tuple(Dimension(nest.at_start(axis.index), axis.extent) for axis in axes)
-    aligned = (corner[0].index, corner[0].extent, index(counts[0]))
+    corner = tuple(replace(axis, index=nest.at_start(axis.index)) for axis in axes)
+    aligned = (corner[0].index, corner[0].extent, index(counts[0]), *(axis.stride for axis in corner[1:]))
     if load.buffer.align % 16 or not all(facts.divides(16, n * item) for n in aligned):
         raise Mismatch(f"the rows of `{name}` may not start at multiples of 16 bytes")
     inside = facts.assuming(all_of(bound for axis in axes for bound in axis.bounds))
@@ -163,8 +168,6 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
 
 def _affine_dimensions(load: Load, nest: Nest, facts: Facts) -> list[Dimension]:
     """Dimensions stay apart where the loops move evenly along them, since only then are zeros supplied."""
-    apart = [
-        Dimension(facts.simplify_index(i), n) for i, n in zip(load.indices, load.buffer.shape, strict=True)
-    ]
+    apart = separate_dimensions(load, facts)
     terms = (term for axis in apart for term in facts.terms(axis.index)[0])
     return apart if all(isinstance(t, Var) or not nest.varies(t) for t in terms) else dimensions(load, facts)

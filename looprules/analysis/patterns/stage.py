@@ -15,10 +15,11 @@ from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.match_scan import Scan, match_scan
-from looprules.tir.build import as_int, cast, flat_index, index
+from looprules.tir.build import as_int, cast, index
 from looprules.tir.distinct import without_promise
 from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
+from looprules.tir.strides import offset_of
 from looprules.tir.visit import loads, rewrite, statements, stores, substitute, substitute_body, variables
 
 # Stands for each symbolic size where only the order of strides matters.
@@ -104,7 +105,7 @@ class Stage:
 
     def stride(self, element: Load, var: Var) -> float:
         """About how far `element` moves in memory when `var` goes up by one, if loaded indices stay put."""
-        position = flat_index(element.indices, element.buffer.shape)
+        position = offset_of(element)
         position = rewrite(
             without_promise(position), lambda e: index(0) if isinstance(e, Load) and e.dtype.is_index else e
         )

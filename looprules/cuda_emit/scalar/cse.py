@@ -8,7 +8,7 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.threads.accesses import own_touches
-from looprules.tir.build import as_int, in_range, product
+from looprules.tir.build import as_int, in_range
 from looprules.tir.functions import FUNCTIONS
 from looprules.tir.nodes import (
     DIVISIONS,
@@ -24,6 +24,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
+from looprules.tir.strides import span_of
 from looprules.tir.visit import always_computed, map_exprs, map_operands, operands, statements, subexprs, swap
 
 # Shorter expressions read better in place.
@@ -68,7 +69,7 @@ def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], L
                     return False
                 if buffer.scope == "local":
                     return as_int(position) is not None
-                return buffer not in written and facts.prove(in_range(position, product(buffer.shape)))
+                return buffer not in written and facts.prove(in_range(position, span_of(buffer)))
             case Binary(op, _, divisor) if op in DIVISIONS and not facts.prove(divisor > 0):
                 return False
             case Call(op) if op not in FUNCTIONS:

@@ -220,7 +220,7 @@ class _Selector:
         if swizzle is None:
             raise _refusal(loop, f"`{copy.to.buffer.name}` must be swizzled, in rows of 32 bytes or more")
         extents = [axis.extent for axis in source.corner]
-        strides = (product(extents[:n]) * buffer.dtype.bytes for n in range(1, len(extents)))
+        strides = (axis.stride * buffer.dtype.bytes for axis in source.corner[1:])
         box = (
             swizzle.columns,
             *(n * step for n, step in zip(source.counts[1:], source.steps[1:], strict=True)),

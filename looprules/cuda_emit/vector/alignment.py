@@ -9,9 +9,10 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.cuda_emit.kernel_ir import effect, read_from, write_to
 from looprules.target import VECTOR_BYTES
-from looprules.tir.build import all_of, as_int, binary, cast, index, product
+from looprules.tir.build import all_of, as_int, binary, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop, Var
+from looprules.tir.strides import span_of
 from looprules.tir.visit import buffers_read, buffers_written, operands, statements, substitute, variables
 
 # A run may skip elements, as interleaved pairs do, but loading is wasteful past this many for each one used.
@@ -223,12 +224,12 @@ class VectorLoop:
         )
 
     def _checked(self, helper: str, to: Run, origin: Run, width: int) -> Body:
-        base, size = read_from(Load(origin.buffer, (index(0),))), product(origin.buffer.shape)
+        base, size = read_from(Load(origin.buffer, (index(0),))), span_of(origin.buffer)
         return (effect(f"{helper}<{to.count}, {width}>", write_to(to.first), base, origin.start, size),)
 
 
 def _inside(run: Run) -> Expr:
-    return all_of([run.start >= 0, run.start + run.count <= product(run.buffer.shape)])
+    return all_of([run.start >= 0, run.start + run.count <= span_of(run.buffer)])
 
 
 def _can_be_async(to: Run, origin: Run, width: int) -> bool:

@@ -16,7 +16,7 @@ from looprules.cuda_emit.vector.alignment import Run, VectorLoop
 from looprules.cuda_emit.vector.unswitch import split_off_interior
 from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import all_of, as_int, conjuncts, negate, product
+from looprules.tir.build import all_of, as_int, conjuncts, negate
 from looprules.tir.nodes import (
     FALSE,
     TRUE,
@@ -33,6 +33,7 @@ from looprules.tir.nodes import (
     Stmt,
     Store,
 )
+from looprules.tir.strides import span_of
 from looprules.tir.visit import (
     always_computed,
     buffers_written,
@@ -200,7 +201,7 @@ def _through_registers(loop: Loop, body: Body, vector_loop: VectorLoop, needs: l
                     load: Body | None = (
                         effect(f"lr_copy_shifted<{run.count}>", write_to(vector.first), read_from(run.first)),
                     )
-                    needs.append(run.start + 2 * run.count <= product(buffer.shape))
+                    needs.append(run.start + 2 * run.count <= span_of(buffer))
                 else:
                     load = vector_loop.load(vector, run, guards)
                 if load is not None:

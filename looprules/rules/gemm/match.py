@@ -18,6 +18,7 @@ from looprules.tir.build import as_int, cast, const
 from looprules.tir.build import product as product_of
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Expr, Load, PrimFunc, Select, Var
+from looprules.tir.strides import strides_of
 from looprules.tir.visit import loads, variables
 
 # Plans take a size with no bound to be this large: a small one costs little, whatever the plan.
@@ -215,6 +216,9 @@ def _has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
     buffers = [load.buffer for load in loads(operand.value)]
     facts = product.stage.outside
     return all(
-        b.align % VECTOR_BYTES == 0 and b.shape and facts.divides(size, b.shape[-1] * b.dtype.bytes)
+        b.align % VECTOR_BYTES == 0
+        and b.shape
+        and as_int(strides_of(b)[-1]) == 1
+        and all(facts.divides(size, n * b.dtype.bytes) for n in (b.shape[-1], *b.strides[:-1]))
         for b in buffers
     )

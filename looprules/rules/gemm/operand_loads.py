@@ -20,6 +20,7 @@ from looprules.tir.build import flat_index
 from looprules.tir.build import product as product_of
 from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import Buffer, Load, Store, Var
+from looprules.tir.strides import offset_of
 from looprules.tir.visit import stores, substitute, substitute_body, variables
 
 
@@ -101,9 +102,7 @@ def _is_scattered(sch: Schedule, copy: BlockRef, column: LoopRef) -> bool:
     value = peel_zeros(stores(site.stmt)[0].value)[1]
     if not isinstance(value, Load):
         return False
-    address = substitute(
-        flat_index(value.indices, value.buffer.shape), {it.var: it.value for it in site.stmt.iters}
-    )
+    address = substitute(offset_of(value), {it.var: it.value for it in site.stmt.iters})
     return any(
         term is not column.var and column.var in variables(term) for term in site.facts.terms(address)[0]
     )
