@@ -14,8 +14,8 @@ LOWEST, MINUS_INF = 'T.min_value("float32")', 'T.float32("-inf")'
 TERM = f"T.exp({X} - A[vi])"
 
 
-def pair(x=X, term=TERM, start=LOWEST, zero="0", between="", loops=PLAIN, **dtypes):
-    top = nest(f"A[vi] = T.max(A[vi], {x})", f"A[vi] = {start}", name="top")
+def pair(x=X, term=TERM, start=LOWEST, zero="0", between="", loops=PLAIN, update=None, **dtypes):
+    top = nest(f"A[vi] = {update or f'T.max(A[vi], {x})'}", f"A[vi] = {start}", name="top")
     return function(top, between, nest(f"B[vi] += {term}", f"B[vi] = {zero}", loops, "total"), **dtypes)
 
 
@@ -50,6 +50,10 @@ PAIRS = {
     "masked": lambda: masked("Keep[vi, vk]", LOWEST, LOWEST),
     "masked by a high constant": lambda: masked("Keep[vi, vk]", "T.float32(3)", MINUS_INF),
     "masked by -inf": lambda: masked("Keep[vi, vk]", MINUS_INF, MINUS_INF),
+    "kept above the lowest": lambda: pair(term=f"T.exp({X} - T.max(A[vi], {LOWEST}))", start=MINUS_INF),
+    "as NumPy's": lambda: pair(
+        update=f"T.Select(A[vi] > {X} or A[vi] != A[vi], A[vi], {X})", start=MINUS_INF
+    ),
     "causal": lambda: masked("vk < vi", MINUS_INF, MINUS_INF),
 }
 

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
+from looprules.analysis.numerics.repair import exponential_repair
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, BinaryOp, Call, Const, Expr, Select
+from looprules.tir.nodes import Binary, BinaryOp, Const, Expr, Select
 
 # fmt: off
 Kind: TypeAlias = Literal[
@@ -159,5 +160,5 @@ class Reducer:
         return binary("*", binary("-", right[position], left[position]), share)
 
     def _rescale(self, weight: Expr, top: Expr, shift: Expr) -> Expr:
-        scale = Call(self.exp, (binary("-", top, shift),), shift.dtype)
+        scale = exponential_repair(self.exp, top, shift)
         return scale if weight == const(1, scale.dtype) else binary("*", weight, scale)

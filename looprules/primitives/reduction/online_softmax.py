@@ -1,4 +1,7 @@
-"""merge_max_sum: takes a maximum and the sum of exponentials below it in one pass, as online softmax does."""
+"""merge_max_sum: rolls a maximum and the sum of its weights into one reducer, as online softmax does.
+
+It is `roll` with steps of one element. The result is associative, so that threads can share its terms.
+"""
 
 from __future__ import annotations
 
@@ -9,24 +12,36 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.sympy_bridge import same_extent
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.numerics.float_terms import (
+    given,
+    is_literal,
+    kept_finite,
+    peel_mask,
+    refutation,
+    uncast,
+    under_casts,
+    unwiden,
+)
+from looprules.analysis.numerics.repair import scaled, working_dtype
 from looprules.analysis.patterns.assignments import assign_together
+from looprules.analysis.patterns.match_follower import Follower, Leader, match_follower
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS, Reduction, match_reduction
 from looprules.analysis.patterns.reducer import Reducer, Slot
+from looprules.primitives.reduction.stand_ins import exponent_stand_in
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import ReductionNest, accumulate
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, binary, cast, const, index, negate, select
+from looprules.tir.build import all_of, cast, const, index, or_zero
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import (
+    FALSE,
     TRUE,
-    Binary,
     Block,
     Buffer,
     Call,
-    Cast,
     Const,
     Expr,
     Load,
@@ -34,24 +49,22 @@ from looprules.tir.nodes import (
     Select,
     Store,
 )
-from looprules.tir.visit import buffers_read, rewrite, substitute, variables
+from looprules.tir.visit import subexprs, substitute, swap, variables
 
 
 @dataclass(frozen=True, slots=True)
 class _Pair:
-    """`top = max(start, x...)` and `total = sum of exp(x - top) where guard`, over the maximum's iterators.
+    """A maximum over `x`, and the sum `total` of its weights, over the maximum's iterators.
 
-    The sum reads `top` as a `read_as`. `hides_all` says that `x` is -inf where the guard fails.
+    `hides_all` says that `x` is -inf where a guard of the sum fails.
     """
 
     nest: ReductionNest
-    top: Load
+    leader: Leader
+    follower: Follower
     total: Load
-    start: Expr
     x: Expr
-    guard: Expr
     exp: str
-    read_as: DType
     hides_all: bool
 
 
@@ -72,7 +85,7 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
     pair = _match(find_block(func, max_block), site)
     if isinstance(pair, str):
         raise refusal(f"merge block `{max_block}` with", site, pair)
-    nest, dtype = pair.nest, _working_dtype(pair.top)
+    nest, dtype = pair.nest, working_dtype(pair.leader.target.dtype)
     func = site.nest.replace()
 
     def temporary(like: Load, suffix: str, dtype: DType) -> Load:
@@ -81,33 +94,41 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
         func = with_temp(func, buffer)
         return Load(buffer, like.indices)
 
-    may_be_nan = not isinstance(pair.start, Const) or const(pair.start.value, pair.read_as).value == -math.inf
-    top = pair.top if pair.top.dtype is dtype else temporary(pair.top, "_acc", dtype)
-    total = (
-        pair.total if pair.total.dtype is dtype and not may_be_nan else temporary(pair.total, "_acc", dtype)
+    leader, guard = pair.leader, all_of(pair.follower.guards)
+    is_plain = leader.target.dtype is dtype and leader.kind == "max"
+    top = leader.target if is_plain else temporary(leader.target, "_acc", dtype)
+    running = (
+        replace(leader, target=top),
+        replace(pair.follower, shift=swap(pair.follower.shift, {leader.target: top})),
     )
-    slots, targets = [Slot("exp_max", dtype), Slot("exp_sum", dtype)], [top, total]
-    values = [cast(dtype, pair.x), select(pair.guard, const(1, dtype), const(0, dtype))]
-    init = [pair.start, const(0, dtype)]
+    stuck = exponent_stand_in(*running, top).undefined
+    total = (
+        pair.total if pair.total.dtype is dtype and stuck == FALSE else temporary(pair.total, "_acc", dtype)
+    )
+    # Each accumulator, with its slot, what an element brings to it, and its init.
+    carried: dict[Load, tuple[Slot, Expr, Expr]] = {
+        top: (Slot("exp_max", dtype), cast(dtype, pair.x), leader.start),
+        total: (Slot("exp_sum", dtype), or_zero(guard, const(1, dtype)), const(0, dtype)),
+    }
 
     result: Expr = total
-    if may_be_nan:
+    if stuck != FALSE:
         has_terms = all_of(it.extent > 0 for it in nest.iters(reduce=True))
         if pair.hides_all:  # the maximum cannot tell a row of -inf from a row that the guard hides
             has_terms = seen = temporary(pair.total, "_any", DType.BOOL)
-            slots.append(Slot("or", DType.BOOL))
-            targets.append(seen)
-            values.append(pair.guard)
-            init.append(slots[-1].identity)
-        stuck = binary("==", cast(pair.read_as, top), const(-math.inf, pair.read_as))
+            carried[seen] = Slot("or", DType.BOOL), guard, FALSE
         result = Select(all_of([stuck, has_terms]), const(math.nan, dtype), total)
+    if leader.kind == "nan_max":  # A NaN reaches the sum through its own term, but not the pair's maximum.
+        top = leader.target
+        carried[top] = Slot("nan_max", top.dtype), pair.x, leader.start
+    targets, (slots, values, init) = list(carried), zip(*carried.values(), strict=True)
 
     name = new_block_name(func, f"{max_block}_{sum_block}")
-    body = accumulate(Reducer(tuple(slots), pair.exp), targets, values)
+    body = accumulate(Reducer(slots, pair.exp), targets, values)
     stmts = list(
         wrap(nest.loops, (replace(nest.block, name=name, body=body, init=assign_together(targets, init)),))
     )
-    for old_name, target, value in ((max_block, pair.top, top), (sum_block, pair.total, result)):
+    for old_name, target, value in ((max_block, leader.target, top), (sum_block, pair.total, result)):
         if value != target:
             store = Store(target.buffer, target.indices, cast(target.dtype, value))
             stmts.append(nest.for_each_point(old_name, (store,)))
@@ -116,11 +137,15 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
 
 def _match(first: Site[Block], second: Site[Block]) -> _Pair | str:
     maximum, total = (match_reduction(site.stmt, site.facts) for site in (first, second))
-    if maximum is None or maximum.reducer.kinds != ("max",) or not maximum.targets[0].dtype.is_float:
+    if (
+        maximum is None
+        or maximum.reducer.kinds not in (("max",), ("nan_max",))
+        or not maximum.targets[0].dtype.is_float
+    ):
         return f"Block `{first.stmt.name}` is not a lone maximum of floats."
     if total is None or total.reducer.kinds != ("sum",) or not total.targets[0].dtype.is_float:
         return f"Block `{second.stmt.name}` is not a lone sum of floats."
-    if total.init is None or not _is_zero(total.init[0]):
+    if total.init is None or not is_literal(total.init[0], 0):
         return "The sum does not start from 0, and the rescaling would change any other init."
     if why := _why_apart(first, second) or _why_partial(first, maximum) or _why_partial(second, total):
         return why
@@ -165,99 +190,53 @@ def _why_partial(site: Site[Block], reduction: Reduction) -> str | None:
 
 
 def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr) -> _Pair | str:
-    facts, top = site.facts.inside(site.stmt), maximum.targets[0]
-    x, term = facts.simplify(maximum.values[0]), _unwiden(facts.simplify(term))
-    condition: Expr = TRUE
-    if isinstance(term, Select) and _is_zero(term.otherwise):
-        condition, term = term.condition, _unwiden(term.then)
-    elif isinstance(term, Select) and _is_zero(term.then):
-        condition, term = negate(term.condition), _unwiden(term.otherwise)
-    mismatch = f"The sum does not add up `exp(x - {top})`, where `x` is `{x}`, the operand of the maximum."
-    exp = _uncast(term)
-    if not (isinstance(exp, Call) and exp.op in EXPONENTIALS):
+    facts = site.facts.inside(site.stmt)
+    leader = Leader.of(maximum, facts)
+    if leader is None or not _starts_safely(site, maximum):
+        return "The maximum must start from a finite constant, from -inf, or from its first element."
+    follower = match_follower(leader, *peel_mask(facts.simplify(term), 0), facts)
+    mismatch = f"The sum does not add up `exp(x - {leader.target})`, where `x` is the operand of the maximum."
+    if isinstance(follower, str):
+        return f"{mismatch} {follower}"
+    exp, working = uncast(follower.term), working_dtype(leader.target.dtype)
+    kept = kept_finite(follower.shift)
+    # An element is a step of its own, with a repair that a reducer knows.
+    if not (follower.is_weight and isinstance(exp, Call) and exp.op in EXPONENTIALS):
         return mismatch
-    gap = _uncast(exp.args[0])
-    if not (isinstance(gap, Binary) and gap.op == "-") or top.buffer in buffers_read(condition):
-        return mismatch
-    shift = _unwiden(gap.b)
-    for found, wanted in ((gap.a, x), (_uncast(shift), top)):
-        if _given(found, condition, facts) != _given(wanted, condition, facts):
-            return mismatch
-    if (top.dtype is DType.FLOAT64) != (total.dtype is DType.FLOAT64):
+    if scaled(exp.args[0])[1] != 1 or (kept and kept[1] > working.lowest):
+        return f"{mismatch} Use roll for other weights."
+    if working is not working_dtype(total.dtype):
         return "Only one of the two is in float64."
-    working = _working_dtype(top)
-    for step in (*_under_casts(term), *_under_casts(exp.args[0])):
+    for step in (*under_casts(follower.term), *under_casts(exp.args[0])):
         if not holds_exactly(step.dtype, working):
             return (
-                f"`{step}` is rounded to {step.dtype}, and a sum that is rescaled cannot keep that rounding. "
-                f"Compute the terms in {working}."
+                f"`{follower.fill(step, leader.operand, follower.shift)}` is rounded to {step.dtype}, and a sum "
+                f"that is rescaled cannot keep that rounding. Compute the terms in {working}."
             )
 
-    hidden = None if condition == TRUE else _given(x, negate(condition), facts)
+    guard = all_of(follower.guards)
+    hidden = None if guard == TRUE else _where_hidden(leader, follower, facts)
     if hidden is not None and not (isinstance(hidden, Const) and hidden.value < math.inf):
-        return f"Where `{condition}` fails, the operand of the maximum must be a finite constant or -inf."
-    start = _start(site, maximum)
-    if start is None:
-        return "The maximum must start from a finite constant, from -inf, or from its first element."
-    if isinstance(shift, Cast) and not _survives(shift, x, start):
-        return f"The sum reads the maximum rounded to {shift.dtype}, which may change it."
-    hides_all = isinstance(hidden, Const) and hidden.value == -math.inf
-    nest = ReductionNest.around(site)
-    return _Pair(nest, top, total, start, maximum.values[0], condition, exp.op, shift.dtype, hides_all)
+        return f"Where `{guard}` fails, the operand of the maximum must be a finite constant or -inf."
+    hides_all = hidden is not None and is_literal(hidden, -math.inf)
+    return _Pair(ReductionNest.around(site), leader, follower, total, maximum.values[0], exp.op, hides_all)
 
 
-def _start(site: Site[Block], maximum: Reduction) -> Expr | None:
-    """The maximum's init, unless it could bring in a NaN or +inf that the sum would not have seen."""
-    if maximum.init is None:
-        return None
-    start = maximum.init[0]
+def _where_hidden(leader: Leader, follower: Follower, facts: Facts) -> Expr:
+    """The maximum's operand where the sum has no term."""
+    if {*follower.guards} <= {*leader.mask}:
+        return const(-math.inf, leader.operand.dtype)
+    guard = all_of(follower.guards)
+    for part in subexprs(leader.operand):
+        if isinstance(part, Const) and {*follower.guards} <= {*peel_mask(leader.operand, part.value)[0]}:
+            return part
+    return unwiden(given(leader.operand, refutation(guard), facts))
+
+
+def _starts_safely(site: Site[Block], maximum: Reduction) -> bool:
+    """Whether the maximum's init can bring in no NaN or +inf that the sum would not have seen."""
+    (start,) = maximum.init or maximum.targets
     if isinstance(start, Const):
-        return start if start.value < math.inf else None
+        return start.value < math.inf
     first = substitute(maximum.values[0], {it.var: index(0) for it in site.stmt.iters if it.kind == "reduce"})
-    return start if site.facts.equal(start, first) else None
-
-
-def _survives(narrowed: Cast, x: Expr, start: Expr) -> bool:
-    """Whether rounding a maximum over `x` leaves it as it is, or else turns its init into -inf."""
-    if not isinstance(narrowed.value, Load) or not holds_exactly(narrowed.dtype, _unwiden(x).dtype):
-        return False
-    return not isinstance(start, Const) or const(start.value, narrowed.dtype).value in (
-        start.value,
-        -math.inf,
-    )
-
-
-def _given(expr: Expr, condition: Expr, facts: Facts) -> Expr:
-    """`expr` where `condition` holds, even one that reads memory, and without its widening casts."""
-
-    def choose(part: Expr) -> Expr:
-        if isinstance(part, Select) and part.condition in (condition, negate(condition)):
-            return part.then if part.condition == condition else part.otherwise
-        return part
-
-    return _unwiden(facts.assuming(condition).simplify(rewrite(expr, choose)))
-
-
-def _working_dtype(top: Load) -> DType:
-    return max(top.dtype, DType.FLOAT32, key=lambda dtype: dtype.bits)
-
-
-def _under_casts(expr: Expr) -> list[Expr]:
-    """`expr`, and the operand of each cast between floats that it starts with."""
-    if isinstance(expr, Cast) and expr.dtype.is_float and expr.value.dtype.is_float:
-        return [expr, *_under_casts(expr.value)]
-    return [expr]
-
-
-def _uncast(expr: Expr) -> Expr:
-    return _under_casts(expr)[-1]
-
-
-def _unwiden(expr: Expr) -> Expr:
-    while isinstance(expr, Cast) and holds_exactly(expr.dtype, expr.value.dtype):
-        expr = expr.value
-    return expr
-
-
-def _is_zero(expr: Expr) -> bool:
-    return isinstance(expr, Const) and expr.value == 0
+    return site.facts.equal(start, first)
