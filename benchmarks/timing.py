@@ -28,7 +28,7 @@ def measure(launch: Launch, device: str) -> tuple[float, Tensors]:
     torch.cuda.synchronize()
     with torch.cuda.stream(_side_stream()):
         launch()
-        is_slow = _median_time(launch, 1) > SLOW_MICROSECONDS and _median_time(launch, 1) > SLOW_MICROSECONDS
+        is_slow = median_time(launch, 1) > SLOW_MICROSECONDS and median_time(launch, 1) > SLOW_MICROSECONDS
         launches, replays = (1, 3) if is_slow else (LAUNCHES, REPLAYS)
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
@@ -40,7 +40,7 @@ def measure(launch: Launch, device: str) -> tuple[float, Tensors]:
             graph.capture_end()
         graph.replay()
         poison(outputs)
-        return _median_time(graph.replay, replays) / launches, outputs
+        return median_time(graph.replay, replays) / launches, outputs
 
 
 @cache
@@ -48,7 +48,7 @@ def _side_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-def _median_time(work: Callable[[], object], repeats: int) -> float:
+def median_time(work: Callable[[], object], repeats: int) -> float:
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
     torch.cuda._sleep(HEAD_START_CYCLES)  # The host queues the work meanwhile, so its pace is not timed.
     for start, end in events:

@@ -118,6 +118,11 @@ class Kernel:
         """Does all that a call would but run. Threads that call this compile side by side."""
         return self._prepare(args)[0].program
 
+    def _compile_ahead(self, values: Values, context: CudaContext | None) -> None:
+        """`compile_for` before there are any arguments: for aligned ones of these sizes, in this context."""
+        with context or nullcontext():
+            self._variant(values, frozenset(), context).compile(self.backend)
+
     def time(self, *args: Any, budget: float = 0.02) -> float:
         """The seconds that a warm call keeps the device busy, measured on copies for about `budget` seconds.
 

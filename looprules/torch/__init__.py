@@ -1,5 +1,7 @@
-"""looprules inside PyTorch."""
+"""looprules inside PyTorch. The `torch.compile` back end, in `compiler/`, is found by its entry point."""
 
+from looprules.torch.explaining import ModelExplanation, explain
 from looprules.torch.operators import custom_op
+from looprules.torch.tracing import trace
 
-__all__ = ["custom_op"]
+__all__ = ["ModelExplanation", "custom_op", "explain", "trace"]

@@ -1,0 +1,1 @@
+"""The `torch.compile` back end: capture a graph, cut it into regions, and run each as a prim func."""

@@ -1,0 +1,48 @@
+"""The entry point of `torch.compile(model, backend="looprules")`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as autograd_config
+
+from looprules.torch.compiler.compiled_graph import CompiledGraph
+from looprules.torch.compiler.decompositions import decompositions
+from looprules.torch.compiler.options import Options
+from looprules.torch.compiler.plan import plan_graph
+
+
+def compile_module(
+    module: Any,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    chosen = Options.of(mode, options)
+
+    def compile_graph(graph: Any, _: Sequence[Any]) -> Any:
+        try:
+            return CompiledGraph(plan_graph(graph, library=chosen.library), chosen)
+        except Exception as error:
+            if chosen.strict:
+                raise
+            warnings.warn(f"looprules could not lower a graph, so PyTorch runs it: {error!r}", stacklevel=1)
+            return make_boxed_func(graph.forward)
+
+    return through_autograd(module, example_inputs, compile_graph)
+
+
+def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:
+    """Has AOTAutograd make pure ATen graphs of Dynamo's, forward and backward, and `compile_graph` compile them."""
+    backend = aot_autograd(
+        fw_compiler=compile_graph,
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+    )
+    # We overwrite no saved tensor, and donating them would make `retain_graph=True` fail.
+    with autograd_config.patch(donated_buffer=False):
+        return backend(module, example_inputs)

@@ -1,0 +1,39 @@
+"""Which operators PyTorch takes apart before the graph reaches us."""
+
+from __future__ import annotations
+
+import operator
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from looprules.torch.lowering.table import LOWERINGS
+
+# Beyond the core table. All of batch norm's forms go together: eval mode alone would leave a mutation behind.
+_ADDED = """
+    native_layer_norm native_group_norm _fused_rms_norm _fused_rms_norm_backward
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training _batch_norm_with_update _batch_norm_with_update_functional
+    _batch_norm_no_update batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
+    _adaptive_avg_pool2d elu leaky_relu clamp_min clamp_max
+"""
+# The library's one kernel for each of these beats its pieces, some of which would stay with PyTorch anyway.
+_KEPT = """
+    _scaled_dot_product_flash_attention_for_cpu embedding_dense_backward index_add index_copy index_fill
+    grid_sampler_2d im2col col2im unfold_backward isin max_unpool2d max_unpool3d _unsafe_masked_index_put_accumulate
+    multi_margin_loss multilabel_margin_loss_forward upsample_nearest2d_backward _euclidean_dist
+"""
+
+
+@cache
+def decompositions() -> dict[Any, Any]:
+    def packets(names: str) -> list[Any]:
+        return [operator.attrgetter(name)(torch.ops.aten) for name in names.split()]
+
+    kept = packets(_KEPT)
+    table = dict(core_aten_decompositions()) | get_decompositions(packets(_ADDED))
+    return {
+        op: how for op, how in table.items() if op.overloadpacket not in kept and str(op) not in LOWERINGS
+    }

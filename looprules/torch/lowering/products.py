@@ -1,0 +1,192 @@
+"""Matrix products, convolutions and pooling. Sums of 16-bit floats are kept in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from looprules.tir.build import (
+    all_of,
+    as_int,
+    binary,
+    cast,
+    const,
+    flat_index,
+    in_range,
+    index,
+    product,
+    select,
+)
+from looprules.tir.dtypes import DType
+from looprules.tir.nests import unflatten
+from looprules.tir.nodes import Expr
+from looprules.torch.lowering.builder import ZERO, Index, Shape, Tensor, computed_in
+from looprules.torch.lowering.elementwise import arithmetic, maximum
+from looprules.torch.lowering.reductions import take_better, worst
+from looprules.torch.lowering.sizes import Unsupported
+from looprules.torch.lowering.table import Scalar, Site, lowers, number, static
+
+
+def _fold(
+    site: Site, name: str, over: Shape, start: Expr, update: Callable[[Expr, Index, Index], Expr]
+) -> Tensor:
+    """A reduction for each element of the result."""
+    shape, order = site.result.shape, site.result.order
+    return site.builder.reduce(
+        name, shape, order, over, [start], lambda totals, i, k: [update(totals[0], i, k)]
+    )[0]
+
+
+def _sum(site: Site, name: str, over: Shape, term: Callable[[Index, Index], Expr]) -> Tensor:
+    return _fold(
+        site, name, over, const(0, computed_in(site.result.dtype)), lambda total, i, k: total + term(i, k)
+    )
+
+
+def _operand(x: Tensor, indices: Index) -> Expr:
+    """Rounded to its own type, which tensor cores need."""
+    return cast(computed_in(x.dtype), cast(x.dtype, x.at(indices)))
+
+
+@lowers("product", "mm bmm")
+def _mm(site: Site, a: Tensor, b: Tensor) -> Tensor:
+    def term(i: Index, k: Index) -> Expr:
+        return _operand(a, [*i[:-1], *k]) * _operand(b, [*i[:-2], *k, i[-1]])
+
+    return site.tensor(_sum(site, "product", a.shape[-1:], term).at)
+
+
+@lowers("product", "addmm")
+def _addmm(site: Site, bias: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
+    sums, wide = _mm(site, a, b), computed_in(site.result.dtype)
+
+    def scaled(x: Expr, factor: Scalar) -> Expr:
+        return x if factor == 1 else arithmetic("*", x, number(factor, wide))
+
+    if beta == 0:  # Then a NaN in the bias is not passed on.
+        return site.tensor(lambda i: scaled(sums.at(i), alpha))
+    return site.tensor(lambda i: scaled(sums.at(i), alpha) + scaled(cast(wide, bias.broadcast(i)), beta))
+
+
+@dataclass(frozen=True)
+class _Window:
+    """A window that slides over the last dimensions of `x`. A list with one item holds for all of them."""
+
+    x: Tensor
+    size: Shape
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int] = (1,)
+
+    def pixel(self, i: Index, k: Index) -> list[Expr]:
+        def along(values: Sequence[int], axis: int) -> int:
+            return static(values[axis % len(values)])
+
+        return [
+            i[axis - len(k)] * along(self.stride, axis)
+            + step * along(self.dilation, axis)
+            - along(self.padding, axis)
+            for axis, step in enumerate(k)
+        ]
+
+    def holds(self, pixel: Index) -> Expr:
+        return all_of(map(in_range, pixel, self.x.shape[-len(pixel) :]))
+
+    def at(self, leading: Index, i: Index, k: Index, border: Expr) -> Expr:
+        pixel = self.pixel(i, k)
+        element = cast(self.x.dtype, self.x.at([*leading, *pixel]))
+        return cast(border.dtype, select(self.holds(pixel), element, cast(self.x.dtype, border)))
+
+
+@lowers("product", "convolution")
+def _convolution(
+    site: Site,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    if transposed:
+        raise Unsupported("it is a transposed convolution")
+    window, wide = _Window(x, weight.shape[2:], stride, padding, dilation), computed_in(x.dtype)
+    dims = [dim for dim in weight.order if dim == 1 or (dim and as_int(weight.shape[dim]) != 1)]
+
+    def term(i: Index, k: Index) -> Expr:
+        channel, *taps = (dict(zip(dims, k, strict=True)).get(dim, ZERO) for dim in range(1, weight.rank))
+        group = i[1] // (weight.shape[0] // groups) if static(groups) > 1 else ZERO
+        pixel = window.at([i[0], group * weight.shape[1] + channel], i, taps, const(0, wide))
+        return pixel * _operand(weight, [i[1], channel, *taps])
+
+    sums = _sum(site, "convolution", tuple(weight.shape[dim] for dim in dims), term)
+    return site.tensor(sums.at if bias is None else lambda i: sums.at(i) + bias.wide([i[1]]))
+
+
+def _pool_window(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int] = (1,),
+) -> _Window:
+    if not x.dtype.is_float:
+        raise Unsupported("it pools integers")
+    return _Window(x, (index(size[0]), index(size[-1])), stride or size, padding, dilation)
+
+
+@lowers("reduction", "max_pool2d_with_indices")
+def _max_pool(
+    site: Site,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The indices have a reduction of their own, which is dead code in inference."""
+    window, lowest = _pool_window(x, size, stride, padding, dilation), worst(">", computed_in(x.dtype))
+    best = _fold(
+        site, "max", window.size, lowest, lambda top, i, k: maximum(top, window.at(i[:-2], i, k, lowest))
+    )
+
+    def step(totals: Sequence[Expr], i: Index, k: Index) -> list[Expr]:
+        # The border is one below every element, -inf included, so that it is never the first of equals.
+        taps = unflatten(k[0], window.size)
+        value = window.at(i[:-2], i, taps, lowest)
+        is_best = binary("or", binary("==", value, best.at(i)), binary("!=", value, value))
+        rank = cast(DType.INT32, binary("and", window.holds(window.pixel(i, taps)), is_best))
+        return take_better(">", totals[0], totals[1], k[0], rank)
+
+    result = site.result
+    tap, _ = site.builder.reduce(
+        "tap", result.shape, result.order, (product(window.size),), [ZERO, ZERO], step
+    )
+
+    def position(i: Index) -> Expr:
+        return flat_index(window.pixel(i, unflatten(tap.at(i), window.size)), x.shape[-2:])
+
+    return site.tensor(best.at), site.tensor(position, DType.INT64)
+
+
+@lowers("reduction", "avg_pool2d")
+def _avg_pool(
+    site: Site,
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    window, wide = _pool_window(x, size, stride, padding), computed_in(x.dtype)
+    if divisor is None and (ceil_mode or (any(padding) and not count_include_pad)):
+        raise Unsupported("its windows differ in size")
+    sums = _sum(site, "sum", window.size, lambda i, k: window.at(i[:-2], i, k, const(0, wide)))
+    count = number(product(window.size) if divisor is None else divisor, wide)
+    return site.tensor(lambda i: binary("/", sums.at(i), count))
