@@ -10,6 +10,7 @@ from looprules.ops.indexed import histogram, scatter_add, segment_sum
 from looprules.ops.norms import add_rms_norm, group_norm, layer_norm, rms_norm, rms_norm_int8
 from looprules.ops.products import int4_gemv, linear
 from looprules.ops.reductions import argmax, sum
+from looprules.ops.sampling import cumsum, topk
 from looprules.ops.windows import avg_pool2d, conv2d, max_pool2d
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "avg_pool2d",
     "conv2d",
     "cross_entropy",
+    "cumsum",
     "embedding",
     "gelu",
     "group_norm",
@@ -39,5 +41,6 @@ __all__ = [
     "silu_mul",
     "softmax",
     "sum",
+    "topk",
     "transpose",
 ]

@@ -90,6 +90,11 @@ why_not_roll = _check(Schedule.roll)
 why_not_bound_loop = _check(Schedule.bound_loop)
 why_not_unmask_interior = _check(Schedule.unmask_interior)
 
+why_not_distribute_scan = _check(Schedule.distribute_scan)
+why_not_merge_moments = _check(Schedule.merge_moments)
+why_not_select_top_k = _check(Schedule.select_top_k)
+why_not_split_scan = _check(Schedule.split_scan)
+
 why_not_cache_operands = _check(Schedule.cache_operands)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
 why_not_cache_loads = _check(Schedule.cache_loads)
@@ -128,6 +133,7 @@ __all__ = [
     "why_not_concatenate_products",
     "why_not_decompose_reduction",
     "why_not_defer_reduction",
+    "why_not_distribute_scan",
     "why_not_fold_scale",
     "why_not_fuse",
     "why_not_fuse_epilogue",
@@ -139,6 +145,7 @@ __all__ = [
     "why_not_make_atomic",
     "why_not_merge",
     "why_not_merge_max_sum",
+    "why_not_merge_moments",
     "why_not_move_before",
     "why_not_operand_from_registers",
     "why_not_order_ties",
@@ -159,10 +166,12 @@ __all__ = [
     "why_not_rfactor_segments",
     "why_not_roll",
     "why_not_round_weights",
+    "why_not_select_top_k",
     "why_not_set_scope",
     "why_not_sort_by_key",
     "why_not_split",
     "why_not_split_passes",
+    "why_not_split_scan",
     "why_not_split_segments",
     "why_not_swizzle",
     "why_not_tensorize",

@@ -32,6 +32,10 @@ from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, r
 from looprules.primitives.loops.tile_rows import pad_axis, tile_rows
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.passes import split_passes
+from looprules.primitives.recurrence.distribute_scan import distribute_scan
+from looprules.primitives.recurrence.merge_moments import merge_moments
+from looprules.primitives.recurrence.select_top_k import select_top_k
+from looprules.primitives.recurrence.split_scan import split_scan
 from looprules.primitives.reduction.bound import bound_loop, unmask_interior
 from looprules.primitives.reduction.decompose import decompose_reduction
 from looprules.primitives.reduction.defer import defer_reduction
@@ -428,6 +432,24 @@ class Schedule:
     def unmask_interior(self, loop: LoopRef) -> None:
         """Spares the iterations of a loop in which a mask always holds from testing it for each element."""
         self._apply(unmask_interior, loop)
+
+    # Recurrences
+
+    def split_scan(self, block: BlockArg, chunk: int) -> list[BlockRef]:
+        """Scans a row in pieces. Returns the blocks that sum up each piece and that scan those summaries."""
+        return cast(list[BlockRef], self._apply(split_scan, block, chunk))
+
+    def distribute_scan(self, block: BlockArg) -> BlockRef:
+        """Scans first, in the block that it returns, the state that the rest of a recurrence follows."""
+        return cast(BlockRef, self._apply(distribute_scan, block))
+
+    def merge_moments(self, block: BlockArg) -> None:
+        """Gives Welford's running mean and variance a merge, so that threads can share them."""
+        self._apply(merge_moments, block)
+
+    def select_top_k(self, block: BlockArg, group: int = 0) -> list[BlockRef]:
+        """Makes a top-k into rounds of an argmax: over the whole row, or over its best groups of this size."""
+        return cast(list[BlockRef], self._apply(select_top_k, block, group))
 
     # Products
 

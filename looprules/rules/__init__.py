@@ -16,8 +16,10 @@ from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
 from looprules.rules.rows.plan import RowPlan
+from looprules.rules.scan.rule import Scan
 from looprules.rules.scatter import Scatter
 from looprules.rules.segmented import Segmented
+from looprules.rules.top_k import TopK
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
 
@@ -42,9 +44,11 @@ __all__ = [
     "Reduction",
     "RowPlan",
     "Rule",
+    "Scan",
     "Scatter",
     "ScatterPlan",
     "Segmented",
+    "TopK",
     "Transpose",
     "WarpSoftmax",
     "default_rules",

@@ -15,8 +15,10 @@ from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
+from looprules.rules.scan.rule import Scan
 from looprules.rules.scatter import Scatter
 from looprules.rules.segmented import Segmented
+from looprules.rules.top_k import TopK
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax
 from looprules.target import DEFAULT_TARGET, Target
@@ -29,6 +31,8 @@ def default_rules() -> list[Rule]:
     products: list[Rule] = [CombineParallelBatchMatmul(), Matmul(), Conv2d(), GEMV()]
     return [
         *products,
+        TopK(),
+        Scan(),
         Reduction(),
         WarpSoftmax(),
         GeneralReduction(),

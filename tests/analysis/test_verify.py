@@ -188,7 +188,7 @@ MUTANTS = {
     "cache too short": (ROWS, "t0 < m", "t0 < m - 1", r"reads Row\[0, 0\]"),
     "another thread's register": (ROWS, "s2 * 32 + t2", "t2 * 2 + s2", r"Row\[0, 1\].*that thread has not"),
     "another block's row": (ROWS.replace('"local"', '"shared"'), "/ Sum[i]", "/ Sum[i % 2]", "block has not"),
-    "no reducer across threads": (ROWS, "Sum[i] + Row", "Sum[i] * 2 + Row", r"Sum\[0\].*threadIdx.x=1"),
+    "no reducer across threads": (ROWS, "Sum[i] + Row", "Sum[i] * Sum[i] + Row", r"Sum\[0\].*threadIdx.x=1"),
     "reduction across blocks": (
         ROWS.replace(', scope="local"', ""),
         "threadIdx.x",

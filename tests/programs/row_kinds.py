@@ -33,7 +33,7 @@ CONCAT = function(
     "",
     nest("join", "i:5 j:37", "Y[i, j] = T.if_then_else(j < 24, A[i, j], B[i, j - 24])"),
 )
-SCAN = function("X[5,9]", "", "for i, j in T.grid(5, 8):\n    X[i, j + 1] = X[i, j + 1] + X[i, j]")
+FIBONACCI = function("X[5,9]", "", "for i, j in T.grid(5, 7):\n    X[i, j + 2] = X[i, j + 1] + X[i, j]")
 
 KINDS = {
     "part_of_a_warp": Kind(ops.softmax(37, 24), "WarpSoftmax", ("__shfl_xor_sync",)),
@@ -68,6 +68,6 @@ KINDS = {
     "rope": Kind(ops.rope(5, 3, width=32), "Elementwise"),
     "transpose": Kind(ops.transpose(70, 131), "Transpose", ("__syncthreads",)),
     "classic": Kind(ops.softmax(3, 300), "GeneralReduction", forced=GeneralReduction(classic=True)),
-    "fallback": Kind(SCAN, "Fallback"),
+    "fallback": Kind(FIBONACCI, "Fallback"),
     "fallback_chain": Kind(ops.softmax(3, 40), "Fallback", launches=3, forced=Fallback()),
 }

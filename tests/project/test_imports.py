@@ -27,10 +27,10 @@ MAY_IMPORT = {
 }
 # Within a package, a part imports only from those before it. "*" is any file that is not named.
 ORDER = {
-    "analysis": "memo arith index_maps numerics memory patterns precision verify *",
+    "analysis": "memo arith index_maps numerics memory patterns top_k precision verify *",
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache reduction hardware normalize indexed trace *",
-    "rules": "engine rows gemm attention indexed * defaults",
+    "rules": "engine rows scan gemm attention indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
     "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
 }

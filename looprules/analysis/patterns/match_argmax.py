@@ -82,7 +82,7 @@ def match_choice(
 def free_parts(expr: Expr, updates: Mapping[Load, Expr]) -> Iterator[Expr]:
     """The largest parts of `expr` that read no accumulator."""
     if not any(load in updates for load in loads(expr)):
-        yield _bare(expr)
+        yield bare(expr)
     elif not isinstance(expr, Load):
         for operand in operands(expr):
             yield from free_parts(operand, updates)
@@ -102,9 +102,9 @@ def _guards(condition: Expr, offers: list[Expr]) -> Iterator[Expr]:
 def _tested_for_nan(expr: Expr) -> Expr | None:
     match expr:
         case Call(op="isnan"):
-            return _bare(expr.args[0])
-        case Binary(op="==" | "!=") if _bare(expr.a) == _bare(expr.b):
-            return _bare(expr.a)
+            return bare(expr.args[0])
+        case Binary(op="==" | "!=") if bare(expr.a) == bare(expr.b):
+            return bare(expr.a)
     return None
 
 
@@ -113,7 +113,7 @@ def is_nan(expr: Expr) -> bool:
     return isinstance(expr, Const) and math.isnan(expr.value)
 
 
-def _bare(expr: Expr) -> Expr:
+def bare(expr: Expr) -> Expr:
     """`expr` without the casts that leave its value as it is."""
     while isinstance(expr, Cast) and _fits(expr.value, expr.dtype):
         expr = expr.value
@@ -179,7 +179,7 @@ def _nan_rule(takes: _Takes) -> NanRule:
 
 def run_on_stand_ins(expr: Expr, known: Mapping[Expr, int], dtypes: Mapping[int, DType]) -> int:
     """The value of `expr` if it only compares and chooses. `dtypes` has the type for each tens digit."""
-    expr = _bare(expr)
+    expr = bare(expr)
     if expr in known:
         return known[expr]
     if isinstance(expr, Select):

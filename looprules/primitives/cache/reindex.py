@@ -10,6 +10,7 @@ from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.reduction_loops import may_be_empty
 from looprules.primitives.cache.cache import (
     Cache,
@@ -28,7 +29,15 @@ from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, conjuncts, index, or_zero, within_shape
 from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Let, Load, PrimFunc, Scope, Var
 from looprules.tir.signature import symbols
-from looprules.tir.visit import loads, map_exprs, map_operands, statements, substitute, variables
+from looprules.tir.visit import (
+    buffers_read,
+    loads,
+    map_exprs,
+    map_operands,
+    statements,
+    substitute,
+    variables,
+)
 
 
 def reindex_cache_read(
@@ -78,9 +87,19 @@ def reindex_cache_write(
 
     A block that copies it back to `buffer` follows, and is returned, only if `buffer` is a parameter or
     still has readers. Legal when each spatial point has one element of its own, which is all that it touches.
+    An output of a scan has one for each step, and its cache is indexed by all the iterators.
     """
     site = find_block(func, block)
     with refusing("cache a write of", site):
+        old, scan = site.stmt, match_scan(site.stmt, site.facts)
+        outputs = {output.buffer for output in scan.outputs} if scan else set()
+        if buffer_of(old, buffer, "write") in outputs.difference(buffers_read(old.init)):
+            steps = replace(old, iters=tuple(replace(it, kind="spatial") for it in old.iters), init=())
+            func, copy = reindex_cache_write(
+                site.replace(steps), block, buffer_of(old, buffer, "write"), scope, consumer_blocks
+            )
+            site = find_block(func, block)
+            return site.replace(replace(site.stmt, iters=old.iters, init=old.init)), copy
         target = sole_element(site, buffer_of(site.stmt, buffer, "write"))
         spatial = [it for it in site.stmt.iters if it.kind != "reduce"]
         inverse = inverse_of(target.indices, {it.var: it.extent for it in spatial}, whole_nest(site).facts)

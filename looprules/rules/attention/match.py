@@ -12,7 +12,7 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.rule import Declined
 from looprules.rules.gemm.match import Product, as_product
-from looprules.rules.rows.align_iterators import Member, _link
+from looprules.rules.rows.align_iterators import Member, link_through
 from looprules.rules.rows.match import MAX_MEMBERS
 from looprules.tir.build import as_int, flat_index, index, product
 from looprules.tir.dtypes import DType
@@ -290,7 +290,7 @@ def _origins(stage: Stage, links: list[Link]) -> Iterator[tuple[Link, list[Expr 
         for ours in link.stage.writes:
             for theirs in stage.reads:
                 if theirs.buffer is ours.buffer:
-                    place = list(map(_link(member, ours, theirs).at, member.coordinates))
+                    place = list(map(link_through(member, ours, theirs).at, member.coordinates))
                     # A row's block may pick one element, such as its label's logit. That is no column of its own.
                     picks = _has_elements(link, links) and place[-1] is not None and loads(place[-1])
                     yield link, place[:-1] if picks and not stage.reduction else place

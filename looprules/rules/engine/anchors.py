@@ -15,10 +15,10 @@ from looprules.tir.visit import blocks
 LOOKAHEAD = 48
 
 
-def stages_from(func: PrimFunc, anchor: str) -> Iterator[tuple[Stmt, Stage | str]]:
+def stages_from(func: PrimFunc, anchor: str, *, scans: bool = False) -> Iterator[tuple[Stmt, Stage | str]]:
     """The top-level nests from that of `anchor` on, each as a stage or with why it is none."""
     start, facts = find_block(func, anchor).ancestor(0).position, function_facts(func)
-    return ((nest, as_stage(nest, facts)) for nest in func.body[start : start + LOOKAHEAD])
+    return ((nest, as_stage(nest, facts, scans=scans)) for nest in func.body[start : start + LOOKAHEAD])
 
 
 def nest_name(nest: Stmt) -> str:

@@ -7,9 +7,15 @@ from collections import Counter
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.analysis.precision.sensitivity import harmless_approximations
-from looprules.primitives.checks import why_not_compute_inline, why_not_order_ties
+from looprules.primitives.checks import (
+    why_not_compute_inline,
+    why_not_distribute_scan,
+    why_not_merge_moments,
+    why_not_order_ties,
+)
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
@@ -24,16 +30,33 @@ MAX_INLINED_NODES = 600
 def prepare(sch: Schedule, fast_math: bool | None) -> None:
     sch.normalize()
     _remove_dead(sch)
-    facts = function_facts(sch.func)
-    for block in _free_blocks(sch):
-        reduction = match_reduction(block, facts)
-        if reduction and reduction.ordered and why_not_order_ties(sch, block.name) is None:
-            sch.order_ties(block.name)
+    _order_ties(sch)
     for name in [block.name for block in _free_blocks(sch)]:
         if _is_worth_inlining(sch, name) and why_not_compute_inline(sch, name) is None:
             sch.compute_inline(name)
     if fast_math is not False:
         _approximate(sch, everywhere=bool(fast_math))
+    _find_merges(sch, exact=fast_math is False)
+
+
+def _order_ties(sch: Schedule) -> None:
+    facts = function_facts(sch.func)
+    for block in _free_blocks(sch):
+        reduction = match_reduction(block, facts)
+        if reduction and reduction.ordered and why_not_order_ties(sch, block.name) is None:
+            sch.order_ties(block.name)
+
+
+def _find_merges(sch: Schedule, *, exact: bool) -> None:
+    """Gives associative merges to the recurrences that can have one."""
+    facts, before = function_facts(sch.func), sch.func
+    for name in [block.name for block in _free_blocks(sch) if match_scan(block, facts)]:
+        if not exact and why_not_merge_moments(sch, name) is None:
+            sch.merge_moments(name)
+        while why_not_distribute_scan(sch, name) is None:
+            sch.distribute_scan(name)
+    if sch.func is not before:
+        _order_ties(sch)
 
 
 def _approximate(sch: Schedule, *, everywhere: bool) -> None:

@@ -79,7 +79,7 @@ class _Link:
 def align(stage: Stage, members: Sequence[Member], rows: tuple[Expr, ...]) -> Member | str:
     """`stage` as a member, if each of its instances belongs to one row and meets the others only there, or why not."""
     links = [
-        _link(member, theirs, ours)
+        link_through(member, theirs, ours)
         for member in members
         for theirs in (*member.stage.writes, *member.stage.reads)
         for ours in (*stage.writes, *stage.reads)
@@ -119,7 +119,7 @@ def align(stage: Stage, members: Sequence[Member], rows: tuple[Expr, ...]) -> Me
     return reasons[0] if reasons else "nothing tells which row each of its instances belongs to"
 
 
-def _link(member: Member, theirs: Load, ours: Load) -> _Link:
+def link_through(member: Member, theirs: Load, ours: Load) -> _Link:
     """Inverts the member's access at our element."""
     stage = member.stage
     values = inverse_of(theirs.indices, stage.ranges, stage.outside).at(ours.indices)
@@ -170,9 +170,11 @@ def _numbered(
     linked = ((link.at(link.member.column), link.member.length) for link in flows)
     columns = [(column, length) for column, length in linked if column is not None and length is not None]
     once = covers(row, stage.spatial, rows, facts)
-    if stage.reduction:
-        if not once:
-            return None
+    if stage.reduce and not once:
+        return None
+    if stage.scan:
+        columns = [_own_columns(stage, _main_access(stage))]
+    elif stage.reduction:
         # The init runs at column 0, so a numbering that starts elsewhere, as a reversed one does, will not do.
         start = dict.fromkeys(stage.reduce, index(0))
         columns = [
@@ -181,7 +183,7 @@ def _numbered(
             if set(variables(column)) & set(stage.ranges) == set(stage.reduce)
             and stage.facts.equal(substitute(column, start), 0)
         ]
-        columns.append(_flat(stage.in_memory_order(stage.reduce, _main_access(stage)), stage))
+        columns.append(_own_columns(stage, _main_access(stage)))
     elif once:
         return Member(stage, row)
     else:
@@ -203,9 +205,14 @@ def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -
     main = _main_access(stage) if main is None else main
     rows = stage.in_memory_order((var for var in stage.spatial if var not in batch), main)
     row = [_flat(group, stage)[0] for group in ((rows, batch) if batch else (rows,))]
-    if not stage.reduction:
-        return Member(stage, tuple(row))
-    return Member(stage, tuple(row), *_flat(stage.in_memory_order(stage.reduce, main), stage))
+    return (
+        Member(stage, tuple(row), *_own_columns(stage, main)) if stage.reduce else Member(stage, tuple(row))
+    )
+
+
+def _own_columns(stage: Stage, main: Load) -> tuple[Expr, Expr]:
+    """A scan's steps keep their order, wherever they lie in memory."""
+    return _flat(list(stage.reduce) if stage.scan else stage.in_memory_order(stage.reduce, main), stage)
 
 
 def _flat(iterators: Sequence[Var], stage: Stage) -> tuple[Expr, Expr]:
@@ -214,4 +221,4 @@ def _flat(iterators: Sequence[Var], stage: Stage) -> tuple[Expr, Expr]:
 
 
 def _main_access(stage: Stage) -> Load:
-    return stage.full_size_loads[0] if stage.reduction and stage.full_size_loads else stage.writes[0]
+    return stage.full_size_loads[0] if stage.reduce and stage.full_size_loads else stage.writes[0]

@@ -65,6 +65,7 @@ class AlignedGroup:
         self.row = tuple(Var("row", extent.dtype) for extent in group.rows)
         self.column = Var("column", (self.length if self.length is not None else index(0)).dtype)
         self._others = set(block_names(sch.func)) - set(group.names)
+        self.scans = {member.stage.name for member in group.members if member.stage.scan}
         self._sizes = symbols(sch.func)
         self._steps: dict[str, Step] = {}
         for member in group.members:
@@ -107,6 +108,10 @@ class AlignedGroup:
             return step.length is self.length
         return self.outside.equal(step.length, self.length)
 
+    def is_per_row(self, step: Step, element: Load) -> bool:
+        """Whether `step` leaves one such element for a row. A scan has those, and one for each column too."""
+        return step.length is None or (step.reduces and self.column not in variables(element))
+
     def is_stream(self, element: Load) -> bool:
         """Whether `element` is another one for each row and column, at an address that can be known early."""
         axes = [(self.row[0], self.rows[0]), *([] if self.length is None else [(self.column, self.length)])]
@@ -138,10 +143,12 @@ class AlignedGroup:
     def traffic(self, steps: Sequence[Step] | None = None) -> tuple[list[Load], list[Load]]:
         """The full-size elements that `steps`, by default all, store, and those that they load from before."""
         steps = [step for step in (self.steps if steps is None else steps) if self.is_full(step)]
-        stored = [e for step in steps if not step.reduces for e in step.writes if self.is_stream(e)]
+        results = {e for step in steps if step.reduces for e in step.writes if self.is_per_row(step, e)}
+        stored = [e for step in steps for e in step.writes if self.is_stream(e) and e not in results]
         loaded: dict[Load, None] = {}
         for i, step in enumerate(steps):
-            made = {e.buffer for earlier in steps[: i + step.reduces] for e in earlier.writes}
+            made = {e.buffer for earlier in steps[:i] for e in earlier.writes}
+            made |= {e.buffer for e in results.intersection(step.writes)}
             loaded |= {e: None for e in step.reads if self.is_stream(e) and e.buffer not in made}
         return stored, list(loaded)
 

@@ -74,7 +74,7 @@ class Caches:
         """Lets later blocks have what `name` stores without a trip through global memory."""
         step, plan, part = self.rows.step(name), self.plan, self.parts[name]
         later = [self.rows.step(other) for other in self.names[self.names.index(name) + 1 :]]
-        per_row = step.reduces or step.length is None
+        per_row = self.rows.is_per_row(step, element)
         if not per_row and not part.is_full:
             return
         readers = []
@@ -96,7 +96,7 @@ class Caches:
                 scope = "shared"
             else:
                 readers = [reader for reader in readers if self.parts[reader].run == part.run]
-        needed = readers or scope == "shared" or (step.reduces and len(step.writes) > 1)
+        needed = readers or scope == "shared" or (step.reduces and per_row and len(step.writes) > 1)
         if not needed or why_not_reindex_cache_write(self.sch, name, element.buffer, scope, readers):
             return
         if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from looprules.analysis.memory.read_write_sets import footprint
@@ -58,16 +59,22 @@ def reduction_group(func: PrimFunc, anchor: str, *, any_length: bool) -> RowGrou
 
 
 def group_around(
-    func: PrimFunc, anchor: str, seed: Member, *, any_length: bool = False
+    func: PrimFunc,
+    anchor: str,
+    seed: Member,
+    *,
+    any_length: bool = False,
+    why_not: Callable[[Member], str | None] = lambda _: None,
 ) -> RowGroup | Declined:
     """`seed`, and all blocks from `anchor` on that can share its kernel.
 
     Unless `any_length`, a member's rows must not be much longer than the seed's, for which the kernel is planned.
+    `why_not` has the rule's own reasons to leave one out.
     """
     stage = seed.stage
     extents = (product(stage.ranges[v] for v in variables(row) if v in stage.ranges) for row in seed.row)
     rows = tuple(map(stage.outside.simplify_index, extents))
-    nests = list(stages_from(func, anchor))
+    nests = list(stages_from(func, anchor, scans=stage.scan is not None))
     at = next(
         i for i, (_, other) in enumerate(nests) if isinstance(other, Stage) and other.block is stage.block
     )
@@ -84,7 +91,7 @@ def group_around(
         elif len(members) == MAX_MEMBERS:
             member = f"a kernel holds at most {MAX_MEMBERS} blocks"
         elif isinstance(member := align(other, list(members.values()), rows), Member):
-            member = _why_too_long(member, seed, any_length) or member
+            member = _why_too_long(member, seed, any_length) or why_not(member) or member
         if isinstance(member, Member):
             members[i] = member
             continue

@@ -45,7 +45,7 @@ class RowRule(Rule):
         pairs = [] if context.fast_math is False else rows.max_sum_pairs()
         shape = rows.shape(pairs)
         plan = self.plan or planner(shape, context.target)
-        if plan.chunk and context.last_resort and not self.plan and rows.traffic()[0]:
+        if plan.chunk and context.last_resort and not self.plan and rows.traffic()[0] and not rows.scans:
             # Splitting would leave the blocks that store whole rows to another rule, and there is none.
             plan = replace(plan, chunk=0, cluster=context.target.max_cluster)
         if obstacle := why_not_fit(plan, shape, context.target, across=across):
@@ -61,7 +61,7 @@ class RowRule(Rule):
         if is_split or plan.hold != "registers" or plan.cluster > 1:
             for top, total in pairs:
                 sch.merge_max_sum(top, total)
-        if is_split and group.seed.stage.reduction:
+        if is_split and group.seed.stage.reduce:
             split_reductions(rows, plan.chunk)
         else:
             schedule_rows(thread_layout(rows, plan, shape))

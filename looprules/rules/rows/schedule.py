@@ -56,10 +56,12 @@ def schedule_rows(layout: AlongRows) -> None:
 
 
 def split_reductions(rows: AlignedGroup, chunk: int) -> None:
-    """Makes each reduction two: one over each piece of a row, and one over the pieces."""
+    """Makes each reduction or scan two: one over each piece of a row, and one over the pieces."""
     sch = rows.sch
     for step in rows.steps:
-        if step.reduces and rows.is_full(step):
+        if step.name in rows.scans and rows.is_full(step):
+            sch.split_scan(step.name, chunk)
+        elif step.reduces and rows.is_full(step):
             pieces, _ = sch.split(sch.get_loops(step.name)[0 if rows.across else -1], [None, chunk])
             sch.rfactor(pieces, 0 if rows.across else -1)
 
@@ -90,6 +92,10 @@ def _split_rows(layout: AlongRows, name: str, part: Part) -> Loops:
 def _bind_threads(layout: AlongRows, name: str, loops: Loops) -> None:
     """Orders a block's loops, and binds, unrolls or vectorizes each."""
     sch, order = layout.group.sch, [loops[role] for role in ORDER if role in loops]
+    if name in layout.group.scans:  # Its steps stay in the order in which they were split.
+        steps = [loop for role, loop in loops.items() if role in ("step", "rank", "thread")]
+        in_turn = iter(steps)
+        order = [next(in_turn) if loop in steps else loop for loop in order]
     if order != [loop for loop in sch.get_loops(name) if loop in order]:
         sch.reorder(*order)
     for role, loop in loops.items():

@@ -62,7 +62,11 @@ class AlongRows:
         outer: Factors = {"chunk": None, "step": 1 if part.copies else plan.steps}
         if plan.hold == "registers" and part.is_full and group.length is not None:
             outer = {"step": self._steps(group.length + (0 if shift is None else plan.vector - 1), inner)}
-        return split_named(group.sch, loops.pop("column"), outer | inner, shift)
+        return split_named(group.sch, loops.pop("column"), self.nested(outer, inner), shift)
+
+    def nested(self, outer: Factors, inner: dict[str, int]) -> Factors:
+        """The parts of the column loop, outermost first."""
+        return outer | inner
 
     def finish(self, repeats: list[LoopRef]) -> None:
         """Deals with the blocks' loops over a team's rows, unless they are unrolled."""
@@ -88,6 +92,12 @@ class AcrossRows(AlongRows):
 
     def column_factors(self) -> dict[str, int]:
         return {"rank": self.plan.cluster, "thread": self.plan.threads}
+
+    def nested(self, outer: Factors, inner: dict[str, int]) -> Factors:
+        """The threads of a scan meet once for each run of neighbouring columns, so a thread's steps make one run."""
+        if not self.group.scans:
+            return super().nested(outer, inner)
+        return {role: n for role, n in outer.items() if role != "step"} | inner | {"step": outer["step"]}
 
 
 class Staged(AlongRows):

@@ -1,0 +1,97 @@
+"""A recurrence whose steps have loops of their own, as a state-space model's do: a thread for each row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, dependence_between
+from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.primitives.handles import LoopRef
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.loop_helpers import split
+from looprules.rules.engine.rule import Claim
+from looprules.rules.rows.plan import RowPlan
+from looprules.rules.scan.planner import block_size
+from looprules.target import Target
+from looprules.tir.annotations import UNROLL_FACTOR
+from looprules.tir.build import as_int, index, product
+from looprules.tir.nests import loop_chain
+from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Stmt, Var
+from looprules.tir.visit import blocks, loads, statements, stores, substitute, variables
+
+# The most state that a thread can keep in registers.
+MAX_STATE = 128
+# This many steps are unrolled together, so that the loads of one overlap the arithmetic of another.
+UNROLLED_STEPS = 4
+
+
+def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: Target) -> Claim | None:
+    """Takes `nest` if the stages in `starts` do nothing but set its state, which is then kept in registers."""
+    func, facts = sch.func, function_facts(sch.func)
+    state, (loops, body) = joint_footprint(starts).writes, loop_chain(nest)
+    if not state or not all(_is_private(buffer, [*starts, nest], func) for buffer in state):
+        return None
+    if len(body) != 1 or not isinstance(body[0], Block) or any(loop.thread for loop in loops):
+        return None
+    rows = _rows(nest, state)
+    owners = [_rows(start, state)[: len(rows)] for start in starts]
+    shapes = {tuple(loop.extent for loop in each) for each in (rows, *owners)}
+    steps = [loop for loop in loops if all(loop is not row for row in rows)]
+    if not rows or not steps or len(shapes) > 1 or any(as_int(row.extent) is None for row in rows[1:]):
+        return None
+    if not facts.prove(sum((product(b.shape[len(rows) :]) for b in state), index(0)) <= MAX_STATE):
+        return None
+    found = accesses(nest)
+    if any(loads(loop.extent) or {x.var for x in loops} & set(variables(loop.extent)) for loop in loops):
+        return None
+    if not isinstance(dependence_between(found, found, [row.var for row in rows], facts), Independent):
+        return None
+
+    threads = block_size(facts.bounds(product(row.extent for row in rows))[1], target)
+    tiles, teams = [], []
+    for each, own in zip((*starts, nest), (*owners, rows), strict=True):
+        first = [LoopRef(loop.var) for loop in own]
+        rest = [LoopRef(loop.var) for loop in loop_chain(each)[0] if LoopRef(loop.var) not in first]
+        sch.reorder(*first, *rest)
+        tile, team = split(sch, sch.fuse(*first), tile=None, team=threads)
+        tiles.append(tile)
+        teams.append(team)
+        for loop in statements(each):
+            is_inner = all(loop is not other for other in (*own, *steps))
+            if is_inner and isinstance(loop, Loop) and 0 < (as_int(loop.extent) or 0) <= MAX_STATE:
+                sch.unroll(LoopRef(loop.var))
+    tile, team = sch.merge(*tiles), sch.merge(*teams)
+    for start in starts:
+        for buffer in sorted(footprint(start).writes, key=lambda buffer: buffer.name):
+            sch.set_scope(blocks(start)[0].name, buffer.name, "local")
+    sch.annotate(LoopRef(steps[-1].var), UNROLL_FACTOR, UNROLLED_STEPS)
+    sch.bind(tile, "blockIdx.x")
+    sch.bind(team, "threadIdx.x")
+    names = tuple(block.name for block in blocks((*starts, nest)))
+    return Claim(
+        names,
+        RowPlan(rows=threads, hold="stream"),
+        ("gives each row to one thread, with its state in registers",),
+    )
+
+
+def _is_private(buffer: Buffer, users: Sequence[Stmt], func: PrimFunc) -> bool:
+    """Whether `buffer` is a temporary that the last of `users` updates, and that nobody else needs."""
+    others = joint_footprint(nest for nest in func.body if all(nest is not user for user in users))
+    return buffer in func.temps and buffer in footprint(users[-1]).writes and not others.touches(buffer)
+
+
+def _rows(nest: Stmt, state: frozenset[Buffer]) -> list[Loop]:
+    """The loops of `nest` that are the leading subscripts of every access to `state`."""
+    loops = {loop.var: loop for loop in loop_chain(nest)[0]}
+    bindings: dict[Var, Expr] = {it.var: it.value for block in blocks(nest) for it in block.iters}
+    elements = [e for e in (*loads(nest), *(store.target for store in stores(nest))) if e.buffer in state]
+    rows: list[Loop] = []
+    for subscripts in zip(*(element.indices for element in elements), strict=False):
+        first, *others = {substitute(subscript, bindings) for subscript in subscripts}
+        if others or not isinstance(first, Var) or first not in loops:
+            break
+        rows.append(loops[first])
+    return rows
