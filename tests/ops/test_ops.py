@@ -157,7 +157,7 @@ def test_the_printed_script_stands_alone(name):
 
 
 def test_every_operator_is_tested():
-    assert set(ops.__all__) <= {*CASES, "histogram", "scatter_add", "segment_sum"}
+    assert set(ops.__all__) <= {*CASES, "histogram", "scatter_add", "segment_sum", "cumsum", "topk"}
 
 
 def test_operators_with_loaded_indices():
@@ -165,6 +165,22 @@ def test_operators_with_loaded_indices():
     assert evaluate(ops.scatter_add(rows=4), index, x).tolist() == [[12, 14], [6, 7], [0, 0], [12, 15]]
     assert evaluate(ops.histogram(bins=3, dtype="int64"), index - 1).tolist() == [1, 0, 3]
     assert evaluate(ops.segment_sum(), x, np.int32([1, 3, 3, 6])).tolist() == [[6, 8], [0, 0], [24, 27]]
+
+
+def test_running_totals():
+    x = np.int32([[1, 2, 3]])
+    assert evaluate(ops.cumsum(dtype="int32"), x).tolist() == [[1, 3, 6]]
+    assert evaluate(ops.cumsum(dtype="int32", exclusive=True, reverse=True), x).tolist() == [[5, 3, 0]]
+    ones = np.ones((1, 3000), np.float16)  # A float16 total would stop at 2048.
+    assert evaluate(ops.cumsum(dtype="float16"), ones)[0, -1] == 3000
+
+
+def test_the_best_of_a_row():
+    x = np.float32([[1, 5, np.nan, 5, 2], [-np.inf, np.nan, 7, -np.inf, -np.inf]])
+    best, at = evaluate(ops.topk(k=3), x)
+    assert best.tolist() == [[5, 5, 2], [7, -np.inf, -np.inf]]
+    assert at.tolist() == [[1, 3, 4], [2, -1, -1]]
+    assert evaluate(ops.topk(k=2, largest=False), x)[1].tolist() == [[0, 4], [0, 3]]
 
 
 def test_extreme_rows():
@@ -184,6 +200,7 @@ def test_extreme_rows():
         (lambda: ops.linear(activation="swish"), "`activation` must be one of"),
         (lambda: ops.group_norm(channels=48), "`channels` must be a multiple of 32"),
         (lambda: ops.conv2d(1, 2, 2), "does not fit"),
+        (lambda: ops.topk(k=65), "`k` must be at most 64"),
         (lambda: ops.max_pool2d(stride=0), "`stride`"),
     ],
 )

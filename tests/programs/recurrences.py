@@ -201,7 +201,8 @@ TOP_K = {
     "two locals": rows(
         "X[n,m] A[n]:int32 B[n]:int32",
         f"u = {LOWEST}\nv = {LOWEST}\na = -1\nb = -1",
-        "if X[i, j] > u:\n    v = u\n    b = a\n    u = X[i, j]\n    a = j\nelif X[i, j] > v:\n    v = X[i, j]\n    b = j",
+        "if X[i, j] > u:\n    v = u\n    b = a\n    u = X[i, j]\n"
+        "    a = j\nelif X[i, j] > v:\n    v = X[i, j]\n    b = j",
         RESULTS,
     ),
     "rounds, by index": rounds(

@@ -151,7 +151,7 @@ def _lists(moved: Mapping[Load, Expr], compared_offer: Expr, step: _Step) -> lis
     lists.sort(key=lambda each: each.offer != compared_offer)
     if not lists or lists[0].offer != compared_offer or len({len(each.cells) for each in lists}) > 1:
         raise NotFollowed
-    if len(lists) * len(lists[0].cells) != len(moved) or not 2 <= len(lists[0].cells) <= MAX_K:
+    if len(lists) * len(lists[0].cells) != len(moved) or len(lists[0].cells) > MAX_K:
         raise NotFollowed
     return lists
 
@@ -245,7 +245,7 @@ def _start(cells: Sequence[Load], block: Block, earlier: Body, facts: Facts) -> 
 
 def _store_at(cells: Sequence[Load], rank: Var, value: Expr, facts: Facts) -> Body:
     """Stores `value` to the cell of that `rank`."""
-    first, second = cells[:2]
+    first, second = cells[0], cells[:2][-1]
     if all(cell.buffer is first.buffer for cell in cells):
         pairs = zip(first.indices, second.indices, strict=True)
         indices = tuple(facts.simplify_index(a + rank * (b - a)) for a, b in pairs)

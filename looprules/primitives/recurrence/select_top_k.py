@@ -68,7 +68,7 @@ def select_top_k(func: PrimFunc, block: str, group: int = 0) -> tuple[PrimFunc, 
     with refusing("select the top k of", site):
         if (top_k := top_k_at(func, position)) is None:
             raise Obstacle(
-                f"It is not proved to keep the best 2 to {MAX_K} elements of each row, from a literal start, "
+                f"It is not proved to keep the best k <= {MAX_K} elements of each row, from a literal start, "
                 "by insertion into a sorted list or by an argmax that skips earlier winners."
             )
         if type(group) is not int or group < 0:
