@@ -171,10 +171,16 @@ def _rehearse_timing(device: str) -> None:
 
 
 def _time(trial: Trial, bind: Bind, device: str) -> Result:
-    inputs = trial.case.inputs(device)
-    microseconds, results = measure(bind(inputs, trial.case.outputs(device)), device)
+    inputs, outputs = trial.case.inputs(device), trial.case.outputs(device)
+    memory = {}
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    microseconds, results = measure(bind(inputs, outputs), device)
+    if device == "cuda":
+        memory["extra"] = torch.cuda.max_memory_allocated() - before
     wrong = trial.case.mismatch(inputs, results) if trial.contender.checked else None
-    return {"us": microseconds} | ({"wrong": wrong} if wrong else {})
+    return {"us": microseconds} | memory | ({"wrong": wrong} if wrong else {})
 
 
 def _release(device: str) -> bool:

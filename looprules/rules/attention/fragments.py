@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import match_product, operands_of
 from looprules.analysis.patterns.match_intrinsic import DEPTH, MMA, WGMMA
 from looprules.primitives import checks
@@ -45,9 +44,9 @@ def share_blocks(sch: Schedule, blocks: Mapping[BlockRef, str], warps: int, chun
     for block, (row, *columns) in loops.items():
         *own, last = _in_fragments(sch, _rows(sch, row, warps), columns)
         unroll(sch, *own)
-        stays_on_chip = all(buffer.scope == "local" for buffer in footprint(sch.get(block)).writes)
-        is_copy = len(columns) == 3 and not stays_on_chip and not sch.get(block).init
-        (sch.vectorize if is_copy else sch.unroll)(last)
+        reaches_out = any(access.buffer.scope == "global" for access in accesses(sch.get(block)))
+        in_pairs = len(columns) == 3 and reaches_out and not sch.get(block).init
+        (sch.vectorize if in_pairs else sch.unroll)(last)
         if len(columns) == 3 and [type(store.value) for store in stores(sch.get(block))] == [Select]:
             sch.annotate(columns[0], UNSWITCH, 1)
 

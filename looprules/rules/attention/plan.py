@@ -55,6 +55,7 @@ class ChainShape:
     item_bytes: int  # of an operand
     tensor_cores: bool
     second_on_tensor_cores: bool = True
+    sum_bytes: int = 4
     group: int = 1  # points of the batch that share their keys
     uneven: bool = False  # a mask gives some tiles more steps than others
     bulk: bool = False  # the operands look like boxes of tensors
@@ -80,12 +81,16 @@ def query_bytes(plan: AttentionPlan, shape: ChainShape) -> int:
 
 def shared_bytes(plan: AttentionPlan, shape: ChainShape) -> int:
     step = (plan.rows + plan.keys) * plan.depth or plan.keys * (padded(shape.depth) + padded(shape.features))
-    weights = plan.rows * plan.keys * 4 if shape.features and not mixes_on_tensor_cores(plan, shape) else 0
+    weights = (
+        plan.rows * plan.keys * shape.sum_bytes
+        if shape.features and not mixes_on_tensor_cores(plan, shape)
+        else 0
+    )
     return (
         query_bytes(plan, shape)
         + plan.stages * step * shape.item_bytes
         + weights
-        + plan.rows * plan.chunk * 4
+        + plan.rows * plan.chunk * shape.sum_bytes
         + _BARRIER_BYTES
     )
 
@@ -122,7 +127,13 @@ def why_unfit(plan: AttentionPlan, shape: ChainShape, target: Target) -> str | N
     if plan.splits > 1 and not shape.can_split:
         return "these keys cannot be split"
     weights = plan.keys // 2 if shape.features else 0
-    held = (plan.keys + weights + padded(shape.features)) * plan.rows // (plan.warps * WARP)
+    held = (
+        (plan.keys + weights + padded(shape.features))
+        * plan.rows
+        // (plan.warps * WARP)
+        * shape.sum_bytes
+        // 4
+    )
     if (
         (plan.warps + WARPGROUP * plan.bulk) * WARP > MAX_THREADS
         or max(plan.keys, shape.features) > MAX_BOX

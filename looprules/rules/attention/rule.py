@@ -87,6 +87,14 @@ def _shape_of(chain: Chain) -> ChainShape:
         item_bytes=max(operand.value.dtype.bytes for operand in inputs),
         tensor_cores=chain.first.suits_tensor_cores,
         second_on_tensor_cores=chain.suits_tensor_cores,
+        sum_bytes=max(
+            4,
+            *(
+                x.dtype.bytes
+                for each in products
+                for x in (each.terms[0].target, each.terms[0].a, each.terms[0].b)
+            ),
+        ),
         group=chain.group,
         uneven=chain.bounded,
         can_split=True,
