@@ -129,3 +129,22 @@ def test_a_sigmoid_shows_its_flush_in_the_ir():
     assert "T.fast_reciprocal_ftz" in scheduled.script()
     for text, flushes in ((scheduled.script(), True), (scheduled.script().replace("_ftz", ""), False)):
         assert ("rcp.approx.ftz" in lr.emit_cuda(text, "sm_90").source) == flushes
+
+
+def test_an_inlined_quotient_is_the_same_for_all_its_readers():
+    """The maximum is an output, so it is exact. One ulp of a masked score would be 64 in the exponent."""
+    func = lr.parse("""
+@T.prim_func
+def main(X: T.Buffer((4, 64)), Top: T.Buffer((4,)), Y: T.Buffer((4, 64), "float16")):
+    Score = T.alloc_buffer((4, 64))
+    for i, j in T.grid(4, 64):
+        Score[i, j] = X[i, j] / 3.0
+    for i in range(4):
+        Top[i] = T.min_value("float32")
+        for k in range(64):
+            Top[i] = T.max(Top[i], Score[i, k])
+    for i, j in T.grid(4, 64):
+        Y[i, j] = T.exp(Score[i, j] - Top[i])
+""")
+    x = np.full((4, 64), -1e9, "float32") * np.float32([[1], [2.3], [5], [7]])
+    np.testing.assert_array_equal(lr.build(func, backend="cpu", target="sm_90")(x)[1], 1)

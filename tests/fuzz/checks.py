@@ -206,7 +206,7 @@ def _check_schedule(
         again = emit_program(lr.parse(sch.func.script()), case.target)
         if again.source != program.source:
             raise Fault("the CUDA differs")
-    with outcome.attempt("replay"):
+    with outcome.attempt("replay"), warnings.catch_warnings(action="error"):
         if sch.trace.apply_to_schedule(lr.Schedule(given)).func.script() != sch.func.script():
             raise Fault("the IR differs")
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.numerics.float_terms import uncast, unwiden
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.tir.build import as_int, index
@@ -39,14 +40,27 @@ class Definitions:
             expr = self._locals[expr]
         return expr
 
-    def of_element(self, expr: Expr, reader: Buffer) -> Expr:
+    def _of_element(self, expr: Expr, reader: Buffer | None) -> Expr:
         """The value of an element, as the stage of `reader` could compute it. Others pass through."""
         if not isinstance(expr, Load) or (stage := self.stages.get(expr.buffer)) is None or stage.reduction:
             return expr
         for target, value in (net_updates(stage.block.body) or {}).items():
             at = iterators_at(stage, target, expr) if target.buffer is expr.buffer else None
-            if at is not None and self.stay(buffers_read(value), expr.buffer, reader):
+            if at is not None and self.stay(buffers_read(value), expr.buffer, reader or expr.buffer):
                 return substitute(value, at)
+        return expr
+
+    def forms(self, expr: Expr, reader: Buffer | None = None) -> list[Expr]:
+        """`expr`, and what it turns into as names and widening casts at its top are written out."""
+        forms = [unwiden(expr)]
+        while (inner := unwiden(self._of_element(self.of_local(forms[-1]), reader))) is not forms[-1]:
+            forms.append(inner)
+        return forms
+
+    def source(self, expr: Expr, reader: Buffer | None = None) -> Expr:
+        """The operation that makes `expr`, behind its names and its casts between floats."""
+        while (inner := uncast(self.forms(expr, reader)[-1])) is not expr:
+            expr = inner
         return expr
 
     def stay(self, buffers: Iterable[Buffer], first: Buffer, last: Buffer) -> bool:

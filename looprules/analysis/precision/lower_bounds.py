@@ -42,7 +42,9 @@ class LowerBounds:
         """Whether `expr`, as a float32, is 0 or has a finite reciprocal."""
         if expr.dtype is DType.FLOAT16 or not expr.dtype.is_float or self.is_positive(expr):
             return True
-        match self._definitions.of_local(expr):
+        match self._definitions.forms(expr)[-1]:
+            case form if form.dtype is DType.FLOAT16:
+                return True
             case Cast(value=inner) if inner.dtype is not DType.FLOAT64:
                 return self.is_never_subnormal(inner)
             case Call(op="sqrt" | "rsqrt"):
@@ -74,6 +76,8 @@ class LowerBounds:
             case Binary("*" | "/", a, b) if a == b or min(self.of(a), self.of(b)) >= 0:
                 return 0
             case Call(op="pow", args=(_, Const(value=power))) if power % 2 == 0:
+                return 0
+            case Call("fast_reciprocal" | "fast_reciprocal_ftz", (inner,)) if self.of(inner) >= 0:
                 return 0
             case Call(op="sqrt", args=(inner,)):
                 return math.sqrt(max(self.of(inner), 0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from looprules.analysis.numerics.float_terms import kept_finite, uncast, unwiden
+from looprules.analysis.numerics.float_terms import kept_finite, unwiden
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS
 from looprules.analysis.precision.definitions import Definitions, iterators_at
 from looprules.tir.build import const, index
@@ -17,7 +17,7 @@ def is_weight(exp: Expr, definitions: Definitions) -> bool:
     """Whether `exp` is the exponential of the distance to a maximum."""
     if (gap := _gap(exp, definitions)) is None:
         return False
-    top = _top(definitions.of_local(uncast(gap.b)))
+    top = _top(definitions.source(gap.b), definitions)
     return _maximum_at(top, definitions) is not None or (isinstance(top, Binary) and top.op == "max")
 
 
@@ -29,39 +29,44 @@ def is_lowest(start: Expr, x: Expr) -> bool:
 def has_unit_term(total: Buffer, term: Expr, definitions: Definitions) -> bool:
     """Whether the sum `total` has a weight for each `x` of the maximum. Then one is 1, or all are 0."""
     masks = []
-    while isinstance(term := uncast(definitions.of_element(uncast(term), total)), Select):
+    while isinstance(term := definitions.source(term, total), Select):
         masks.append((term.condition, is_shown := term.otherwise == const(0, term.dtype)))
         term = term.then if is_shown else term.otherwise
-    gap = _gap(term, definitions)
-    top = None if gap is None else _top(unwiden(gap.b))
+    gap = _gap(term, definitions, total)
+    top = None if gap is None else _top(gap.b, definitions)
     if gap is None or not isinstance(top, Load) or (x := _operand(top, total, definitions)) is None:
         return False
 
-    simplify, ours = definitions.stages[total].facts.simplify, gap.a
+    def same(a: Expr, b: Expr) -> bool:
+        simplify = definitions.stages[total].facts.simplify
+        first, second = ({simplify(form) for form in definitions.forms(e, total)} for e in (a, b))
+        return not first.isdisjoint(second)
+
+    ours = gap.a
     for condition, is_shown in masks:
-        mask = unwiden(definitions.of_element(unwiden(x), total))
-        if not isinstance(mask, Select) or simplify(mask.condition) != simplify(condition):
+        mask = definitions.forms(x, total)[-1]
+        if not isinstance(mask, Select) or not same(mask.condition, condition):
             return False
         shown, hidden = (mask.then, mask.otherwise) if is_shown else (mask.otherwise, mask.then)
-        if not is_lowest(hidden, shown):
+        if not is_lowest(definitions.forms(hidden)[-1], shown):
             return False
-        x, ours = shown, shown if simplify(unwiden(ours)) == simplify(unwiden(x)) else ours
-    return simplify(unwiden(ours)) == simplify(unwiden(x))
+        x, ours = shown, shown if same(ours, x) else ours
+    return same(ours, x)
 
 
-def _top(shift: Expr) -> Expr:
+def _top(shift: Expr, definitions: Definitions) -> Expr:
     """`shift` without what stands in for the maximum of a row that is all masked."""
-    kept = kept_finite(shift)
-    return kept[0] if kept and kept[1] <= _FAR_BELOW else shift
+    kept = kept_finite(shift := definitions.forms(shift)[-1])
+    return definitions.forms(kept[0])[-1] if kept and kept[1] <= _FAR_BELOW else shift
 
 
-def _gap(exp: Expr, definitions: Definitions) -> Binary | None:
+def _gap(exp: Expr, definitions: Definitions, reader: Buffer | None = None) -> Binary | None:
     """The difference in `exp((x - top) * scale)`."""
     if not (isinstance(exp, Call) and exp.op in EXPONENTIALS):
         return None
-    parts = [definitions.of_local(uncast(exp.args[0]))]
+    parts = [definitions.source(exp.args[0], reader)]
     if isinstance(scaled := parts[0], Binary) and scaled.op in ("*", "/"):
-        parts = [scaled.a, scaled.b] if scaled.op == "*" else [scaled.a]
+        parts = [definitions.source(part, reader) for part in (scaled.a, scaled.b)[: 1 + (scaled.op == "*")]]
     return next((part for part in parts if isinstance(part, Binary) and part.op == "-"), None)
 
 
@@ -85,7 +90,8 @@ def _operand(top: Load, total: Buffer, definitions: Definitions) -> Expr | None:
         return None
     x, start = stage.reduction.values[at], stage.reduction.init[at]
     if not (
-        is_lowest(start, x) or stage.facts.equal(start, substitute(x, dict.fromkeys(stage.reduce, index(0))))
+        is_lowest(start, definitions.forms(x)[-1])
+        or stage.facts.equal(start, substitute(x, dict.fromkeys(stage.reduce, index(0))))
     ):
         return None
     ours, theirs = stage.moving(stage.reduce), other.moving(other.reduce)

@@ -31,11 +31,19 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
     sch.normalize()
     _remove_dead(sch)
     _order_ties(sch)
+    if fast_math is None:
+        # Before inlining, so that all the readers of a value get the same one.
+        harmless = harmless_approximations(sch.func)
+        for block in _free_blocks(sch):
+            if (allowed := harmless.get(block.name)) is not None:
+                sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
     for name in [block.name for block in _free_blocks(sch)]:
         if _is_worth_inlining(sch, name) and why_not_compute_inline(sch, name) is None:
             sch.compute_inline(name)
-    if fast_math is not False:
-        _approximate(sch, everywhere=bool(fast_math))
+    if fast_math:
+        for block in _free_blocks(sch):
+            if any(map(_is_costly, subexprs(block))):
+                sch.approximate(block.name, tanh=True)
     _find_merges(sch, exact=fast_math is False)
 
 
@@ -57,15 +65,6 @@ def _find_merges(sch: Schedule, *, exact: bool) -> None:
             sch.distribute_scan(name)
     if sch.func is not before:
         _order_ties(sch)
-
-
-def _approximate(sch: Schedule, *, everywhere: bool) -> None:
-    harmless = {} if everywhere else harmless_approximations(sch.func)
-    for block in _free_blocks(sch):
-        if everywhere and any(map(_is_costly, subexprs(block))):
-            sch.approximate(block.name, tanh=True)
-        elif (allowed := harmless.get(block.name)) is not None:
-            sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
 
 
 def _free_blocks(sch: Schedule) -> list[Block]:
