@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from looprules.analysis.arith.facts import Facts
 from looprules.tir.build import all_of, cast, conjuncts, const, negate, or_zero, select, within_shape
-from looprules.tir.dtypes import holds_exactly
+from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Select
-from looprules.tir.visit import rewrite
+from looprules.tir.visit import map_operands, rewrite
 
 
 def under_casts(expr: Expr) -> list[Expr]:
@@ -64,18 +64,59 @@ def masked(conditions: Collection[Expr], value: Expr, fill: float) -> Expr:
     return select(all_of(conditions), value, const(fill, value.dtype))
 
 
-def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
-    """`expr` where `conditions` hold, even those that read memory."""
+def canonical(expr: Expr, facts: Facts) -> Expr:
+    """`expr` with its indices simplified by `facts` alone, and each mask as one choice, outside its casts.
 
+    `Facts.simplify` also uses the conditions around a part, so two copies of it may come out differently.
+    """
+    if isinstance(expr, Load):
+        return map_operands(
+            expr, lambda i: facts.simplify_index(i) if facts.is_index(i) else canonical(i, facts)
+        )
+    if facts.is_index(expr):
+        return facts.simplify(expr)
+    expr = map_operands(expr, lambda operand: canonical(operand, facts))
+    mask, inner = peel_mask(expr, -math.inf) if expr.dtype.is_float else ([], expr)
+    return masked(mask, _chosen(inner, mask.__contains__), -math.inf) if mask else expr
+
+
+def _chosen(expr: Expr, holds: Callable[[Expr], bool]) -> Expr:
     def choose(part: Expr) -> Expr:
-        if isinstance(part, Select):
-            if all(each in conditions for each in conjuncts(part.condition)):
-                return part.then
-            if all(each in conditions for each in refutation(part.condition)):
-                return part.otherwise
+        if isinstance(part, Select) and all(map(holds, conjuncts(part.condition))):
+            return part.then
+        if isinstance(part, Select) and all(map(holds, refutation(part.condition))):
+            return part.otherwise
         return part
 
-    return facts.assuming(all_of(conditions)).simplify(rewrite(expr, choose))
+    return rewrite(expr, choose)
+
+
+def implies(conditions: Collection[Expr], condition: Expr, facts: Facts) -> bool:
+    """Whether `condition` holds where `conditions` do, even if they read memory."""
+    rest = all_of(part for part in conjuncts(condition) if part not in conditions)
+    return facts.assuming(all_of(conditions)).prove(rest)
+
+
+def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
+    """The canonical form of `expr`, with the choices made that `conditions` decide."""
+    known = [part for condition in conditions for part in conjuncts(canonical(condition, facts))]
+    return _chosen(canonical(expr, facts), lambda condition: implies(known, condition, facts))
+
+
+def as_written(expr: Expr) -> Expr:
+    """One form for an expression and for what `approximate` makes of it."""
+
+    def exact(part: Expr) -> Expr:
+        match part:
+            case Call("fast_exp" | "fast_tanh"):
+                return Call(part.op.removeprefix("fast_"), part.args, part.dtype)
+            case Binary("/", a, Const(value=divisor)) if divisor and part.dtype is DType.FLOAT32:
+                return Binary("*", a, const(1 / divisor, part.dtype))
+            case Binary("*", a, Call("fast_reciprocal", (b,))):
+                return Binary("/", a, b)
+        return part
+
+    return rewrite(expr, exact)
 
 
 def with_safe_loads(expr: Expr, facts: Facts) -> Expr:

@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.numerics.float_terms import given, kept_finite, masked, peel_mask, uncast, unwiden
+from looprules.analysis.numerics.float_terms import (
+    as_written,
+    canonical,
+    given,
+    kept_finite,
+    peel_mask,
+    uncast,
+    unwiden,
+)
 from looprules.analysis.numerics.repair import EXPONENTIALS, scaled
 from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.tir.build import binary, cast, const
@@ -37,9 +45,7 @@ class Leader:
         (kind, *others), target = reduction.reducer.kinds, reduction.targets[0]
         if others or kind not in (*MAXIMA, "sum") or not target.dtype.is_float or reduction.init is None:
             return None
-        fill = -math.inf if kind in MAXIMA else 0
-        mask, inner = peel_mask(facts.simplify(reduction.values[0]), fill)
-        return Leader(kind, target, reduction.init[0], masked(mask, given(inner, mask, facts), fill))
+        return Leader(kind, target, reduction.init[0], canonical(reduction.values[0], facts))
 
     @property
     def mask(self) -> list[Expr]:
@@ -136,7 +142,14 @@ def match_follower(leader: Leader, guards: Collection[Expr], term: Expr, facts: 
     if any(load != target for load in loads(term) if load.buffer is leader.target.buffer):
         return f"It reads another element of `{name}` than that of its own row."
     x = Var("x", operand.dtype)
-    term = _common_factors(term if isinstance(operand, Const) else swap(term, {operand: x}))
+    # A block may approximate the operand where its leader, which feeds others too, may not.
+    plain = as_written(operand)
+    copies = (
+        e
+        for e in subexprs(term)
+        if type(e) is type(operand) and not isinstance(e, Const) and as_written(e) == plain
+    )
+    term = _common_factors(swap(term, dict.fromkeys(copies, x)))
     shifts = list(dict.fromkeys(_shifts(term, leader, target)))
     if len(shifts) != 1:
         return f"It uses `{name}` in {len(shifts)} ways, where one can be repaired."
@@ -169,10 +182,7 @@ def _relates(expr: Expr, op: str, x: Expr, r: Var) -> bool:
 
 
 def _is_ratio(expr: Expr, operands: tuple[Expr, ...], r: Var) -> bool:
-    match expr:
-        case Binary("*", a, Call("fast_reciprocal", (b,))):
-            expr = Binary("/", a, b)
-    return any(_relates(expr, "/", x, r) for x in operands)
+    return any(_relates(as_written(expr), "/", x, r) for x in operands)
 
 
 def _common_factors(expr: Expr) -> Expr:

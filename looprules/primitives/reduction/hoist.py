@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.projection import exists
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.numerics.float_terms import is_literal, masked, peel_mask, uncast, unwiden
+from looprules.analysis.numerics.float_terms import canonical, is_literal, masked, peel_mask, uncast, unwiden
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.reduction.softmax_weights import is_bounded_weight, stage_of
@@ -95,7 +95,7 @@ def _hoisted(site: Site[Block], which: BufferArg) -> tuple[PrimFunc, str]:
         return buffer in buffers_read(expr)
 
     factors = _Factors(lambda expr: holds(expr) and stage.reduce.keys().isdisjoint(variables(expr)))
-    term = stage.facts.simplify(reduction.values[0])
+    term = canonical(reduction.values[0], stage.facts)
     rest = factors.rest(term, holds, [])
     if rest == term:
         raise Obstacle(f"No factor of its terms reads `{buffer.name}` and is the same for all of them.")

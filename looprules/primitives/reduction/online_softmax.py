@@ -13,6 +13,7 @@ from looprules.analysis.arith.sympy_bridge import same_extent
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import (
+    canonical,
     given,
     is_literal,
     kept_finite,
@@ -194,7 +195,7 @@ def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr)
     leader = Leader.of(maximum, facts)
     if leader is None or not _starts_safely(site, maximum):
         return "The maximum must start from a finite constant, from -inf, or from its first element."
-    follower = match_follower(leader, *peel_mask(facts.simplify(term), 0), facts)
+    follower = match_follower(leader, *peel_mask(canonical(term, facts), 0), facts)
     mismatch = f"The sum does not add up `exp(x - {leader.target})`, where `x` is the operand of the maximum."
     if isinstance(follower, str):
         return f"{mismatch} {follower}"

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.arith.projection import exists
-from looprules.analysis.numerics.float_terms import masked, peel_mask, unwiden, with_safe_loads
+from looprules.analysis.numerics.float_terms import implies, masked, peel_mask, unwiden, with_safe_loads
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_follower import MAXIMA, Follower
@@ -202,7 +202,7 @@ class _Steps:
         self._start(each, sums, [const(0, target.dtype)] * len(sums))
         # A softmax's weight is 0 already where the operand is -inf.
         implied = [self.inside_axis, *each.leader.as_leader.mask] if follower.is_weight else []
-        guards = [guard for guard in self._guards(each) if guard not in implied]
+        guards = [guard for guard in self._guards(each) if not implies(implied, guard, each.member.facts)]
         terms = [masked(guards, follower.fill(t, operand, standing.current), 0) for t in each.repair.basis]
         repaired = [_dot(row, sums) for row in matrix]
         if each.features:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.analysis.numerics.float_terms import is_literal
+from looprules.analysis.numerics.float_terms import canonical, is_literal
 from looprules.analysis.numerics.repair import Repair, repair_of, working_dtype
 from looprules.analysis.patterns.match_follower import (
     Follower,
@@ -133,7 +133,7 @@ def _classify(member: Member, earlier: list[Rolled], private: dict[Buffer, int])
             )
         return Rolled(member, reduction, spatial)
 
-    value = member.facts.simplify(reduction.values[0])
+    value = canonical(reduction.values[0], member.facts)
     count = len(leader.rows) if leader else _count_rows(member, spatial, private)
     term = split_weight(value, [it.var for it in spatial[count:]])
     if term.value is not None and {*buffers_read(term.value)} & {

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.projection import exists
 from looprules.analysis.numerics.float_terms import (
+    canonical,
     is_literal,
     kept_finite,
     masked,
@@ -131,6 +132,9 @@ def hoist_scale(func: PrimFunc, block: str) -> PrimFunc:
 def _unscaled(leader: Leader) -> tuple[Expr, Const]:
     conditions, inner = peel_mask(leader.operand, -math.inf)
     match inner:
+        case Binary("/", score, Const(value=divisor)) if divisor:
+            inner = Binary("*", score, const(1 / divisor, inner.dtype))
+    match inner:
         case Binary("*", score, Const() as scale) | Binary("*", Const() as scale, score):
             if 0 < scale.value < math.inf and not inner.dtype.is_half:
                 return masked(conditions, score, -math.inf), scale
@@ -148,7 +152,7 @@ def round_weights(func: PrimFunc, block: str) -> PrimFunc:
         stage = stage_of(site)
         if stage.reduction is None or stage.reduction.reducer.kinds != ("sum",) or not stage.spatial:
             raise Obstacle("It is not a lone sum.")
-        term = split_weight(stage.facts.simplify(stage.reduction.values[0]), list(stage.spatial)[-1:])
+        term = split_weight(canonical(stage.reduction.values[0], stage.facts), list(stage.spatial)[-1:])
         if term.value is None or not term.value.dtype.is_half or term.weight.dtype.is_half:
             raise Obstacle(
                 "Its terms are no wider weights times 16-bit values that follow its last spatial iterator."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.analysis.numerics.float_terms import masked, peel_mask
+from looprules.analysis.numerics.float_terms import canonical, masked, peel_mask
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_follower import (
     MAXIMA,
@@ -62,7 +62,7 @@ def leader_for(func: PrimFunc, maximum: Stage, stage: Stage) -> Leader | None:
     ):
         return None
     target = Load(leader.target.buffer, tuple(substitute(i, pairs) for i in leader.target.indices))
-    operand = stage.facts.simplify(substitute(leader.operand, pairs))
+    operand = canonical(substitute(leader.operand, pairs), stage.facts)
     return Leader(leader.kind, target, substitute(leader.start, pairs), operand)
 
 
@@ -117,7 +117,7 @@ def softmax_of(site: Site[Block]) -> tuple[Stage, Leader, list[WeightedSum]]:
         if ours is None or pairs is None or stage.reduction.reducer.kinds != ("sum",):
             raise Obstacle(f"Block `{stage.name}` reads the maximum, but is no sum that is lined up with it.")
         features = list(stage.spatial)[len(maximum.spatial) :]
-        term = split_weight(stage.facts.simplify(stage.reduction.values[0]), features)
+        term = split_weight(canonical(stage.reduction.values[0], stage.facts), features)
         follower = match_follower(ours, (*term.guards, *term.own), term.weight, stage.facts)
         if isinstance(follower, str) or follower.use != "exponent":
             raise Obstacle(f"Block `{stage.name}` reads the maximum other than in a softmax's weights.")

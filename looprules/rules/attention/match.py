@@ -8,6 +8,7 @@ from typing import Literal
 
 from looprules.analysis.index_maps.iter_map import complete, covers
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.patterns.match_follower import MAXIMA
 from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.rule import Declined
@@ -73,12 +74,17 @@ class Chain:
         if self.second is None or self.second.suits_tensor_cores or not self.first.suits_tensor_cores:
             return False
         dtypes = {operand.value.dtype for operand in self.second.operands}
-        calls = {e.op for link in self.links for e in subexprs(link.stage.block) if isinstance(e, Call)}
-        return (
-            dtypes == {DType.FLOAT32, self.first.terms[0].a.dtype}
-            and "fast_exp" in calls
-            and "exp" not in calls
-        )
+        weights = [self.second.stage.block]
+        for link in reversed(self.links):
+            if (
+                link.stage.name in self.elementwise
+                and footprint(link.stage.block).writes & joint_footprint(weights).reads
+            ):
+                weights.append(link.stage.block)
+        is_approximate = any(isinstance(e, Call) and e.op == "fast_exp" for e in subexprs(tuple(weights)))
+        reducers = (link.stage.reduction.reducer for link in self.links if link.stage.reduction)
+        has_maximum = any(reducer.kinds[0] in MAXIMA for reducer in reducers)
+        return dtypes == {DType.FLOAT32, self.first.terms[0].a.dtype} and is_approximate and has_maximum
 
     @property
     def suits_tensor_cores(self) -> bool:
