@@ -1,7 +1,22 @@
+import os
+
 import pytest
 
 import looprules as lr
+from looprules.driver import program_cache
 from looprules.runtime.backends import get_backend
+
+
+def pytest_configure(config):
+    """The suite has a disk cache of its own, for machine code alone.
+
+    A file takes the place of the folder of programs, so a test that patches the compiler neither finds one nor
+    leaves one, in any process. A test of that cache sets LOOPRULES_CACHE itself.
+    """
+    folder = config.rootpath / ".pytest_cache" / "looprules"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / program_cache.FOLDER).touch()
+    os.environ["LOOPRULES_CACHE"] = str(folder)
 
 
 def pytest_addoption(parser):

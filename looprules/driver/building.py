@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
-from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify import why_partly_written
 from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
+from looprules.driver.program_cache import ProgramCache
 from looprules.driver.scheduling import (
     Rules,
     TargetName,
@@ -21,24 +22,18 @@ from looprules.driver.scheduling import (
     collector_paused,
     context_for,
 )
+from looprules.driver.slow_kernels import slow_kernel_warnings
 from looprules.driver.specialization import CallClass, Classifier
-from looprules.primitives.support.sites import find_block
 from looprules.rules.defaults import rule_list
-from looprules.rules.engine.apply import Decision, NoRuleError, apply_rules
+from looprules.rules.engine.apply import NoRuleError, apply_rules
 from looprules.rules.engine.rule import Context, Rule
-from looprules.rules.fallback import Fallback
 from looprules.runtime.backends import Backend, get_backend
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.variants import Variants
 from looprules.target import Target
-from looprules.tir.build import product
-from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.parser import Script, one_function
-from looprules.tir.visit import blocks
 
-# One thread takes tens of microseconds over this many terms, which is longer than a whole good kernel.
-LARGE_REDUCTION = 1024
 # Sizes at which an explicit list of rules is tried before it is found to take nothing.
 _TYPICAL_SIZES = (1024, 8)
 
@@ -68,7 +63,8 @@ class _Variants(Variants):
         self._classifier = Classifier(func)
         self._is_scheduled = func.is_scheduled or all(map(is_bound, func.body))
         self._programs: dict[CallClass | None, Program] = {}
-        self._checks: dict[CallClass | None, SizeCheck] = {}
+        self._checks: dict[CallClass | None, SizeCheck | None] = {}
+        self._cache = ProgramCache(func)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _Variants, (self._func, self._rules, self._context, self._any_gpu)
@@ -85,12 +81,15 @@ class _Variants(Variants):
         if self._is_scheduled or not self._classifier.sizes:
             self.program(self.classify({}, frozenset()))
         elif typical:
-            for size in _TYPICAL_SIZES:
-                key = self._classifier.classify(dict.fromkeys(self._classifier.sizes, size))
-                with suppress(NoRuleError):
-                    apply_rules(self._classifier.specialize(key), self._rules, self._context)
-                    return
-            apply_rules(self._func, self._rules, self._context)
+            self._cache.get(("typical", self._rules, self._context), self._schedule_typical)
+
+    def _schedule_typical(self) -> None:
+        for size in _TYPICAL_SIZES:
+            key = self._classifier.classify(dict.fromkeys(self._classifier.sizes, size))
+            with suppress(NoRuleError):
+                apply_rules(self._classifier.specialize(key), self._rules, self._context)
+                return
+        apply_rules(self._func, self._rules, self._context)
 
     def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> CallClass | None:
         return None if self._is_scheduled else self._classifier.classify(values, misaligned)
@@ -98,46 +97,34 @@ class _Variants(Variants):
     @collector_paused()
     def program(self, key: CallClass | None) -> Program:
         if key not in self._programs:
-            func = self._specialized(key)
-            try:
-                sch, decisions = apply_rules(func, self._rules, self._context)
-            except NoRuleError as declined:
-                # A rule may not know its pattern at a degenerate size, but its schedule for all sizes holds there too.
-                try:
-                    sch, decisions = apply_rules(self._func, self._rules, self._context)
-                except NoRuleError:
-                    raise declined from None
-            _warn_of_serial_reductions(sch.func, decisions)
-            self._programs[key] = emit_program(sch.func, self._context.target)
+            question = ("program", key, self._rules, self._context)
+            program, messages = self._cache.get(question, lambda: self._compile(key))
+            for message in messages:
+                warnings.warn(message, stacklevel=6)
+            self._programs[key] = program
         return self._programs[key]
+
+    def _compile(self, key: CallClass | None) -> tuple[Program, list[str]]:
+        try:
+            sch, decisions = apply_rules(self._specialized(key), self._rules, self._context)
+        except NoRuleError as declined:
+            # A rule may not know its pattern at a degenerate size, but its schedule for all sizes holds there too.
+            try:
+                sch, decisions = apply_rules(self._func, self._rules, self._context)
+            except NoRuleError:
+                raise declined from None
+        return emit_program(sch.func, self._context.target), list(slow_kernel_warnings(sch.func, decisions))
 
     def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
         if key not in self._checks:
-            self._checks[key] = SizeCheck(self._specialized(key))
-        self._checks[key].check(values)
+            make = cache(lambda: SizeCheck(self._specialized(key)))
+            self._checks[key] = make() if self._cache.get(("bounds", key), lambda: make().is_needed) else None
+        if check := self._checks[key]:
+            check.check(values)
 
     def why_partly_written(self, key: CallClass | None, position: int) -> str | None:
-        return why_partly_written(self._specialized(key), position)
+        question = ("partly written", key, position)
+        return self._cache.get(question, lambda: why_partly_written(self._specialized(key), position))
 
     def _specialized(self, key: CallClass | None) -> PrimFunc:
         return self._func if key is None else self._classifier.specialize(key)
-
-
-def _warn_of_serial_reductions(func: PrimFunc, decisions: list[Decision]) -> None:
-    facts = function_facts(func)
-    for decision in decisions:
-        if not isinstance(decision.rule, Fallback):
-            continue
-        nest = find_block(func, decision.launches[0]).ancestor(0).stmt
-        serial = product(loop.extent for loop in loop_chain(nest)[0] if not loop.thread)
-        for block in blocks(nest):
-            moving = [it.extent for it in block.iters if it.kind != "spatial"]
-            if moving and any(
-                (facts.bounds(n)[1] or 0) >= LARGE_REDUCTION for n in (serial, product(moving))
-            ):
-                reasons = "".join(f"\n  {type(rule).__name__}: {why}" for rule, why in decision.declined)
-                warnings.warn(
-                    f"block `{block.name}` of `{func.name}` is a large reduction, and Fallback gives each of its "
-                    f"results to one thread, which is slow{reasons}",
-                    stacklevel=7,
-                )

@@ -13,6 +13,7 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify import verify_threads
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
+from looprules.driver.program_cache import ProgramCache
 from looprules.errors import Error
 from looprules.rules.defaults import is_for_the_host, rule_list
 from looprules.rules.engine.apply import apply_rules
@@ -81,9 +82,9 @@ def collector_paused() -> Iterator[None]:
 def check_hand_schedule(func: PrimFunc) -> None:
     """Looks for races among threads that arrive already bound, since no primitive may have checked them."""
     if any(map(is_bound, func.body)) and not any(func is made for made in tuple(_made_by_rules)):
-        for claim in verify_threads(func).unknown:
-            if claim.kind == "races":
-                warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {claim}", stacklevel=3)
+        doubts = lambda: [str(claim) for claim in verify_threads(func).unknown if claim.kind == "races"]
+        for doubt in ProgramCache(func).get(("races",), doubts):
+            warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {doubt}", stacklevel=3)
 
 
 def context_for(target: TargetName, fast_math: bool | None) -> Context:

@@ -15,6 +15,8 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
+from looprules.driver import program_cache
+
 from .cases import make_case
 from .checks import Outcome, check_batch
 
@@ -58,6 +60,7 @@ def _run(seeds: list[int], options: argparse.Namespace) -> Iterator[Outcome]:
     lifetime = 3 if options.backend == "cpu" else 10
     with tempfile.TemporaryDirectory() as folder:
         os.environ["LOOPRULES_CACHE"] = tempfile.tempdir = folder
+        Path(folder, program_cache.FOLDER).touch()  # The checks watch each program being scheduled.
         with get_context("fork").Pool(options.jobs, gc.disable, maxtasksperchild=lifetime) as pool:
             for outcomes in pool.imap_unordered(partial(_check, options=options), batches):
                 yield from outcomes

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from looprules.cuda_emit.text.wgmma import wgmma_helpers
@@ -25,8 +24,7 @@ class _Helper:
     needs_gpu: bool
 
 
-@cache
-def _helpers() -> list[_Helper]:
+def _read_helpers() -> list[_Helper]:
     """In an order in which each follows those that it uses."""
     headers = [file for file in (Path(__file__).parent / "include").iterdir() if file.suffix == ".cuh"]
     helpers = []
@@ -37,11 +35,15 @@ def _helpers() -> list[_Helper]:
     return helpers
 
 
+# Read at import, so that the files are those whose digest keys the disk cache.
+_HELPERS = _read_helpers()
+
+
 def with_helpers(kernels: str) -> str:
     wanted, size = set(_NAME.findall(kernels)), 0
     while size < (size := len(wanted)):
-        wanted = wanted.union(*(helper.uses for helper in _helpers() if helper.name in wanted))
-    used = [helper for helper in _helpers() if helper.name in wanted]
+        wanted = wanted.union(*(helper.uses for helper in _HELPERS if helper.name in wanted))
+    used = [helper for helper in _HELPERS if helper.name in wanted]
     ptx = "\n\n".join([*(helper.text for helper in used if helper.needs_gpu), *wgmma_helpers(kernels)])
     parts = [
         f"#ifndef LR_CPU\n{ptx}\n#endif" if ptx else "",

@@ -12,6 +12,7 @@ from looprules.errors import BackendError
 from looprules.runtime.arrays.view import Array
 from looprules.runtime.cpu.compiler import HostCompiler, host_compiler
 from looprules.runtime.cpu.process import DeviceBuffer, borrow_device
+from looprules.runtime.disk_cache import Binary
 from looprules.runtime.sized_program import SizedProgram, Slot
 from looprules.target import VECTOR_BYTES
 
@@ -46,7 +47,7 @@ class CpuBackend:
 @dataclass(frozen=True)
 class CpuExecutable:
     compiler: HostCompiler
-    library: bytes
+    library: Binary
     reverse: bool
 
     def run(self, sized: SizedProgram, arrays: Sequence[Array], written: Sequence[bool]) -> None:

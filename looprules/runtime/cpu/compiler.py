@@ -17,7 +17,7 @@ from pathlib import Path
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError
-from looprules.runtime.disk_cache import cached
+from looprules.runtime.disk_cache import Binary, cached, compiled
 
 _INCLUDE = Path(__file__).parent / "include"
 _DEVICE = Path(__file__).parent / "simulator"
@@ -55,18 +55,22 @@ class HostCompiler:
         """The executable of the simulated GPU."""
         with self._lock:
             if self._device is None:
-                self._device = self._build(
-                    "the simulated GPU", '#include "main.cpp"\n', ("-O2",), _LINK_DEVICE
-                )
+                source = '#include "main.cpp"\n'
+                build = lambda: self._build("the simulated GPU", source, ("-O2",), _LINK_DEVICE)
+                self._device = cached([self._identity, *self.command, *_LINK_DEVICE, source], ".cpu", build)
             return self._device
 
-    def library(self, program: Program) -> bytes:
+    def library(self, program: Program) -> Binary:
         """A shared library of the program's source as it is, with an entry point for each kernel."""
+        tools = [self._identity, *self.command, *self._kernel_flags, *_LINK_LIBRARY]
+        return compiled(program, tools, ".cpu", self._library)
+
+    def _library(self, program: Program) -> bytes:
         names = set(re.findall(r"\blr_\w+", program.source))
         twins = [header for header, defined in _twins().items() if defined & names]
         lines = [f'#include "{header}"' for header in ("lr_cuda.h", *twins)]
         lines += ['#line 1 "program.cu"', program.source, '#line 1 "entry points"']
-        for name, count in {launch.name: len(launch.args) for launch in program.launches}.items():
+        for name, count in ((launch.name, len(launch.args)) for launch in program.launches):
             lines.append(
                 f'extern "C" void {entry_point(name)}(void* const* lr_args, const long* lr_sizes) '
                 f"{{ lr_cpu_call<{', '.join(map(str, range(count)))}>({name}, lr_args, lr_sizes); }}"
@@ -74,19 +78,16 @@ class HostCompiler:
         return self._build(program.func.name, "\n".join(lines) + "\n", self._kernel_flags, _LINK_LIBRARY)
 
     def _build(self, what: str, source: str, flags: Sequence[str], link: Sequence[str]) -> bytes:
-        def build() -> bytes:
-            with tempfile.TemporaryDirectory(prefix="looprules-") as folder:
-                Path(folder, "program.cpp").write_text(source, encoding="utf-8")
-                paths = [f"-I{_INCLUDE}", f"-I{_DEVICE}", f"{folder}/program.cpp", "-o", f"{folder}/result"]
-                result = self._run([*flags, *paths, *link])
-                if result.returncode:
-                    raise BackendError(
-                        f"{self.command[0]} could not compile {what} for the cpu back end. It needs a "
-                        f"working C++17 compiler: set CXX to choose another.\n{result.stderr[:4000]}"
-                    )
-                return Path(folder, "result").read_bytes()
-
-        return cached([self._identity, *self.command, *flags, *link, source], ".cpu", build)
+        with tempfile.TemporaryDirectory(prefix="looprules-") as folder:
+            Path(folder, "program.cpp").write_text(source, encoding="utf-8")
+            paths = [f"-I{_INCLUDE}", f"-I{_DEVICE}", f"{folder}/program.cpp", "-o", f"{folder}/result"]
+            result = self._run([*flags, *paths, *link])
+            if result.returncode:
+                raise BackendError(
+                    f"{self.command[0]} could not compile {what} for the cpu back end. It needs a "
+                    f"working C++17 compiler: set CXX to choose another.\n{result.stderr[:4000]}"
+                )
+            return Path(folder, "result").read_bytes()
 
     def _run(self, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
         try:
@@ -125,5 +126,6 @@ def _twins() -> dict[str, set[str]]:
 
 @cache
 def _headers_digest() -> str:
-    paths = sorted([*_INCLUDE.rglob("*.h"), *_DEVICE.iterdir()])
+    """With this file, which writes the entry points."""
+    paths = sorted([*_INCLUDE.rglob("*.h"), *_DEVICE.iterdir(), Path(__file__)])
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -20,6 +20,7 @@ from typing import cast
 
 from looprules.errors import BackendError, EvaluationError
 from looprules.runtime.cpu.compiler import HostCompiler, entry_point
+from looprules.runtime.disk_cache import Binary
 from looprules.runtime.sized_program import SizedLaunch, TensorMap
 
 # A process never unloads a library, so after this many it is replaced.
@@ -77,25 +78,25 @@ class DeviceProcess:
         )
 
     def call(
-        self, library: bytes, buffers: Sequence[DeviceBuffer], launches: Sequence[SizedLaunch], reverse: bool
+        self, library: Binary, buffers: Sequence[DeviceBuffer], launches: Sequence[SizedLaunch], reverse: bool
     ) -> None:
         requests, replies = (
             cast(BufferedWriter, self._process.stdin),
             cast(BufferedReader, self._process.stdout),
         )
-        if library not in self._libraries:
+        if library.code not in self._libraries:
             path = self._folder / f"{len(self._libraries)}.so"
-            path.write_bytes(library)
-            self._libraries[library] = path
+            path.write_bytes(library.code)
+            self._libraries[library.code] = path
         with suppress(BrokenPipeError):  # Then the device has failed, and its log says why.
-            requests.write(_text(str(self._libraries[library])) + _numbers(reverse, len(buffers)))
+            requests.write(_text(str(self._libraries[library.code])) + _numbers(reverse, len(buffers)))
             for buffer in buffers:
                 flags = (buffer.contents is not None, buffer.is_result)
                 requests.write(
                     _text(buffer.name) + _numbers(buffer.nbytes, buffer.align, buffer.offset, *flags)
                 )
                 requests.write(buffer.contents or b"")
-            requests.write(_numbers(len(launches)) + b"".join(map(_launch, launches)))
+            requests.write(_numbers(len(launches)) + b"".join(_launch(one, library) for one in launches))
             requests.flush()
         results = [buffer.contents for buffer in buffers if buffer.is_result and buffer.contents]
         if replies.read(1) != b"+" or any(replies.readinto(result) != len(result) for result in results):
@@ -147,11 +148,10 @@ def _text(text: str) -> bytes:
     return _numbers(len(encoded)) + encoded
 
 
-def _launch(launch: SizedLaunch) -> bytes:
+def _launch(launch: SizedLaunch, library: Binary) -> bytes:
     sizes = _numbers(*launch.grid, *launch.block, launch.shared_bytes, launch.cluster, len(launch.args))
-    return (
-        _text(launch.name) + _text(entry_point(launch.name)) + sizes + b"".join(map(_argument, launch.args))
-    )
+    names = _text(launch.name) + _text(entry_point(library.kernels[launch.name]))
+    return names + sizes + b"".join(map(_argument, launch.args))
 
 
 def _argument(argument: int | bytes | TensorMap) -> bytes:

@@ -10,7 +10,7 @@ from ctypes import c_void_p
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError
 from looprules.runtime.arrays.view import Array
-from looprules.runtime.disk_cache import cached
+from looprules.runtime.disk_cache import Binary, compiled
 from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.launcher import Launcher
 from looprules.runtime.gpu.streams import GpuCall
@@ -53,11 +53,11 @@ class GpuExecutable:
         self._backend = backend
         self._program = program
         self._lock = threading.RLock()
-        self._cubins: dict[int, bytes] = {}
+        self._cubins: dict[int, Binary] = {}
         self._functions: dict[cuda_driver.CudaContext, dict[str, c_void_p]] = {}
         self._launchers: Memo[tuple[int, cuda_driver.CudaContext, SizedProgram], Launcher] = Memo()
 
-    def cubin(self, device: cuda_driver.Device) -> bytes:
+    def cubin(self, device: cuda_driver.Device) -> Binary:
         """The device's own architecture is compiled for, so a plan made for another runs if it can."""
         program, arch = self._program, f"sm_{device.sm}"
         if program.arch != program.target.arch:
@@ -69,9 +69,8 @@ class GpuExecutable:
             arch = program.arch
         with self._lock:
             if device.sm not in self._cubins:
-                key = [self._backend.identity(), arch, program.source]
-                build = lambda: self._backend.compile_cubin(program.source, arch)
-                self._cubins[device.sm] = cached(key, ".cubin", build)
+                build = lambda distinct: self._backend.compile_cubin(distinct.source, arch)
+                self._cubins[device.sm] = compiled(program, [self._backend.identity(), arch], ".cubin", build)
             return self._cubins[device.sm]
 
     def launcher(self, context: cuda_driver.CudaContext, sized: SizedProgram) -> Launcher:
@@ -92,7 +91,10 @@ class GpuExecutable:
 
     def _load(self, context: cuda_driver.CudaContext) -> dict[str, c_void_p]:
         cubin, launches = self.cubin(context.device), self._program.launches
-        return {launch.name: context.function(cubin, launch.name, launch.cluster) for launch in launches}
+        return {
+            launch.name: context.function(cubin.code, cubin.kernels[launch.name], launch.cluster)
+            for launch in launches
+        }
 
     def run(self, sized: SizedProgram, arrays: Sequence[Array], written: Sequence[bool]) -> None:
         with GpuCall(self._program, arrays) as call:
