@@ -96,7 +96,7 @@ def _spelled(root: object, owners: dict[Var | Buffer, int]) -> str | None:
     words: list[object] = []
     stack: list[Any] = [root]
     while stack:
-        kind = type(value := stack.pop())
+        kind: Any = type(value := stack.pop())
         if kind in _PLAIN:
             words.append(value)
         elif kind in (Var, Buffer) and value in owners:

@@ -11,6 +11,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.errors import ScheduleError
 from looprules.primitives.support.def_use import BufferArg, buffer_of, require_scope
 from looprules.primitives.support.names import new_buffer_name
+from looprules.primitives.support.outline import candidates
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.attrs import Attrs, AttrValue
@@ -67,8 +68,11 @@ def set_scope(func: PrimFunc, block: str, buffer: BufferArg, scope: Scope) -> Pr
         return func
     name = new_buffer_name(func, f"{old.name.removesuffix(f'_{old.scope}')}_{scope}")
     change: dict[Buffer, Buffer] = {old: replace(old, name=name, scope=scope)}
-    body = (replace_buffers((top,), change)[0] if footprint(top).touches(old) else top for top in func.body)
-    return replace(func, body=tuple(body), temps=tuple(change.get(temp, temp) for temp in func.temps))
+    body = list(func.body)
+    for position in candidates(func.body, old):
+        if footprint(body[position]).touches(old):
+            (body[position],) = replace_buffers((body[position],), change)
+    return replace(func, body=tuple(body), temps=tuple(map(change.get, func.temps, func.temps)))
 
 
 def assume(func: PrimFunc, condition: Expr) -> PrimFunc:

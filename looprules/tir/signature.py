@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from looprules.tir.nodes import Buffer, PrimFunc, Var
 from looprules.tir.visit import buffers_written, variables
 
 
 def buffer_params(func: PrimFunc) -> list[Buffer]:
-    return [param for param in func.params if isinstance(param, Buffer)]
+    return list(_sorted_out(func.params)[0])
+
+
+@lru_cache(maxsize=32)
+def _sorted_out(params: tuple[Buffer | Var, ...]) -> tuple[list[Buffer], list[Var], list[Var]]:
+    """The buffers, sizes and symbols, which every primitive asks for."""
+    arrays = [param for param in params if isinstance(param, Buffer)]
+    shapes = (extent for param in arrays for extent in (*param.shape, *param.strides))
+    found = dict.fromkeys(var for extent in shapes for var in variables(extent))
+    return (
+        arrays,
+        list(found),
+        list(found | dict.fromkeys(param for param in params if isinstance(param, Var))),
+    )
 
 
 def outputs(func: PrimFunc) -> list[Buffer]:
@@ -18,8 +33,7 @@ def outputs(func: PrimFunc) -> list[Buffer]:
 
 def sizes(func: PrimFunc) -> list[Var]:
     """The symbols in the parameters' shapes and strides, in order of first use. None is ever negative."""
-    shapes = (extent for param in buffer_params(func) for extent in (*param.shape, *param.strides))
-    return list(dict.fromkeys(var for extent in shapes for var in variables(extent)))
+    return list(_sorted_out(func.params)[1])
 
 
 def stride_symbols(func: PrimFunc) -> list[Var]:
@@ -35,4 +49,4 @@ def buffers(func: PrimFunc) -> list[Buffer]:
 
 def symbols(func: PrimFunc) -> list[Var]:
     """The variables that keep one value throughout a call: the sizes, then the scalar parameters."""
-    return list(dict.fromkeys([*sizes(func), *(param for param in func.params if isinstance(param, Var))]))
+    return list(_sorted_out(func.params)[2])

@@ -47,31 +47,30 @@ def common_guard(updates: Mapping[Load, Expr], state: Collection[Load]) -> tuple
 
 
 class _Run:
-    """Runs a body on symbols. Each value is kept with its size as a tree."""
+    """Runs a body on symbols."""
 
     def __init__(self, body: Body) -> None:
         self._buffers = buffers_written(body)
         self._targets: dict[Buffer, Load] = {}
-        self._locals: dict[Var, tuple[Expr, int]] = {}
+        self._locals: dict[Var, Expr] = {}
         state = self._run(body, {})
-        self.updates = {self._targets[buffer]: state[buffer][0] for buffer in self._buffers}
+        self.updates = {self._targets[buffer]: state[buffer] for buffer in self._buffers}
 
-    def _run(self, body: Body, before: Mapping[Buffer, tuple[Expr, int]]) -> dict[Buffer, tuple[Expr, int]]:
+    def _run(self, body: Body, before: Mapping[Buffer, Expr]) -> dict[Buffer, Expr]:
         state = dict(before)
         for stmt in body:
             match stmt:
                 case Let():
                     self._locals[stmt.var] = self._value(stmt.value, state)
                 case Store():
-                    self._touch(Load(stmt.buffer, tuple(self._value(i, state)[0] for i in stmt.indices)))
+                    self._touch(Load(stmt.buffer, tuple(self._value(i, state) for i in stmt.indices)))
                     state[stmt.buffer] = self._value(stmt.value, state)
                 case If():
-                    condition, size = self._value(stmt.condition, state)
+                    condition = self._value(stmt.condition, state)
                     arms = self._run(stmt.then, state), self._run(stmt.otherwise, state)
                     for buffer in arms[0] | arms[1]:
-                        a, b = (arm.get(buffer, (self._targets[buffer], 1)) for arm in arms)
-                        if a is not b:
-                            state[buffer] = _limited(Select(condition, a[0], b[0]), size + a[1] + b[1])
+                        a, b = (arm.get(buffer, self._targets[buffer]) for arm in arms)
+                        state[buffer] = a if a is b else _limited(Select(condition, a, b))
                 case _:
                     raise _Unreadable
         return state
@@ -80,29 +79,22 @@ class _Run:
         if self._targets.setdefault(element.buffer, element) != element:
             raise _Unreadable
 
-    def _value(self, expr: Expr, state: Mapping[Buffer, tuple[Expr, int]]) -> tuple[Expr, int]:
+    def _value(self, expr: Expr, state: Mapping[Buffer, Expr]) -> Expr:
         if isinstance(expr, Var) and expr in self._locals:
-            value, size = self._locals[expr]
-            return cast(expr.dtype, value), size
-        sizes = [1]
-
-        def operand(part: Expr) -> Expr:
-            value, size = self._value(part, state)
-            sizes.append(size)
-            return value
-
-        expr = map_operands(expr, operand)
+            return cast(expr.dtype, self._locals[expr])
+        if self._locals or expr.summary.loads != ():
+            expr = map_operands(expr, lambda part: self._value(part, state))
         if isinstance(expr, Load) and expr.buffer in self._buffers:
             self._touch(expr)
             if expr.buffer in state:
                 return state[expr.buffer]
-        return _limited(expr, sum(sizes))
+        return _limited(expr)
 
 
-def _limited(expr: Expr, size: int) -> tuple[Expr, int]:
-    if size > MAX_NODES:
+def _limited(expr: Expr) -> Expr:
+    if expr.summary.size > MAX_NODES:
         raise _Unreadable
-    return expr, size
+    return expr
 
 
 def assign_together(targets: Sequence[Load], values: Sequence[Expr]) -> Body:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 from typing import Literal, TypeAlias, get_args
 
 from looprules.analysis.arith.facts import Facts
@@ -36,12 +37,12 @@ def buffer_of(block: Block, buffer: BufferArg, role: Literal["read", "write"]) -
 
 def readers(func: PrimFunc, buffer: Buffer) -> list[Site[Stmt]]:
     """The statements that themselves load from `buffer`, in the order of the text."""
-    found = sites(func, lambda stmt: buffer in footprint(stmt).reads)
+    found = sites(func, buffer, lambda stmt: buffer in footprint(stmt).reads)
     return [site for site in found if any(buffer in buffers_read(expr) for expr in own_exprs(site.stmt))]
 
 
 def writers(func: PrimFunc, buffer: Buffer) -> list[Site[Stmt]]:
-    found = sites(func, lambda stmt: buffer in footprint(stmt).writes)
+    found = sites(func, buffer, lambda stmt: buffer in footprint(stmt).writes)
     return [site for site in found if isinstance(site.stmt, Store)]
 
 
@@ -69,8 +70,8 @@ def require_sole_writer(site: Site[Stmt], buffer: Buffer) -> None:
 
 def drop_unused(func: PrimFunc, buffers: Iterable[Buffer]) -> PrimFunc:
     """Takes those of `buffers` that nothing touches out of the temporaries."""
-    unused = {buffer for buffer in buffers if not any(footprint(top).touches(buffer) for top in func.body)}
-    return replace(func, temps=tuple(buffer for buffer in func.temps if buffer not in unused))
+    unused = {buffer for buffer in buffers if not (readers(func, buffer) or writers(func, buffer))}
+    return replace(func, temps=tuple(filterfalse(unused.__contains__, func.temps)))
 
 
 def shared_depth(first: Site[Stmt], others: Iterable[Site[Stmt]]) -> int:

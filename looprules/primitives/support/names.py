@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from looprules.primitives.support.build_nest import plain_nest
-from looprules.primitives.support.sites import handle_keys
+from looprules.primitives.support.sites import declaration
 from looprules.tir.nodes import Block, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import (
     blocks,
@@ -58,8 +58,12 @@ def _declared(stmt: Stmt) -> list[str | Var]:
 
 def unique_name(name: str, taken: Collection[object]) -> str:
     """`name`, or the first of `name_1`, `name_2`, ... that is not taken."""
+    return _first_free(name, taken.__contains__)
+
+
+def _first_free(name: str, is_taken: Callable[[str], object]) -> str:
     candidate, count = name, 0
-    while candidate in taken:
+    while is_taken(candidate):
         count += 1
         candidate = f"{name}_{count}"
     return candidate
@@ -70,7 +74,7 @@ def new_buffer_name(func: PrimFunc, name: str) -> str:
 
 
 def new_block_name(func: PrimFunc, name: str) -> str:
-    return unique_name(name, handle_keys(func))
+    return _first_free(name, lambda candidate: declaration(func, candidate))
 
 
 def fresh_nest(block: Block) -> Stmt:

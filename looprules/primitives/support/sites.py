@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeAlias, TypeVar
 
 from looprules.analysis.arith.facts import Facts, facts_in_body, function_facts
-from looprules.analysis.memo import by_identity
 from looprules.errors import ScheduleError
-from looprules.tir.nodes import Block, Body, Let, Loop, PrimFunc, Stmt, Var
+from looprules.primitives.support.outline import candidates, declared, names_of_blocks
+from looprules.tir.nodes import Block, Body, Buffer, Let, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import blocks, bodies, map_bodies
 
 S_co = TypeVar("S_co", bound=Stmt, covariant=True)
@@ -18,7 +18,7 @@ S_co = TypeVar("S_co", bound=Stmt, covariant=True)
 Route: TypeAlias = tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Site(Generic[S_co]):
     """A statement of `func` and the statements around it, outermost first."""
 
@@ -46,11 +46,12 @@ class Site(Generic[S_co]):
     def facts(self) -> Facts:
         """What is known just outside the statement."""
         facts, body = function_facts(self.func), self.func.body
-        for depth, (which, position) in enumerate(self.route):
-            if depth:
-                parent = self.parents[depth - 1]
-                facts, body = facts_in_body(facts, parent, which), bodies(parent)[which]
-            for stmt in body[:position]:
+        for at in candidates(body, Let):
+            if at < self.route[0][1] and isinstance(body[at], Let):
+                facts = facts.inside(body[at])
+        for parent, (which, position) in zip(self.parents, self.route[1:], strict=True):
+            facts = facts_in_body(facts, parent, which)
+            for stmt in bodies(parent)[which][:position] if position else ():
                 if isinstance(stmt, Let):
                     facts = facts.inside(stmt)
         return facts
@@ -98,39 +99,51 @@ class Site(Generic[S_co]):
         return f"loop `{stmt.var.name}`" + (f" of block `{inside[0].name}`" if len(inside) == 1 else "")
 
 
-@by_identity
-def _keys(stmt: Stmt) -> frozenset[str | Var]:
-    """The names of the blocks and the variables of the loops in `stmt`."""
-    own = [stmt.name] if isinstance(stmt, Block) else [stmt.var] if isinstance(stmt, Loop) else []
-    return frozenset[str | Var](own).union(*(_keys(inner) for body in bodies(stmt) for inner in body))
+def sites(func: PrimFunc, buffer: Buffer, enter: Callable[[Stmt], bool]) -> Iterator[Site[Stmt]]:
+    """The statements around and at uses of `buffer` that `enter` accepts, in the order of the text."""
+
+    def walk(stmt: Stmt, parents: tuple[Stmt, ...], route: Route) -> Iterator[Site[Stmt]]:
+        yield Site(func, stmt, parents, route)
+        for which, body in enumerate(bodies(stmt)):
+            for position, inner in enumerate(body):
+                if enter(inner):
+                    yield from walk(inner, (*parents, stmt), (*route, (which, position)))
+
+    for position in candidates(func.body, buffer):
+        if enter(func.body[position]):
+            yield from walk(func.body[position], (), ((0, position),))
 
 
-def sites(func: PrimFunc, enter: Callable[[Stmt], bool]) -> Iterator[Site[Stmt]]:
-    """The statements that `enter` accepts, in the order of the text. Others are not looked into."""
+def declaration(func: PrimFunc, key: str | Var) -> Site[Stmt] | None:
+    """The block with this name or this iterator, or the loop with this variable."""
+    for position in candidates(func.body, key):
+        if key in declared(stmt := func.body[position]):
+            break
+    else:
+        return None
+    parents, route = [], [(0, position)]
+    while not (stmt.var is key if isinstance(stmt, Loop) else _is_block_of(stmt, key)):
+        parents.append(stmt)
+        which, position, stmt = _holder(stmt, key)
+        route.append((which, position))
+    return Site(func, stmt, tuple(parents), tuple(route))
 
-    def walk(children: tuple[Body, ...], parents: tuple[Stmt, ...], route: Route) -> Iterator[Site[Stmt]]:
-        for which, body in enumerate(children):
-            for position, stmt in enumerate(body):
-                if enter(stmt):
-                    site = Site(func, stmt, parents, (*route, (which, position)))
-                    yield site
-                    yield from walk(bodies(stmt), (*parents, stmt), site.route)
 
-    return walk((func.body,), (), ())
+def _is_block_of(stmt: Stmt, key: str | Var) -> bool:
+    return isinstance(stmt, Block) and (stmt.name == key or any(it.var is key for it in stmt.iters))
 
 
-def _find(func: PrimFunc, key: str | Var) -> Site[Stmt] | None:
-    for site in sites(func, lambda stmt: key in _keys(stmt)):
-        stmt = site.stmt
-        if (isinstance(stmt, Block) and stmt.name == key) or (isinstance(stmt, Loop) and stmt.var is key):
-            return site
-    return None
+def _holder(parent: Stmt, key: str | Var) -> tuple[int, int, Stmt]:
+    if isinstance(parent, Loop) and len(parent.body) == 1:
+        return 0, 0, parent.body[0]
+    inside = ((which, *entry) for which, body in enumerate(bodies(parent)) for entry in enumerate(body))
+    return next(entry for entry in inside if key in declared(entry[2]))
 
 
 def find_block(func: PrimFunc, name: str) -> Site[Block]:
     if not isinstance(name, str):
         raise ScheduleError(f"expected a block, from get_block or by name, but got {type(name).__name__}")
-    site = _find(func, name)
+    site = declaration(func, name)
     if site is None or not isinstance(site.stmt, Block):
         known = ", ".join(f"`{name}`" for name in block_names(func)) or "none"
         raise ScheduleError(f"`{func.name}` has no block `{name}`; its blocks are: {known}")
@@ -141,7 +154,7 @@ def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
     if not isinstance(var, Var):
         got = "a list: give its loops one by one" if isinstance(var, list) else repr(var)
         raise ScheduleError(f"expected a loop, such as get_loops returns, but got {got}")
-    site = _find(func, var)
+    site = declaration(func, var)
     if site is None or not isinstance(site.stmt, Loop):
         raise ScheduleError(
             f"`{func.name}` has no loop `{var.name}`: an earlier primitive may have replaced it. "
@@ -152,9 +165,9 @@ def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
 
 def block_names(func: PrimFunc) -> list[str]:
     """The names of all blocks, in the order of the text."""
-    return [block.name for block in blocks(func.body)]
+    return names_of_blocks(func.body)
 
 
 def handle_keys(func: PrimFunc) -> frozenset[str | Var]:
-    """All that `find_block` and `find_loop` can find."""
-    return frozenset[str | Var]().union(*map(_keys, func.body))
+    """All that has a `declaration`."""
+    return frozenset[str | Var]().union(*map(declared, func.body))

@@ -9,11 +9,24 @@ from numbers import Integral
 from looprules.errors import ScheduleError
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.loops.block_layout import IndexMap
-from looprules.primitives.support.sites import find_block, find_loop
+from looprules.primitives.support.sites import declaration, find_block, find_loop
 from looprules.primitives.trace.arguments import Term
 from looprules.primitives.trace.trace import Step
 from looprules.tir.build import index
-from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Loop, PrimFunc, Select, Var
+from looprules.tir.nodes import (
+    Binary,
+    Block,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Load,
+    Loop,
+    PrimFunc,
+    Select,
+    Var,
+)
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import blocks, operands, statements
 
@@ -112,11 +125,9 @@ class Recorder:
     def _variable(self, var: Var, func: PrimFunc) -> Term:
         if var in symbols(func):
             return _by_name("size", var, symbols(func))
-        if LoopRef(var) not in self._names:
-            for block in blocks(func.body):
-                for position, it in enumerate(block.iters):
-                    if it.var is var:
-                        return ["iterator", self._term(BlockRef(block.name), func), position]
+        if (site := declaration(func, var)) and isinstance(block := site.stmt, Block):
+            position = [it.var for it in block.iters].index(var)
+            return ["iterator", self._term(BlockRef(block.name), func), position]
         return ["loop", self._term(LoopRef(var), func)]
 
 
@@ -125,5 +136,5 @@ def _by_name(kind: str, item: Buffer | Var, known: Sequence[Buffer | Var]) -> Te
         raise ScheduleError(
             f"a trace cannot refer to `{item.name}`, which is not declared by the function itself"
         )
-    is_unique = sum(other.name == item.name for other in known) == 1
+    is_unique = [other.name for other in known].count(item.name) == 1
     return [kind, item.name if is_unique else None, known.index(item)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 
@@ -10,10 +10,11 @@ from looprules.analysis.memo import by_identity
 from looprules.analysis.patterns.stage import is_bound
 from looprules.errors import ScheduleError
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.sites import handle_keys
+from looprules.primitives.support.outline import changed
+from looprules.primitives.support.sites import declaration
 from looprules.rules.engine.prepare import prepare
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule
-from looprules.tir.nodes import PrimFunc, Stmt
+from looprules.tir.nodes import Body, PrimFunc, Stmt
 from looprules.tir.visit import blocks
 
 
@@ -49,9 +50,10 @@ def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) 
     """The first rule that claims the block wins. One that would do poorly waits for the better ones after it."""
     turns = [(i, i == len(rules) - 1) for i in range(len(rules))]
     declined: dict[int, tuple[Rule, str]] = {}
+    own = sch.copy()
     while turns:
         i, last_resort = turns.pop(0)
-        rule, own = rules[i], sch.copy()
+        rule, own = rules[i], own if own.func is sch.func else sch.copy()
         answer = _ask(
             rule, own, anchor, replace(context, later=tuple(rules[i + 1 :]), last_resort=last_resort)
         )
@@ -63,9 +65,10 @@ def _offer(sch: Schedule, anchor: str, rules: Sequence[Rule], context: Context) 
         elif not isinstance(answer, Claim) or own.func is sch.func:
             raise ScheduleError(f"{rule!r} must schedule `{anchor}` and return a Claim, or return Declined")
         else:
-            _check_blocks(rule, answer, handle_keys(sch.func) | handle_keys(own.func))
-            before = set(_launches(sch))
-            made = tuple(name for name in _launches(own) if name not in before)
+            _check_blocks(rule, answer, (own.func, sch.func))
+            old, new = changed(sch.func.body, own.func.body)
+            before = set(_launches(sch.func.body[old]))
+            made = tuple(name for name in _launches(own.func.body[new]) if name not in before)
             return own, Decision(rule, answer, tuple(why for j, why in declined.items() if j != i), made)
     reasons = "".join(f"\n  {type(rule).__name__}: {reason}" for rule, reason in declined.values())
     raise NoRuleError(
@@ -83,14 +86,17 @@ def _ask(rule: Rule, sch: Schedule, anchor: str, context: Context) -> Claim | De
         return Declined(": ".join(["a primitive refused", lines[0], *lines[1:][-1:]]))
 
 
-def _check_blocks(rule: Rule, claim: Claim, known: Collection[object]) -> None:
-    if not isinstance(claim.blocks, tuple | list) or not all(name in known for name in claim.blocks):
+def _check_blocks(rule: Rule, claim: Claim, funcs: Sequence[PrimFunc]) -> None:
+    def is_block(name: object) -> bool:
+        return isinstance(name, str) and any(declaration(func, name) for func in funcs)
+
+    if not isinstance(claim.blocks, tuple | list) or not all(map(is_block, claim.blocks)):
         raise ScheduleError(f"{rule!r} must claim a tuple of its blocks' names, not {claim.blocks!r}")
 
 
-def _launches(sch: Schedule) -> list[str]:
+def _launches(nests: Body) -> list[str]:
     """Each nest that has threads, by its first block."""
-    return list(map(_first_block, filter(is_bound, sch.func.body)))
+    return list(map(_first_block, filter(is_bound, nests)))
 
 
 @by_identity
