@@ -116,6 +116,7 @@ why_not_cache_atomics = _check(Schedule.cache_atomics)
 why_not_keep_last_store = _check(Schedule.keep_last_store)
 why_not_sort_by_key = _check(Schedule.sort_by_key)
 why_not_split_segments = _check(Schedule.split_segments)
+why_not_flatten_groups = _check(Schedule.flatten_groups)
 why_not_rfactor_segments = _check(Schedule.rfactor_segments)
 
 __all__ = [
@@ -134,6 +135,7 @@ __all__ = [
     "why_not_decompose_reduction",
     "why_not_defer_reduction",
     "why_not_distribute_scan",
+    "why_not_flatten_groups",
     "why_not_fold_scale",
     "why_not_fuse",
     "why_not_fuse_epilogue",

@@ -25,7 +25,7 @@ from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
 from looprules.primitives.hardware.approximate import approximate, fold_scale
 from looprules.primitives.hardware.relax import relax
-from looprules.primitives.indexed import atomic, last_store, segments, sort
+from looprules.primitives.indexed import atomic, groups, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
@@ -524,9 +524,13 @@ class Schedule:
         """Sorts a scatter's items, so that each key takes its own in order. Returns blocks of the sort."""
         return cast(list[BlockRef], self._apply(sort.sort_by_key, block, digit_bits, sparse=sparse))
 
-    def split_segments(self, block: BlockArg, chunk: int) -> list[BlockRef]:
+    def split_segments(self, block: BlockArg, chunk: int, fan: int = 0) -> list[BlockRef]:
         """Reduces whole pieces of long segments apart. Returns the blocks that search, reduce and combine."""
-        return cast(list[BlockRef], self._apply(segments.split_segments, block, chunk))
+        return cast(list[BlockRef], self._apply(segments.split_segments, block, chunk, fan))
+
+    def flatten_groups(self, block: BlockArg, tile: int = 1) -> BlockRef:
+        """Runs over all rows, or tiles of them, in place of groups of rows. Returns the block that looks those up."""
+        return cast(BlockRef, self._apply(groups.flatten_groups, block, tile))
 
     def rfactor_segments(self, block: BlockArg, ways: int = 1) -> list[BlockRef]:
         """Deals the steps of each segment out to `ways` partial results. Returns the blocks, in order."""

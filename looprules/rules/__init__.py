@@ -12,6 +12,7 @@ from looprules.rules.fallback import Fallback
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.grouped import Grouped
 from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
@@ -38,6 +39,7 @@ __all__ = [
     "Fallback",
     "ForBlock",
     "GeneralReduction",
+    "Grouped",
     "Matmul",
     "Poorly",
     "ProductPlan",

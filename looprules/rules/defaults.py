@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from looprules.errors import Error
+from looprules.rules.attention.rule import Attention
 from looprules.rules.combine_matmul import CombineParallelBatchMatmul
 from looprules.rules.conv2d import Conv2d
 from looprules.rules.elementwise import Elementwise
@@ -13,6 +14,7 @@ from looprules.rules.engine.rule import Context, Rule
 from looprules.rules.fallback import Fallback
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.grouped import Grouped
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
 from looprules.rules.scan.rule import Scan
@@ -28,7 +30,7 @@ from looprules.tir.parser import Script, parse
 
 def default_rules() -> list[Rule]:
     """From the most particular to `Fallback`, which takes anything."""
-    products: list[Rule] = [CombineParallelBatchMatmul(), Matmul(), Conv2d(), GEMV()]
+    products: list[Rule] = [Attention(), CombineParallelBatchMatmul(), Matmul(), Conv2d(), GEMV()]
     return [
         *products,
         TopK(),
@@ -38,6 +40,7 @@ def default_rules() -> list[Rule]:
         GeneralReduction(),
         Scatter(),
         Segmented(),
+        Grouped(),
         Transpose(),
         Elementwise(),
         Fallback(),

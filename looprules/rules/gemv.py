@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_reduction
 from looprules.rules.engine.rule import Claim, Context, Declined
@@ -29,24 +31,21 @@ class GEMV(RowRule):
             return stage
         facts = stage.outside
         spatial, reduce = stage.moving(stage.spatial), set(stage.moving(stage.reduce))
-        operands = [load for load in stage.reads if reduce and reduce <= set(variables(load))]
+        operands = [load for load in stage.reads if reduce & set(variables(load))]
 
         def reuse(load: Load) -> float:
             """How many outputs use each element of `load`."""
             bound = facts.bounds(product(stage.ranges[v] for v in spatial if v not in variables(load)))[1]
             return float("inf") if bound is None else bound
 
-        operands.sort(key=reuse)
-        if len(operands) < 2 or reuse(operands[0]) == reuse(operands[-1]) or len(stage.writes) > 1:
+        matrix = min((load for load in operands if reduce <= set(variables(load))), key=reuse, default=None)
+        if matrix is None or reuse(matrix) >= max(map(reuse, operands)) or len(stage.writes) > 1:
             return Declined(f"`{stage.name}` does not multiply a matrix by a vector")
-        matrix = operands[0]
+        if not stage.is_product and sum(reduce <= set(variables(load)) for load in operands) < 2:
+            return Declined(f"`{stage.name}` only weights the elements of its rows")
         if reuse(matrix) > MAX_BATCH:
             return Declined(f"`{stage.name}` may have more than {MAX_BATCH} vectors")
-        if any(
-            set(variables(i)) & reduce and set(variables(i)) & set(spatial)
-            for e in operands
-            for i in e.indices
-        ):
+        if any(_slides(load, stage) for load in operands):
             return Declined(f"`{stage.name}` slides a window over its input")
         batch = [var for var in spatial if var not in variables(matrix)]
         group = group_around(sch.func, anchor, seed_of(stage, matrix, batch))
@@ -58,3 +57,11 @@ class GEMV(RowRule):
         return self._schedule(
             sch, group, context, plan_columns if across else plan_unstaged_rows, across=across
         )
+
+
+def _slides(load: Load, stage: Stage) -> bool:
+    """Whether a subscript mixes outputs with terms, and not just as the digits of a flat index."""
+    spatial, reduce = set(stage.moving(stage.spatial)), set(stage.moving(stage.reduce))
+    mixed = [used for i in load.indices if (used := set(variables(i))) & spatial and used & reduce]
+    told = inverse_of(load.indices, stage.ranges, stage.outside).values if mixed else {}
+    return any(not used & (spatial | reduce) <= told.keys() for used in mixed)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.patterns.match_segments import Segments, as_segments
-from looprules.errors import ScheduleError
-from looprules.primitives.handles import BlockRef
+from looprules.analysis.patterns.match_segments import as_segments
+from looprules.primitives.indexed.segments import segments_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
@@ -40,11 +39,12 @@ class Segmented(Rule):
             return Declined(f"{plan} does not fit: {why}")
         kernels = {block: plan}
         if plan.chunk:
-            search, *pieces = sch.split_segments(block, plan.chunk)
+            fan, plans = plan_pieces(plan, shape, context.target)
+            search, *pieces = sch.split_segments(block, plan.chunk, fan)
             thread_each(sch, search)
-            kernels = dict(zip(pieces, plan_pieces(plan, shape, context.target), strict=True)) | kernels
+            kernels = dict(zip(pieces, plans, strict=True)) | kernels
         for each, own in kernels.items():
-            schedule_segments(sch, _segments_of(sch, each), own, across=shape.across)
+            schedule_segments(sch, segments_at(find_block(sch.func, each.name)), own, across=shape.across)
         return Claim((block.name,), plan)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
@@ -56,17 +56,10 @@ class Segmented(Rule):
         return [Segmented(other) for other in dict.fromkeys((plan, *plans, replace(plan, steps=4)))]
 
 
-def _segments_of(sch: Schedule, block: BlockRef) -> Segments:
-    segments = as_segments(find_block(sch.func, block.name).ancestor(0).stmt, function_facts(sch.func))
-    if isinstance(segments, str):
-        raise ScheduleError(f"`{block.name}` has no segments: {segments}")
-    return segments
-
-
 def _why_unfit(plan: RowPlan, shape: SegmentShape) -> str | None:
     if plan.cluster > 1 or plan.repeats > 1 or plan.staged or plan.threads * plan.rows > MAX_THREADS:
         return f"segments take no cluster, repeats or staging, and at most {MAX_THREADS} threads a block"
-    if shape.vector % plan.vector:
+    if shape.multiple % plan.vector:
         return f"its columns are not vectors of {plan.vector}"
     if (plan.threads > 1 or plan.chunk) and not shape.is_shared:
         return "the order of its steps matters"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from looprules.tir.build import product
-from looprules.tir.nodes import Body, Expr, Loop, Stmt, Var
+from looprules.tir.nodes import TRUE, Body, Expr, If, Loop, Stmt, Var
 
 
 def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
@@ -34,3 +34,8 @@ def unflatten(position: Expr, extents: Sequence[Expr]) -> list[Expr]:
 
 def ranges_of(loops: Iterable[Loop]) -> dict[Var, Expr]:
     return {loop.var: loop.extent for loop in loops}
+
+
+def guarded(condition: Expr, body: Body) -> Body:
+    """`body`, run only where `condition` holds."""
+    return body if condition == TRUE else (If(condition, body),)

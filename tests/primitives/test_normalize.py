@@ -403,7 +403,7 @@ def test_only_the_arm_that_the_assumptions_allow_is_kept():
     if m > 0:
         for i in range(n):
             for k in range(Q[i, 0] & 1):
-                Y[i, k // 2] = 1.0
+                Y[i, k // 2] += Y[0, 0]
     """,
 )
 def test_a_condition_stays_outside(body):

@@ -10,9 +10,9 @@ from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.match_scatter import summands
-from looprules.tir.build import as_int, flat_index, index, product, within_shape
+from looprules.tir.build import as_int, flat_index, index, or_zero, product, within_shape
 from looprules.tir.nests import loop_chain, ranges_of
-from looprules.tir.nodes import TRUE, Block, Body, Expr, Load, Loop, Stmt, Var
+from looprules.tir.nodes import TRUE, Block, Body, Expr, Load, Loop, Select, Stmt, Var
 from looprules.tir.visit import (
     always_computed,
     buffers_read,
@@ -50,6 +50,11 @@ class Segments:
     reduction: Reduction | None
 
     @property
+    def guard(self) -> Expr:
+        """A segment for which this fails has no steps, and stores no init either."""
+        return self.block.predicate
+
+    @property
     def step(self) -> Var:
         return next(iter(self.steps))
 
@@ -63,6 +68,8 @@ class Segments:
 
     @cached_property
     def placement(self) -> Placement | None:
+        if self.guard != TRUE:
+            return None
         terms = self.reduction.values if self.reduction else (net_updates(self.body) or {}).values()
         elements = [part for term in terms for part in always_computed(term) if isinstance(part, Load)]
         others = {*self.columns, *self.steps} - {self.step}
@@ -99,7 +106,10 @@ def as_segments(nest: Stmt, facts: Facts) -> Segments | str:
     bindings = {it.var: it.value for it in block.iters}
     body = substitute_body(block.body, bindings)
     updates = net_updates(body)
-    if not updates or block.predicate != TRUE:
+    is_skipped = isinstance(loaded.extent, Select) and loaded.extent == or_zero(
+        block.predicate, loaded.extent.then
+    )
+    if not updates or not (block.predicate == TRUE or is_skipped):
         return "it does more than update one element of each buffer"
     if {e.buffer for e in updates} & {
         b for e in (loaded.extent, *bindings.values()) for b in buffers_read(e)
@@ -120,6 +130,11 @@ def as_segments(nest: Stmt, facts: Facts) -> Segments | str:
     reducing = [it.value for it in block.iters if it.kind == "reduce"]
     reduction = match_reduction(block, facts)
     is_plain = reduction is not None and set(steps) <= set(reducing) <= set(ranges) - moving
+    # Whether an init runs with no steps goes by the extents that the block declares.
+    declared = {it.value: substitute(it.extent, bindings) for it in block.iters}
+    is_plain &= not block.init or all(
+        var in declared and facts.equal(declared[var], n) for var, n in steps.items()
+    )
     if not is_plain and (block.init or (reducing and any(target.dtype.is_half for target in updates))):
         return "its init, or where its 16-bit sum rounds, goes by other axes than its steps"
     if reduction is not None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import reduce
 
 from looprules.analysis.arith.isl_bridge import Point
+from looprules.analysis.patterns.match_scatter import is_atomic
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
 from looprules.analysis.verify.model.events import CheckedAccess, Events
 from looprules.analysis.verify.model.ownership import agreeing
@@ -25,6 +26,7 @@ from looprules.analysis.verify.model.witnesses import (
 )
 from looprules.analysis.verify.report import Finding, Obligation, worst
 from looprules.tir.build import binary, index
+from looprules.tir.distinct import promised_by
 from looprules.tir.nodes import BLOCK_AXES, GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 
 
@@ -80,7 +82,15 @@ def _claims(
 
 
 def _pairs(group: Sequence[CheckedAccess]) -> Iterator[tuple[CheckedAccess, CheckedAccess]]:
-    return ((a, b) for n, a in enumerate(group) if a.is_write for b in group[n:])
+    return ((a, b) for n, a in enumerate(group) if a.is_write for b in group[n:] if not _is_harmless(a, b))
+
+
+def _is_harmless(a: CheckedAccess, b: CheckedAccess) -> bool:
+    """Whether they are one block's atomic update, or its store that `T.distinct` promises never to meet."""
+    if a.frame is None or a.frame is not b.frame:
+        return False
+    is_promised = a.element == b.element and promised_by(a.element.indices, a.frame.block.body) is not None
+    return is_promised or is_atomic(a.frame.block)
 
 
 def _is_combined(a: CheckedAccess, b: CheckedAccess, loop: Loop) -> bool:

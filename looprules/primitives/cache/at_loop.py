@@ -22,6 +22,7 @@ from looprules.tir.nodes import (
     Body,
     Cast,
     Expr,
+    If,
     Let,
     Load,
     Loop,
@@ -35,6 +36,7 @@ from looprules.tir.visit import (
     buffers_read,
     loads,
     map_exprs,
+    statements,
     subexprs,
     substitute,
     substitute_body,
@@ -54,7 +56,7 @@ def cache_loads(
     site = find_block(func, block)
     with refusing("cache the loads of", site):
         at, old = AtLoop(site, loop), site.stmt
-        plain = all(isinstance(stmt, Store | Let) for stmt in old.body) and not old.init
+        plain = all(isinstance(stmt, Store | Let | If) for stmt in statements(old.body)) and not old.init
         if not plain or any(it.kind != "spatial" for it in old.iters):
             raise Obstacle("It must be spatial, and hold only stores and locals: see cache_operands.")
         for written, element, layout in at.early_loads(source):
@@ -152,7 +154,7 @@ class AtLoop:
     def early_loads(self, source: Scope) -> Iterator[tuple[Expr, Load, list[Loop]]]:
         """What `cache_loads` caches: each expression as written, the element that it loads, and its inner loops."""
         body, changing = self.site.stmt.body, footprint(self.site.ancestor(self.depth + 1).stmt).writes
-        uses, named = list(subexprs(body)), {stmt.var for stmt in body if isinstance(stmt, Let)}
+        uses, named = list(subexprs(body)), {stmt.var for stmt in statements(body) if isinstance(stmt, Let)}
         for load in dict.fromkeys(loads(body)):
             is_indirect = not all(map(is_index, load.indices)) or named & set(variables(load))
             if load.buffer.scope != source or load.buffer in changing or is_indirect:

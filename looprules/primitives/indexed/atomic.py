@@ -7,13 +7,13 @@ from dataclasses import replace
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.patterns.match_scatter import Atomic, atomic_updates, is_atomic
 from looprules.analysis.patterns.reducer import OPERATORS, Slot
-from looprules.primitives.indexed.new_stages import guarded, nest_of, store
+from looprules.primitives.indexed.new_stages import nest_of, store
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block, find_loop
 from looprules.tir.annotations import ATOMIC
 from looprules.tir.build import binary, product
-from looprules.tir.nests import unflatten
+from looprules.tir.nests import guarded, unflatten
 from looprules.tir.nodes import Alloc, Block, Body, Expr, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import rewrite_stmts
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.match_scatter import Scatter, as_scatter, index_type
-from looprules.primitives.indexed.new_stages import NewStages, guarded, store
+from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, binary, cast, const, eq, select
 from looprules.tir.distinct import distinct
-from looprules.tir.nests import unflatten
-from looprules.tir.nodes import Block, Expr, Load, PrimFunc, Var
+from looprules.tir.nests import guarded
+from looprules.tir.nodes import Block, Load, PrimFunc, Var
 from looprules.tir.visit import substitute, substitute_body
 
 
@@ -27,10 +27,10 @@ def keep_last_store(func: PrimFunc, block: str, pairwise: bool = False) -> tuple
             raise Obstacle("It reads what it writes, so each of its items counts.")
     new, dtype = NewStages(site.ancestor(0)), index_type(scatter.count, scatter.outside)
     item, other = Var("item", scatter.count.dtype), Var("other", scatter.count.dtype)
-    items, ours = {item: scatter.count}, numbered(scatter, item)
+    items, ours = {item: scatter.count}, iteration(scatter.items, item)
     key, guard, name = substitute(scatter.key, ours), substitute(scatter.guard, ours), f"{block}_last"
     if pairwise:
-        last, theirs = Load(new.temp(name, [scatter.count], dtype), (item,)), numbered(scatter, other)
+        last, theirs = Load(new.temp(name, [scatter.count], dtype), (item,)), iteration(scatter.items, other)
         meet = all_of((guard, substitute(scatter.guard, theirs), eq(substitute(scatter.key, theirs), key)))
         later = store(last, binary("max", last, select(meet, cast(dtype, other), const(-1, dtype))))
         made = [new.add(name, items, (later,), {other: scatter.count}, (store(last, -1),))]
@@ -50,8 +50,3 @@ def scatter_at(site: Site[Block]) -> Scatter:
     if isinstance(scatter, str):
         raise Obstacle(f"It is no scatter: {scatter}.")
     return scatter
-
-
-def numbered(scatter: Scatter, position: Expr) -> dict[Var, Expr]:
-    """The loops of the item that runs at `position`."""
-    return dict(zip(scatter.items, unflatten(position, list(scatter.items.values())), strict=False))

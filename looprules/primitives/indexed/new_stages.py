@@ -7,13 +7,16 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.primitives.normalize.reduction_init import fold_starts
+from looprules.primitives.normalize.respell import as_blocks
+from looprules.primitives.normalize.single_assignment import fill_whole
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.names import unique_name
 from looprules.primitives.support.sites import Site, block_names
-from looprules.tir.build import all_of, binary, cast, const, index
+from looprules.tir.build import binary, cast, const, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import wrap
+from looprules.tir.nests import guarded, unflatten, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -22,8 +25,8 @@ from looprules.tir.nodes import (
     Body,
     Buffer,
     Expr,
-    If,
     IterKind,
+    Let,
     Load,
     Loop,
     PrimFunc,
@@ -32,10 +35,21 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import substitute, substitute_body
+from looprules.tir.visit import (
+    blocks,
+    declared_variables,
+    replace_buffers,
+    replace_variables,
+    rewrite_stmts,
+    statements,
+    substitute,
+    substitute_body,
+)
 
 # No array has more elements than this many bits can count.
 MAX_SIZE_BITS = 44
+# A search settles this many bits with loads that are all in flight together.
+SEARCH_BITS = 3
 
 
 class NewStages:
@@ -64,12 +78,36 @@ class NewStages:
         steps: Mapping[Var, Expr] | None = None,
         init: Body = (),
         step_kind: IterKind = "reduce",
+        where: Expr = TRUE,
     ) -> str:
         """A block with an iterator and a loop for each variable. The extents of `steps` may use `points`."""
         name = unique_name(name, self._blocks)
         self._blocks.add(name)
-        self._nests.append(nest_of(name, points, body, steps, init, step_kind))
+        self._nests.append(nest_of(name, points, body, steps, init, step_kind, where))
         return name
+
+    def keep(self, nest: Stmt) -> None:
+        """Adds a nest as it is, with the names of its blocks."""
+        self._nests.append(nest)
+        self._blocks.update(block.name for block in blocks(nest))
+
+    def loose(self, nest: Stmt) -> None:
+        """Adds the stages that a nest of any shape comes to. Its loops and blocks become new ones."""
+
+        def renamed(stmt: Stmt) -> Body:
+            if isinstance(stmt, Block):
+                self._blocks.add((stmt := replace(stmt, name=unique_name(stmt.name, self._blocks))).name)
+            return (stmt,)
+
+        fresh = {var: Var(var.name, var.dtype) for var in declared_variables((nest,))}
+        local = {s.buffer: replace(s.buffer) for s in statements(nest) if isinstance(s, Alloc)}
+        body, made = (
+            replace_variables(replace_buffers(rewrite_stmts((nest,), renamed), local), fresh),
+            list[Buffer](),
+        )
+        nests = tuple(as_blocks(body, made, self._blocks, self.facts))
+        self._temps += made
+        self._nests += fold_starts(fill_whole(nests, self._temps, self.facts), self.facts)
 
     def take_fills(self, targets: Sequence[Load], points: Mapping[Var, Expr]) -> tuple[Expr, ...] | None:
         """The values that earlier nests set all of `targets` to. Those nests go, so the caller must store all."""
@@ -95,6 +133,7 @@ def nest_of(
     steps: Mapping[Var, Expr] | None = None,
     init: Body = (),
     step_kind: IterKind = "reduce",
+    where: Expr = TRUE,
 ) -> Stmt:
     loops: dict[Var, Loop] = {}
     for var, extent in {**points, **(steps or {})}.items():
@@ -110,15 +149,12 @@ def nest_of(
     }
     values = {var: it.var for var, it in iters.items()}
     block = Block(name, tuple(iters.values()), substitute_body(body, values), substitute_body(init, values))
-    return wrap(list(loops.values()), (block,))[0]
+    predicate = substitute(where, {var: loop.var for var, loop in loops.items()})
+    return wrap(list(loops.values()), (replace(block, predicate=predicate),))[0]
 
 
 def store(target: Load, value: Expr | int) -> Store:
     return Store(target.buffer, target.indices, cast(target.dtype, index(value)))
-
-
-def guarded(condition: Expr, body: Body) -> Body:
-    return body if condition == TRUE else (If(condition, body),)
 
 
 def bits_of(count: Expr, facts: Facts) -> int:
@@ -127,14 +163,30 @@ def bits_of(count: Expr, facts: Facts) -> int:
     return min(MAX_SIZE_BITS if most is None else max(most, 1).bit_length(), MAX_SIZE_BITS)
 
 
+def iteration(ranges: Mapping[Var, Expr], position: Expr) -> dict[Var, Expr]:
+    """The values of nested loops in the iteration that runs at `position`."""
+    return dict(zip(ranges, unflatten(position, list(ranges.values())), strict=True))
+
+
 def count_leading(count: Expr, holds: Callable[[Expr], Expr], facts: Facts) -> tuple[Body, Load]:
-    """Binary search: how many of `range(count)` satisfy `holds`, if those all come first.
+    """Binary search, a few levels at a time: how many of `range(count)` satisfy `holds`, if those all come first.
 
     Whatever the data, the result is at most `count`, and no smaller for a condition that holds of more.
     """
-    bits = bits_of(count, facts)
-    dtype = DType.INT32 if bits < DType.INT32.bits else DType.INT64
-    found, level = Load(Buffer("found", (), dtype, "local"), ()), Var("level")
-    further = found + binary("<<", const(1, dtype), (bits - 1) - level)
-    advance = If(all_of((further <= count, holds(further - 1))), (store(found, further),))
-    return (Alloc(found.buffer), store(found, 0), Loop(level, index(bits), (advance,))), found
+    levels = -(-bits_of(count, facts) // SEARCH_BITS)
+    dtype = DType.INT32 if levels * SEARCH_BITS < DType.INT32.bits - 1 else DType.INT64
+    found, passed = (Load(Buffer(name, (), dtype, "local"), ()) for name in ("found", "passed"))
+    level, probe, stride = Var("level"), Var("probe"), Var("stride", dtype)
+    at = binary("min", found + (probe + 1) * stride, count) - 1
+    probes = Loop(
+        probe, index((1 << SEARCH_BITS) - 1), (store(passed, passed + cast(dtype, holds(at))),), "unroll"
+    )
+    descend = (
+        Let(stride, binary("<<", const(1, dtype), (levels - 1 - level) * SEARCH_BITS)),
+        Alloc(passed.buffer),
+        store(passed, 0),
+        probes,
+        store(found, binary("min", found + passed * stride, count)),
+    )
+    search = guarded(facts.simplify(count > 0), (Loop(level, index(levels), descend),))
+    return (Alloc(found.buffer), store(found, 0), *search), found

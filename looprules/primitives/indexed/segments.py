@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.assignments import assign_together
+from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.analysis.patterns.match_scatter import index_type
-from looprules.analysis.patterns.match_segments import Segments, as_segments
-from looprules.primitives.indexed.new_stages import NewStages, count_leading, store
+from looprules.analysis.patterns.match_segments import Placement, Segments, as_segments
+from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, binary, cast, ceildiv, eq, flat_index, index, product, select
+from looprules.tir.build import all_of, binary, cast, ceildiv, eq, flat_index, index, or_zero, product, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import unflatten
-from looprules.tir.nodes import Block, Expr, Let, Load, PrimFunc, Var
-from looprules.tir.visit import map_accesses, substitute, substitute_body
+from looprules.tir.nests import guarded
+from looprules.tir.nodes import TRUE, Block, Body, Expr, Let, Load, PrimFunc, Var
+from looprules.tir.visit import loads, map_accesses, substitute, substitute_body
 
 ORDERED = "The order of its steps matters, so they cannot be shared out."
 
@@ -29,148 +30,183 @@ def rfactor_segments(func: PrimFunc, block: str, ways: int = 1) -> tuple[PrimFun
     """
     site = find_block(func, block)
     with refusing("factor the segments of", site):
-        segments = _segments_at(site, ways, "ways")
+        segments = segments_at(site)
+        if type(ways) is not int or ways < 1:
+            raise Obstacle(f"`ways` must be a positive integer, got {ways!r}.")
         if ways > 1 and not segments.reduction:
             raise Obstacle(ORDERED)
-    new, reduction, points, targets = (
-        NewStages(site.ancestor(0)),
-        segments.reduction,
-        segments.points,
-        segments.targets,
-    )
-    dtypes = (
-        [slot.dtype for slot in reduction.reducer.widened().slots]
-        if reduction
-        else [e.dtype for e in targets]
-    )
-    totals = _temps(new, targets, dtypes, "total", points)
-    start, way = (
-        list(map(cast, dtypes, segments.init or new.take_fills(targets, points) or targets)),
-        Var("way"),
-    )
+    new, points, way = NewStages(site.ancestor(0)), segments.points, Var("way")
     shares = points | {way: index(ways)} if ways > 1 else points
-    partials = _temps(new, targets, dtypes, "part", shares) if ways > 1 else totals
-    first: Sequence[Expr] = reduction.reducer.widened().identity if reduction and ways > 1 else start
-    made = [new.add(f"{block}_start", shares, assign_together(partials, first))]
-
-    if reduction:
-        body = accumulate(reduction.reducer.widened(), partials, list(map(cast, dtypes, reduction.values)))
-    else:
-        moved = {target.buffer: total for target, total in zip(targets, totals, strict=True)}
-        body = map_accesses(segments.body, lambda element: moved.get(element.buffer, element))
+    totals = _temps(new, segments, "total", points)
+    partials = _temps(new, segments, "part", shares) if ways > 1 else totals
+    start = first = _start(new, segments)
     steps = dict(segments.steps)
-    if ways > 1:
-        steps[segments.step] = ceildiv(segments.length - way, ways)
-        body = substitute_body(body, {segments.step: segments.step * ways + way})
+    combine: Body = ()
+    if reduction := segments.reduction:
+        reducer = reduction.reducer.widened()
+        body = accumulate(reducer, partials, _terms(reduction))
+        if ways > 1:
+            first, steps[segments.step] = list(reducer.identity), ceildiv(segments.length - way, ways)
+            body = substitute_body(body, {segments.step: segments.step * ways + way})
+            combine = accumulate(reducer, totals, partials)
+    else:
+        moved = {target.buffer: total for target, total in zip(segments.targets, totals, strict=True)}
+        body = map_accesses(segments.body, lambda element: moved.get(element.buffer, element))
+
+    made = [new.add(f"{block}_start", shares, assign_together(partials, first))]
     # The sums are float32 already, and an opaque step claims nothing that lowering would act on.
-    made.append(new.add(f"{block}_steps", shares, body, steps, (), "opaque"))
-    if reduction and ways > 1:
-        merge, init = (
-            accumulate(reduction.reducer.widened(), totals, partials),
-            assign_together(totals, start),
-        )
-        made.append(new.add(f"{block}_combine", points, merge, {way: index(ways)}, init))
-    made.append(new.add(block, points, assign_together(targets, totals)))
+    made.append(new.add(f"{block}_steps", shares, body, steps, step_kind="opaque"))
+    if combine:
+        init = assign_together(totals, start)
+        made.append(new.add(f"{block}_combine", points, combine, {way: index(ways)}, init))
+    made.append(new.add(block, points, guarded(segments.guard, assign_together(segments.targets, totals))))
     return new.done(), made
 
 
-def split_segments(func: PrimFunc, block: str, chunk: int) -> tuple[PrimFunc, list[str]]:
+def split_segments(func: PrimFunc, block: str, chunk: int, fan: int = 0) -> tuple[PrimFunc, list[str]]:
     """Reduces whole pieces of `chunk` steps apart, so that no segment is left with as many as that.
 
     A piece's slot comes from its position in the array that the segment walks along, and each slot looks for its
     segment by binary search. A segment that does not find itself in its slots, as where segments overlap or are
-    out of order, keeps all its steps. Returns the blocks that search, reduce pieces, and combine them.
+    out of order, keeps all its steps. With a `fan`, runs of so many pieces are combined first. Returns the blocks
+    that search, reduce pieces, and combine them.
     """
     site = find_block(func, block)
     with refusing("split the segments of", site):
-        segments = _segments_at(site, chunk, "chunk")
-        if not (reduction := segments.reduction):
+        segments = segments_at(site)
+        if type(chunk) is not int or chunk < 1 or chunk.bit_count() != 1:
+            raise Obstacle(f"`chunk` must be a power of two, got {chunk!r}.")
+        if type(fan) is not int or fan < 0:
+            raise Obstacle(f"`fan` must be a positive integer or 0, got {fan!r}.")
+        if not segments.reduction:
             raise Obstacle(ORDERED)
-        if chunk.bit_count() != 1:
-            raise Obstacle(f"`chunk` must be a power of two, got {chunk}.")
-        if not (placement := segments.placement):
+        if not segments.placement:
             raise Obstacle(
                 "Its steps do not walk along an array, so there is no bound on how many there are."
             )
-    new, reducer, targets = NewStages(site.ancestor(0)), reduction.reducer.widened(), segments.targets
-    rows, slots = product(segments.rows.values()), new.facts.simplify_index(placement.size // chunk)
-    owners = new.temp(f"{block}_owner", [slots], index_type(rows, new.facts))
-    slot, dtypes = Var("slot", slots.dtype), [each.dtype for each in reducer.slots]
-    first, pieces = (
-        binary(">>", value, chunk.bit_length() - 1) for value in (placement.start, segments.length)
-    )
-    row = flat_index(list(segments.rows), list(segments.rows.values()))
+    pieces = _Pieces(NewStages(site.ancestor(0)), segments, segments.reduction, segments.placement, chunk)
+    pieces.search()
+    partials = pieces.reduce()
+    if fan:
+        partials = pieces.combine(partials, "run", 1, fan)
+    pieces.finish(pieces.combine(partials, "pieces", fan or 1))
+    return pieces.new.done(), pieces.made
 
-    def of(number: Expr, expr: Expr) -> Expr:
-        return substitute(
-            expr, dict(zip(segments.rows, unflatten(number, list(segments.rows.values())), strict=False))
+
+class _Pieces:
+    """A segment has `count` pieces, in the slots from `first` on. Both are in terms of its rows."""
+
+    def __init__(
+        self, new: NewStages, segments: Segments, reduction: Reduction, placement: Placement, chunk: int
+    ) -> None:
+        self.new, self.segments, self.chunk, self.made = new, segments, chunk, list[str]()
+        self.name, self.reducer, self.terms = (
+            segments.block.name,
+            reduction.reducer.widened(),
+            _terms(reduction),
+        )
+        self.first, self.count = (
+            binary(">>", n, chunk.bit_length() - 1) for n in (placement.start, segments.length)
+        )
+        self.rows, slots = product(segments.rows.values()), new.facts.simplify_index(placement.size // chunk)
+        self.slot = Var("slot", slots.dtype)
+        self.points = {self.slot: slots} | segments.columns
+        owners = new.temp(f"{self.name}_owner", [slots], index_type(self.rows, new.facts))
+        self.owner = Load(owners, (self.slot,))
+        # The search finds no earlier segment for a later slot, so one that has its first and last slots has all.
+        row = flat_index(list(segments.rows), list(segments.rows.values()))
+        owned = (eq(Load(owners, (at,)), row) for at in (self.first, self.first + self.count - 1))
+        self.is_split = all_of((self.count > 0, self.first >= 0, self.first <= slots - self.count, *owned))
+
+    def _of(self, number: Expr, expr: Expr) -> Expr:
+        return substitute(expr, iteration(self.segments.rows, number))
+
+    def search(self) -> None:
+        slot, first = self.slot, self.first
+        search, found = count_leading(
+            self.rows, lambda number: self._of(number, first) <= slot, self.new.facts
+        )
+        last = Let(Var("last", found.dtype), found - 1)
+        has_it = all_of(
+            (last.var >= 0, self._of(last.var, all_of((first <= slot, slot < first + self.count))))
+        )
+        body = (*search, last, store(self.owner, select(has_it, last.var, index(-1))))
+        self.made.append(self.new.add(f"{self.name}_search", {slot: self.points[slot]}, body))
+
+    def reduce(self) -> tuple[Load, ...]:
+        step = self.segments.step
+        within = {step: step + (self.slot - self.first) * self.chunk}
+        terms = [self._of(self.owner, substitute(term, within)) for term in self.terms]
+        return self._in_slots(
+            "piece", self.owner >= 0, self.segments.steps | {step: index(self.chunk)}, terms
         )
 
-    # The search finds no earlier segment for a later slot, so one that has its first and last slots has all.
-    owned = (eq(Load(owners, (at,)), row) for at in (first, first + pieces - 1))
-    is_split = all_of((pieces > 0, first >= 0, first <= slots - pieces, *owned))
-    search, found = count_leading(rows, lambda number: of(number, first) <= slot, new.facts)
-    last, owner = Let(Var("last", found.dtype), found - 1), Load(owners, (slot,))
-    covers = all_of((last.var >= 0, of(last.var, first) <= slot, slot < of(last.var, first + pieces)))
-    choose = (*search, last, store(owner, select(covers, last.var, index(-1))))
-    made = [new.add(f"{block}_search", {slot: slots}, choose)]
+    def combine(self, partials: Sequence[Load], role: str, stride: int, most: int = 0) -> tuple[Load, ...]:
+        """Of the results that lie `stride` slots apart, each run of `most` goes to its first slot, or else all do."""
+        step, before = self.segments.step, self.slot - self.first
+        count = ceildiv(self.count - before, stride)
+        leads = all_of((eq(before % most if most else before, 0), self.is_split))
+        steps = {step: self._of(self.owner, binary("min", count, most) if most else count)}
+        terms = [substitute(partial, {self.slot: self.slot + step * stride}) for partial in partials]
+        return self._in_slots(role, all_of((self.owner >= 0, self._of(self.owner, leads))), steps, terms)
 
-    points, identity, step = {slot: slots} | segments.columns, reducer.identity, segments.step
-    parts, totals = (_temps(new, targets, dtypes, role, points) for role in ("piece", "pieces"))
-    within = {step: step + (slot - first) * chunk}
-    terms = [
-        of(owner, substitute(cast(*pair), within)) for pair in zip(dtypes, reduction.values, strict=True)
-    ]
-    steps = segments.steps | {step: select(owner >= 0, index(chunk), index(0))}
-    made.append(
-        new.add(
-            f"{block}_piece",
-            points,
-            accumulate(reducer, parts, terms),
-            steps,
-            assign_together(parts, identity),
+    def _in_slots(
+        self, role: str, is_used: Expr, steps: dict[Var, Expr], terms: Sequence[Expr]
+    ) -> tuple[Load, ...]:
+        results, step = _temps(self.new, self.segments, role, self.points), self.segments.step
+        body, init = accumulate(self.reducer, results, terms), assign_together(results, self.reducer.identity)
+        steps = steps | {step: or_zero(is_used, steps[step])}
+        self.made.append(self.new.add(f"{self.name}_{role}", self.points, body, steps, init, where=is_used))
+        return results
+
+    def finish(self, totals: Sequence[Load]) -> None:
+        """The rest of each segment starts from its pieces, in float32 where the sum is of 16-bit floats."""
+        segments, start = self.segments, _start(self.new, self.segments)
+        is_wider = [e.dtype for e in totals] != [e.dtype for e in segments.targets]
+        rests = _temps(self.new, segments, "rest", segments.points) if is_wider else segments.targets
+        joined = self.reducer.combine(start, [substitute(total, {self.slot: self.first}) for total in totals])
+        init = assign_together(
+            rests, [select(self.is_split, *pair) for pair in zip(joined, start, strict=True)]
         )
-    )
-    leads = all_of((owner >= 0, of(owner, all_of((eq(first, slot), is_split)))))
-    merge = accumulate(reducer, totals, [substitute(part, {slot: slot + step}) for part in parts])
-    steps = {step: select(leads, of(owner, pieces), index(0))}
-    made.append(new.add(f"{block}_pieces", points, merge, steps, assign_together(totals, identity)))
-
-    # The rest starts from the pieces, in float32 where the sum is of 16-bit floats.
-    start = list(map(cast, dtypes, segments.init or new.take_fills(targets, segments.points) or targets))
-    rests = _temps(new, targets, dtypes, "rest", segments.points) if reducer != reduction.reducer else targets
-    with_pieces = reducer.combine(start, [substitute(total, {slot: first}) for total in totals])
-    init = assign_together(rests, [select(is_split, *pair) for pair in zip(with_pieces, start, strict=True)])
-    done = select(is_split, pieces * chunk, index(0))
-    terms = [
-        substitute(cast(*pair), {step: step + done}) for pair in zip(dtypes, reduction.values, strict=True)
-    ]
-    new.add(
-        block,
-        segments.points,
-        accumulate(reducer, rests, terms),
-        segments.steps | {step: segments.length - done},
-        init,
-    )
-    if rests is not targets:
-        new.add(f"{block}_round", segments.points, assign_together(targets, rests))
-    return new.done(), made
+        done = or_zero(self.is_split, self.count * self.chunk)
+        terms = [substitute(term, {segments.step: segments.step + done}) for term in self.terms]
+        steps = segments.steps | {segments.step: segments.length - done}
+        self.new.add(self.name, segments.points, accumulate(self.reducer, rests, terms), steps, init)
+        if is_wider:
+            self.new.add(f"{self.name}_round", segments.points, assign_together(segments.targets, rests))
 
 
-def _segments_at(site: Site[Block], number: int, role: str) -> Segments:
-    if type(number) is not int or number < 1:
-        raise Obstacle(f"`{role}` must be a positive integer, got {number!r}.")
+def segments_at(site: Site[Block]) -> Segments:
     segments = as_segments(site.ancestor(0).stmt, function_facts(site.func))
     if isinstance(segments, str):
         raise Obstacle(f"It has no segments: {segments}.")
     return segments
 
 
-def _temps(
-    new: NewStages, targets: Sequence[Load], dtypes: Sequence[DType], role: str, points: Mapping[Var, Expr]
-) -> tuple[Load, ...]:
+def _dtypes(segments: Segments) -> list[DType]:
+    """Those in which the results are kept on the way."""
+    slots = segments.reduction.reducer.widened().slots if segments.reduction else segments.targets
+    return [slot.dtype for slot in slots]
+
+
+def _terms(reduction: Reduction) -> list[Expr]:
+    slots = reduction.reducer.widened().slots
+    return [cast(slot.dtype, value) for slot, value in zip(slots, reduction.values, strict=True)]
+
+
+def _start(new: NewStages, segments: Segments) -> list[Expr]:
+    fills = (
+        None if segments.init or segments.guard != TRUE else new.take_fills(segments.targets, segments.points)
+    )
+    values = (
+        or_zero(segments.guard, e) if loads(e) else e for e in segments.init or fills or segments.targets
+    )
+    return list(map(cast, _dtypes(segments), values))
+
+
+def _temps(new: NewStages, segments: Segments, role: str, points: Mapping[Var, Expr]) -> tuple[Load, ...]:
     """An element for each of `points` in a new buffer for each target."""
     return tuple(
         Load(new.temp(f"{target.buffer.name}_{role}", list(points.values()), dtype), tuple(points))
-        for target, dtype in zip(targets, dtypes, strict=True)
+        for target, dtype in zip(segments.targets, _dtypes(segments), strict=True)
     )

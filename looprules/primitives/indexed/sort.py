@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_scatter import Scatter, index_type
-from looprules.primitives.indexed.last_store import numbered, scatter_at
-from looprules.primitives.indexed.new_stages import NewStages, bits_of, count_leading, guarded, store
+from looprules.primitives.indexed.last_store import scatter_at
+from looprules.primitives.indexed.new_stages import NewStages, bits_of, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, ceildiv, const, index, select
 from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import unflatten
+from looprules.tir.nests import guarded, unflatten
 from looprules.tir.nodes import Buffer, Call, Expr, IterKind, Let, Load, PrimFunc, Var
 from looprules.tir.visit import substitute, swap
 
@@ -48,7 +48,9 @@ def sort_by_key(
     sorter = _Sorter(NewStages(site.ancestor(0)), scatter)
     # Items that the guard skips get a key of their own, and so go to the end.
     key = select(scatter.guard, scatter.key, cast(scatter.key.dtype, scatter.keys))
-    order = _Order(lambda position: substitute(key, numbered(scatter, position)), lambda position: position)
+    order = _Order(
+        lambda position: substitute(key, iteration(scatter.items, position)), lambda position: position
+    )
     if digit_bits:
         bits = bits_of(scatter.keys, scatter.outside)
         width = -(-bits // -(-bits // digit_bits))
@@ -150,7 +152,7 @@ class _Sorter:
             new.add(f"{self.name}_gather", points, tuple(gather))
 
         moved = dict[Expr, Expr](states.items())
-        ours = numbered(scatter, order.item(start + step))
+        ours = iteration(scatter.items, order.item(start + step))
         values = [substitute(swap(value, moved), ours) for value in scatter.updates.values()]
         # Calling the steps a reduction would let a 16-bit sum round less often than it did.
         kind: IterKind = "opaque" if any(target.dtype.is_half for target in states) else "reduce"

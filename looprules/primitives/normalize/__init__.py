@@ -7,31 +7,29 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.analysis.patterns.stage import is_bound
-from looprules.primitives.normalize.fission import cut_into_stages
-from looprules.primitives.normalize.iterators import with_block
-from looprules.primitives.normalize.loops import distribute, without_hints
-from looprules.primitives.normalize.masks import rectangular, with_masks_sunk
-from looprules.primitives.normalize.recognise import stage_of
+from looprules.primitives.normalize.plain_stage import plain_stage
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
+from looprules.primitives.normalize.respell import as_blocks, loosened, unbound
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
-from looprules.primitives.normalize.ssa import name_locals
-from looprules.primitives.normalize.storage import lift_declarations, lift_large_buffers, privatize_scratch
+from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch
 from looprules.primitives.support.sites import block_names
 from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
-from looprules.tir.visit import replace_buffers, rewrite_stmts
+from looprules.tir.visit import replace_buffers
 
 
 def normalize(func: PrimFunc) -> PrimFunc:
-    """Always legal. Nests that have threads are left alone; in the others:
+    """Always legal. Nests that have threads are left alone, unless they are only partly bound; in the others:
 
     - locals declared outside all loops are written out, or become temporaries, and temporaries become global;
     - a temporary that each iteration of a loop fills anew becomes that iteration's own;
     - a local that is assigned several times, with no loop between, becomes a `Let` for each value;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - any other loop is distributed if no dependence runs backwards and every part is then a stage;
-    - so is one whose extent varies, or whose body is an `if`, with that condition around each store;
+    - if rules would not know the parts, and do then: uneven loops are padded under a mask, conditions sink through
+      loops, a loop whose variable is divided becomes several, and a block around loops is opened;
+    - an element that a block stores and then loads is handed on in a local;
     - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
@@ -68,34 +66,9 @@ def _plain_nests(
     nests: list[Stmt] = []
     for nest in body:
         if is_bound(nest):
-            nests.append(nest)
-            continue
-        loose = tuple(name_locals(stmt, facts) for stmt in rewrite_stmts((nest,), without_hints))
-        for whole in distribute(loose, (), temps, facts):
-            parts = _stages(whole, temps, facts)
-            nests += [with_block(lift_large_buffers(part, temps, facts), names, facts) for part in parts]
+            nests += unbound(nest, temps, names, facts)
+        else:
+            nests += as_blocks(loosened(nest, facts), temps, names, facts)
     private = [] if own is None else [temp for temp in (*own, *temps) if temp.scope == "global"]
     body = fold_starts(expose_scans(fill_whole(tuple(nests), private, facts), temps, names, facts), facts)
-    return rename_updates(body, private, temps, facts)
-
-
-def _stages(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body:
-    """`nest` cut into stages if it can be: as it is, or else with its masks around its stores."""
-
-    def are_stages(parts: Body) -> bool:
-        return all(stage_of(with_block(part, set(), facts), facts) for part in parts)
-
-    parts = cut_into_stages(nest, temps, facts)
-    if (
-        parts == (nest,)
-        and (masked := with_masks_sunk(rectangular(nest, facts))) != nest
-        and not are_stages(parts)
-    ):
-        made: list[Buffer] = []
-        cut = tuple(
-            p for whole in distribute((masked,), (), made, facts) for p in cut_into_stages(whole, made, facts)
-        )
-        if are_stages(cut):
-            temps += made
-            return cut
-    return parts
+    return tuple(plain_stage(nest, facts) for nest in rename_updates(body, private, temps, facts))

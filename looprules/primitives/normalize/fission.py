@@ -9,7 +9,7 @@ from looprules.analysis.memory.dependence import Independent, reversed_dependenc
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.normalize.iterators import with_block
-from looprules.primitives.normalize.recognise import stage_of
+from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.tir.build import eq, index, within_shape
 from looprules.tir.nests import loop_chain, wrap
@@ -43,8 +43,10 @@ def cut_into_stages(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body:
 
 
 def _stages(nest: Stmt, made: list[Buffer], facts: Facts) -> Body | None:
-    if stage := stage_of(with_block(nest, set(), facts), facts):
+    if stage := stage_of(whole := with_block(nest, set(), facts), facts):
         return (nest,) if _stays_in_bounds(stage) else None
+    if is_scatter(whole, facts):
+        return (nest,)
     if not _may_be_cut(nest):
         return None
     loops, body = loop_chain(nest)

@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.dependence import Independent, carried_dependence
+from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.tir.attrs import Attrs
 from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, substitute_body, variables
+from looprules.tir.visit import blocks, loads, stores, substitute_body, variables
 
 
 def without_hints(stmt: Stmt) -> Body:
     """Drops the hints on a loop, since a rule chooses its own, and opens a block that only holds others."""
     if isinstance(stmt, Loop):
-        return (replace(stmt, kind="serial", annotations=Attrs()),)
+        return (replace(stmt, kind="serial", thread=None, annotations=Attrs()),)
     if isinstance(stmt, Block) and _only_groups(stmt):
         return substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
     return (stmt,)
@@ -49,7 +50,8 @@ def distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: 
             continue
         expanded, made = expand_locals(loop.body, loops)
         is_plain = not any(isinstance(inner, Let | Alloc) for inner in expanded)
-        if is_plain and isinstance(carried_dependence(replace(loop, body=expanded), facts), Independent):
+        verdict = is_plain and carried_dependence(replace(loop, body=expanded), facts, _scattered(expanded))
+        if isinstance(verdict, Independent):
             for inner in expanded:
                 var = Var(loop.var.name, loop.var.dtype)
                 result.append(Loop(var, loop.extent, substitute_body((inner,), {loop.var: var})))
@@ -57,3 +59,12 @@ def distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: 
         else:
             result.append(loop)
     return tuple(result)
+
+
+def _scattered(body: Body) -> set[Buffer]:
+    """The buffers that one statement alone touches, to store at loaded indices. It keeps its order in any case."""
+    return {
+        store.buffer
+        for store in stores(body)
+        if any(map(loads, store.indices)) and sum(footprint(stmt).touches(store.buffer) for stmt in body) == 1
+    }

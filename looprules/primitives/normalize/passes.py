@@ -10,8 +10,8 @@ from looprules.analysis.numerics.float_terms import is_literal, kept_finite
 from looprules.analysis.numerics.repair import known_repair, working_dtype
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.primitives.normalize import normalize
-from looprules.primitives.normalize.masks import rectangular, with_masks_sunk
 from looprules.primitives.normalize.storage import expand_locals
+from looprules.primitives.normalize.uneven import padded
 from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
@@ -74,7 +74,7 @@ def _passes(site: Site[Block]) -> tuple[Body, list[Buffer]]:
     ):
         raise Obstacle("It is not alone in a plain nest, or has an init or a predicate.")
     (nest,) = wrap(loops, substitute_body(block.body, {it.var: it.value for it in block.iters}))
-    loops, body = loop_chain(rectangular(nest, facts))
+    loops, body = loop_chain(padded(nest, facts))
     carried = footprint(nest).writes - {stmt.buffer for stmt in statements(nest) if isinstance(stmt, Alloc)}
     guard: Expr = TRUE
     while len(body) == 1 and isinstance(body[0], If) and not body[0].otherwise:
@@ -125,7 +125,7 @@ def _passes(site: Site[Block]) -> tuple[Body, list[Buffer]]:
     def fresh(around: list[Loop], condition: Expr, stmts: Body) -> Stmt:
         (nest,) = wrap(around, stmts if condition == TRUE else (If(condition, stmts),))
         return replace_variables(
-            (with_masks_sunk(nest),), {var: Var(var.name, var.dtype) for var in declared_variables((nest,))}
+            (nest,), {var: Var(var.name, var.dtype) for var in declared_variables((nest,))}
         )[0]
 
     nests = [fresh(loops, guard, head)] if head else []

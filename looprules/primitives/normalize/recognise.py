@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_reduction import match_reduction
+from looprules.analysis.patterns.match_scatter import as_scatter
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.tir.nests import loop_chain, wrap
@@ -23,3 +24,7 @@ def stage_of(nest: Stmt, facts: Facts) -> Stage | None:
             if isinstance(as_stage(wrap(loops, (unordered,))[0], facts), Stage):
                 return Stage(block, found, facts)
     return None
+
+
+def is_scatter(nest: Stmt, facts: Facts) -> bool:
+    return not isinstance(as_scatter(nest, facts), str)

@@ -19,7 +19,7 @@ from looprules.tir.build import product as product_of
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Expr, Load, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
-from looprules.tir.visit import loads, variables
+from looprules.tir.visit import loads, swap, variables
 
 # Plans take a size with no bound to be this large: a small one costs little, whatever the plan.
 TYPICAL_SIZE = 4096
@@ -36,11 +36,8 @@ class Operand:
     value: Expr
     is_left: bool
     along_sum: bool
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is stored as it is used, so that TMA or cp.async could fetch it."""
-        return _is_plain(self.value)
+    # Whether it is stored as it is used, so that a copy engine could fetch it.
+    is_plain: bool
 
 
 @dataclass(frozen=True)
@@ -118,6 +115,8 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
     left, right = reversed(sides) if last in sides[0] else sides
     rows, columns = ([var for var in spatial if var in a - b] for a, b in ((left, right), (right, left)))
 
+    batch = [var for var in spatial if var not in (*rows, *columns)]
+    within = stage.ranges.keys() - batch
     operands = []
     for value in operands_of(terms):
         used = set(variables(value)) & set(spatial)
@@ -125,13 +124,13 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         if used != (left if is_left else right):
             return "its sums are products of different shapes"
         subscripts = [i for i in principal_load(value).indices if variables(i)]
-        operands.append(Operand(value, is_left, not subscripts or used.isdisjoint(variables(subscripts[-1]))))
+        along_sum = not subscripts or used.isdisjoint(variables(subscripts[-1]))
+        operands.append(Operand(value, is_left, along_sum, _is_plain(value, within)))
     depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
     if not stage.moving(depth):
         return "its sums have one term"
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
     depth = stage.in_memory_order(depth, principal_load(guide.value))
-    batch = [var for var in spatial if var not in (*rows, *columns)]
     return Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
 
 
@@ -140,11 +139,16 @@ def principal_load(value: Expr) -> Load:
     return max(loads(value), key=lambda load: len(variables(load)))
 
 
-def _is_plain(value: Expr) -> bool:
+def _is_plain(value: Expr, within: set[Var]) -> bool:
+    """An index may be loaded, if it does not move `within` a tile: it then only places the tile's corner."""
     value = peel_zeros(value)[1]
     if isinstance(value, Select):
-        return not loads(value.condition) and _is_plain(value.then) and _is_plain(value.otherwise)
-    return isinstance(value, Load) and all(map(is_index, value.indices))
+        arms = (value.then, value.otherwise)
+        return not loads(value.condition) and all(_is_plain(arm, within) for arm in arms)
+    corners: dict[Expr, Expr] = {
+        e: Var("corner", e.dtype) for e in loads(value) if within.isdisjoint(variables(e))
+    }
+    return isinstance(value, Load) and all(is_index(swap(i, corners)) for i in value.indices)
 
 
 def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
@@ -213,7 +217,12 @@ def _side(product: Product, var: Var) -> int:
 
 
 def _has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
-    buffers = [load.buffer for load in loads(operand.value)]
+    summed = (
+        load
+        for load in loads(operand.value)
+        if {*product.stage.ranges}.difference(product.batch) & {*variables(load)}
+    )
+    buffers = [load.buffer for load in summed]
     facts = product.stage.outside
     return all(
         b.align % VECTOR_BYTES == 0

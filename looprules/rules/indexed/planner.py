@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_scatter import Scatter, atomic_updates
@@ -12,7 +12,7 @@ from looprules.primitives.indexed.sort import WORD
 from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power
 from looprules.target import MAX_THREADS, VECTOR_BYTES, WARP, Target
-from looprules.tir.build import product
+from looprules.tir.build import index, product
 from looprules.tir.nodes import Expr
 from looprules.tir.visit import loads, variables
 
@@ -30,7 +30,7 @@ MIN_ITEMS_PER_BLOCK = 4096
 # A segment whose length nothing tells is taken to be this long.
 TYPICAL_LENGTH = 32
 # A thread takes at least this many steps of a typical segment, and at most this many of any.
-MIN_STEPS, MAX_STEPS = 4, 64
+MIN_STEPS, MAX_STEPS = 2, 64
 # Loads that a thread has in flight.
 UNROLL = 8
 
@@ -83,7 +83,8 @@ class SegmentShape:
         rows: about how many segments there are.
         vectors: the accesses that one step of a segment makes side by side.
         vector: the elements in each.
-        length: about how many steps a segment has.
+        multiple: a power of two that divides the innermost columns.
+        steps: about how many steps all segments have together.
         across: whether neighbouring columns, and not steps, are neighbours in memory.
         is_shared: whether threads may share the steps of a segment.
         is_placed: whether long segments can be cut into pieces.
@@ -92,7 +93,8 @@ class SegmentShape:
     rows: int
     vectors: int
     vector: int
-    length: int
+    multiple: int
+    steps: int
     across: bool
     is_shared: bool
     is_placed: bool
@@ -101,41 +103,42 @@ class SegmentShape:
 def segment_shape(segments: Segments) -> SegmentShape:
     facts, place = segments.outside, segments.placement
     rows, width = (typical(product(part.values()), facts) for part in (segments.rows, segments.columns))
-    last, extent = next(reversed(segments.columns.items()), (None, None))
+    last, extent = next(reversed(segments.columns.items()), (None, index(1)))
     terms = [e for e in loads(segments.body) if {segments.step, last} <= set(variables(e))]
     across = width > 1 and all(last in variables(e.indices[-1]) for e in terms[:1])
-    vector = VECTOR_BYTES // max(e.dtype.bytes for e in terms or segments.targets) if across else 1
-    while extent is not None and not facts.divides(vector, extent):
-        vector //= 2
-    length = max(typical(place.size, facts) // rows, 1) if place else TYPICAL_LENGTH
+    multiple = next(n for n in (16, 8, 4, 2, 1) if facts.divides(n, extent))
+    vector = (
+        min(VECTOR_BYTES // max(e.dtype.bytes for e in terms or segments.targets), multiple) if across else 1
+    )
+    steps = typical(place.size, facts) if place else rows * TYPICAL_LENGTH
     is_shared = segments.reduction is not None
     return SegmentShape(
-        rows, ceil_div(width, vector), vector, length, across, is_shared, is_shared and bool(place)
+        rows, ceil_div(width, vector), vector, multiple, steps, across, is_shared, is_shared and bool(place)
     )
 
 
 def plan_segments(shape: SegmentShape, target: Target) -> RowPlan:
-    team = 1
+    team, length = 1, ceil_div(shape.steps, shape.rows)
     if shape.is_shared:
         # Where steps are neighbours in memory, a team reads them together. Otherwise it only fills the chip.
-        most = min(floor_power(shape.length // MIN_STEPS), BLOCK if shape.vectors == 1 else WARP)
-        team = min(most, 1 if shape.across else WARP)
-        team = max(team, min(most, _filling(shape.rows * shape.vectors, target)))
-    chunk = team * MAX_STEPS
+        most = min(floor_power(length // MIN_STEPS), BLOCK if shape.vectors == 1 else WARP)
+        team = min(most, max(1 if shape.across else WARP, _filling(shape.rows * shape.vectors, target)))
+    is_brief = shape.steps * shape.vectors < MAX_STEPS * target.multiprocessors * target.resident_threads
+    chunk = team * (MAX_STEPS // 2 if is_brief or not shape.across else MAX_STEPS)
     # No segment is worth three more launches unless it can be much longer than a piece.
-    is_split = shape.is_placed and shape.rows * shape.length > 4 * chunk
-    return _with_team(team, shape, chunk if is_split else 0)
+    is_split = shape.is_placed and shape.steps > 4 * chunk
+    steps = UNROLL if shape.across else min(floor_power(length // team), UNROLL)
+    return replace(_with_team(team, shape.vector), steps=steps, chunk=chunk if is_split else 0)
 
 
-def plan_pieces(plan: RowPlan, shape: SegmentShape, target: Target) -> tuple[RowPlan, RowPlan]:
-    """For the kernels that reduce the pieces of long segments, and that combine those."""
-    slots = max(shape.rows * shape.length // plan.chunk, 1)
-    filling = _filling(slots * shape.vectors, target)
-    team = max(filling, 1 if shape.across else WARP)
-    pieces = _with_team(min(team, floor_power(plan.chunk // MIN_STEPS), BLOCK), shape, 0)
-    return pieces, _with_team(
-        min(max(2 * filling, 1 if shape.across else WARP), floor_power(slots // MIN_STEPS), WARP), shape, 0
-    )
+def plan_pieces(plan: RowPlan, shape: SegmentShape, target: Target) -> tuple[int, list[RowPlan]]:
+    """The fan in which pieces are combined, and plans for the kernels that reduce and combine them."""
+    slots = max(shape.steps // plan.chunk, 1)
+    team = max(_filling(slots * shape.vectors, target), 1 if shape.across else plan.threads)
+    pieces = _with_team(min(team, floor_power(plan.chunk // UNROLL), BLOCK), plan.vector)
+    team = min(team, floor_power(slots // UNROLL), WARP)
+    fan = 0 if slots <= team * MAX_STEPS else ceil_power(math.isqrt(slots))
+    return fan, [pieces, *[_with_team(team, plan.vector)] * (2 if fan else 1)]
 
 
 def _filling(points: int, target: Target) -> int:
@@ -143,5 +146,5 @@ def _filling(points: int, target: Target) -> int:
     return ceil_power(target.multiprocessors * target.resident_threads // 2 // max(points, 1))
 
 
-def _with_team(team: int, shape: SegmentShape, chunk: int) -> RowPlan:
-    return RowPlan(team, max(BLOCK // team, 1), shape.vector, "stream", UNROLL, chunk=chunk)
+def _with_team(team: int, vector: int) -> RowPlan:
+    return RowPlan(team, max(BLOCK // team, 1), vector, "stream", UNROLL)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal, TypeAlias
 
+from looprules.analysis.memory.dependence import reads_before_writes
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.checks import why_not_reindex_cache_write
 from looprules.rules.rows.aligned_group import AlignedGroup, Step
@@ -63,6 +64,12 @@ class Caches:
         readers = []
         for step in map(self.rows.step, names):
             if any(e.buffer is element.buffer and e != element for e in step.writes):
+                break
+            if (
+                element in step.writes
+                and not step.reduces
+                and not reads_before_writes(step.block, element.buffer, self.rows.outside)
+            ):
                 break
             if element in step.reads and self.parts[step.name].is_full:
                 readers.append(step.name)

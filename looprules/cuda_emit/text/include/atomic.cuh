@@ -4,24 +4,24 @@
 template <int BYTES> struct lr_unsigned { using type = unsigned; };
 template <> struct lr_unsigned<8> { using type = unsigned long long; };
 
-template <class T> __device__ __forceinline__ void lr_atomic_sum(T* at, T x) {
+template <class T, class X> __device__ __forceinline__ void lr_atomic_sum(T* at, X x) {
   using Bits = typename lr_unsigned<sizeof(T)>::type;
-  atomicAdd((Bits*)at, Bits(x));
+  atomicAdd((Bits*)at, Bits(T(x)));
 }
 
-template <class T> __device__ __forceinline__ void lr_atomic_bitwise_and(T* at, T x) {
+template <class T, class X> __device__ __forceinline__ void lr_atomic_bitwise_and(T* at, X x) {
   using Bits = typename lr_unsigned<sizeof(T)>::type;
-  atomicAnd((Bits*)at, Bits(x));
+  atomicAnd((Bits*)at, Bits(T(x)));
 }
 
-template <class T> __device__ __forceinline__ void lr_atomic_bitwise_or(T* at, T x) {
+template <class T, class X> __device__ __forceinline__ void lr_atomic_bitwise_or(T* at, X x) {
   using Bits = typename lr_unsigned<sizeof(T)>::type;
-  atomicOr((Bits*)at, Bits(x));
+  atomicOr((Bits*)at, Bits(T(x)));
 }
 
-template <class T> __device__ __forceinline__ void lr_atomic_bitwise_xor(T* at, T x) {
+template <class T, class X> __device__ __forceinline__ void lr_atomic_bitwise_xor(T* at, X x) {
   using Bits = typename lr_unsigned<sizeof(T)>::type;
-  atomicXor((Bits*)at, Bits(x));
+  atomicXor((Bits*)at, Bits(T(x)));
 }
 
 // Floats have no atomic extremes. Most updates change nothing, and so end at the first load.
@@ -33,11 +33,11 @@ template <bool LARGEST> __device__ __forceinline__ void lr_atomic_extreme(float*
   }
 }
 
-template <class T> __device__ __forceinline__ void lr_atomic_max(T* at, T x) { atomicMax(at, x); }
+template <class T, class X> __device__ __forceinline__ void lr_atomic_max(T* at, X x) { atomicMax(at, T(x)); }
 __device__ __forceinline__ void lr_atomic_max(float* at, float x) { lr_atomic_extreme<true>(at, x); }
 
-template <class T> __device__ __forceinline__ void lr_atomic_min(T* at, T x) { atomicMin(at, x); }
+template <class T, class X> __device__ __forceinline__ void lr_atomic_min(T* at, X x) { atomicMin(at, T(x)); }
 __device__ __forceinline__ void lr_atomic_min(float* at, float x) { lr_atomic_extreme<false>(at, x); }
 
 // Every thread that stores here stores the same bits.
-template <class T> __device__ __forceinline__ void lr_atomic_store(T* at, T x) { *at = x; }
+template <class T, class X> __device__ __forceinline__ void lr_atomic_store(T* at, X x) { *at = x; }

@@ -1,0 +1,257 @@
+"""flatten_groups: an inspector and an executor for a loop over groups of rows, as in a grouped matrix product."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.index_maps.iter_map import covers
+from looprules.analysis.memory.accesses import accesses_to
+from looprules.analysis.patterns.match_groups import Groups, as_groups
+from looprules.analysis.patterns.match_scatter import index_type
+from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
+from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.sites import find_block
+from looprules.tir.build import (
+    all_of,
+    as_int,
+    binary,
+    cast,
+    ceildiv,
+    index,
+    negate,
+    or_zero,
+    product,
+    select,
+    within_shape,
+)
+from looprules.tir.distinct import distinct
+from looprules.tir.dtypes import DType
+from looprules.tir.nests import guarded, loop_chain, wrap
+from looprules.tir.nodes import (
+    TRUE,
+    Alloc,
+    Assert,
+    Block,
+    Body,
+    Buffer,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    PrimFunc,
+    Stmt,
+    Var,
+    While,
+)
+from looprules.tir.visit import (
+    divisors,
+    loads,
+    map_accesses,
+    map_bodies,
+    map_operands,
+    map_own_exprs,
+    own_exprs,
+    statements,
+    substitute,
+    substitute_body,
+    variables,
+)
+
+
+def flatten_groups(func: PrimFunc, block: str, tile: int = 1) -> tuple[PrimFunc, str]:
+    """Runs over all rows, and looks up the group of each; or over tiles of `tile` rows, once for each group in them.
+
+    That holds if the groups are in order and do not overlap, which a first stage finds out. The nest as it was
+    stays, and runs only if they are not. Returns the block that looks groups up.
+    """
+    site = find_block(func, block)
+    top, facts = site.ancestor(0), function_facts(func)
+    with refusing("flatten the groups of", site):
+        if isinstance(groups := as_groups(top.stmt, facts), str):
+            raise Obstacle(f"It has no groups of rows: {groups}.")
+        if type(tile) is not int or tile < 1:
+            raise Obstacle(f"`tile` must be a positive integer, got {tile!r}.")
+        if tile > 1 and (why := why_not_tiles(groups, facts)):
+            raise Obstacle(why)
+    new = NewStages(top)
+    flat = _Flattener(new, groups, block)
+    loops, body = loop_chain(top.stmt)
+    unless = (
+        replace(loop, extent=select(flat.in_order, index(0), loop.extent))
+        if loop.var in groups.groups
+        else loop
+        for loop in loops
+    )
+    kept = wrap(list(unless), body) if groups.groups else guarded(negate(flat.in_order), (top.stmt,))
+    new.keep(*kept)
+    search = flat.by_rows() if tile == 1 else flat.by_tiles(tile)
+    return new.done(), search
+
+
+def why_not_tiles(groups: Groups, facts: Facts) -> str | None:
+    """A tile computes all its rows, whichever group they belong to, and stores only its own."""
+    if not facts.prove(product(groups.groups.values()) >= 1):
+        return "There may be no group at all."
+    for stmt in statements(groups.body):
+        is_uneven = isinstance(stmt, Loop | Alloc) and any(
+            loads(n) or not set(variables(n)) <= set(facts.ranges.order) for n in own_exprs(stmt)
+        )
+        divides = any(not as_int(divisor) for expr in own_exprs(stmt) for divisor in divisors(expr))
+        if is_uneven or divides or isinstance(stmt, While | Assert):
+            return "It could fail, or not end, in the rows of a tile that belong to another group."
+    return None
+
+
+class _Flattener:
+    def __init__(self, new: NewStages, groups: Groups, name: str) -> None:
+        self.new, self.groups, self.name = new, groups, name
+        self.count = new.facts.simplify_index(product(groups.groups.values()))
+        self.dtype = index_type(self.count + groups.size, new.facts)
+        self.in_order = Load(new.temp(f"{name}_in_order", [], DType.BOOL), ())
+        group = Var("group", self.count.dtype)
+        start, end = self.start(group), self.end(group)
+        limit = select(group + 1 < self.count, self.start(group + 1), groups.size)
+        check = store(self.in_order, all_of((self.in_order, start >= 0, start <= end, end <= limit)))
+        new.add(f"{name}_in_order", {}, (check,), {group: self.count}, (store(self.in_order, TRUE),))
+
+    def start(self, group: Expr) -> Expr:
+        return cast(DType.INT64, substitute(self.groups.start, iteration(self.groups.groups, group)))
+
+    def end(self, group: Expr) -> Expr:
+        return self.start(group) + substitute(self.groups.length, iteration(self.groups.groups, group))
+
+    def _of(self, group: Expr, row: Expr, body: Body) -> Body:
+        return substitute_body(
+            body,
+            iteration(self.groups.groups, group)
+            | {self.groups.row: row, self.groups.step: row - self.start(group)},
+        )
+
+    def by_rows(self) -> str:
+        new, row, size = self.new, self.groups.row, self.groups.size
+        group = Load(new.temp(f"{self.name}_group", [size], self.dtype), (row,))
+        search, found = count_leading(self.count, lambda number: self.start(number) <= row, new.facts)
+        last = Let(Var("last", found.dtype), found - 1)
+        has_it = all_of((self.in_order, last.var >= 0, row < self.end(last.var)))
+        name = new.add(
+            f"{self.name}_search",
+            {row: size},
+            (*search, last, store(group, select(has_it, last.var, index(-1)))),
+        )
+        new.loose(Loop(row, size, guarded(group >= 0, self._of(group, row, self.groups.body))))
+        return name
+
+    def by_tiles(self, tile: int) -> str:
+        """Group `g` has the slots from `start // tile + g` on, one for each aligned tile that it reaches into."""
+        new, size = self.new, self.groups.size
+        tiles = ceildiv(size, tile)
+        slots = new.facts.simplify_index(tiles + self.count - 1)
+        slot, offset = Var("slot", slots.dtype), Var("row")
+        group, corner, low, high = (
+            Load(new.temp(f"{self.name}_{role}", [slots], self.dtype), (slot,))
+            for role in ("group", "tile", "low", "high")
+        )
+        search, found = count_leading(self.count, lambda g: self.start(g) // tile + g <= slot, new.facts)
+        last = Let(Var("last", found.dtype), binary("max", found - 1, 0))
+        wanted = cast(DType.INT64, slot) - last.var
+        at = Let(Var("at", DType.INT64), binary("max", binary("min", wanted, tiles - 1), 0))
+        first = wanted * tile
+        ends = (
+            binary("min", binary("max", edge - first, 0), tile)
+            for edge in (self.start(last.var), self.end(last.var))
+        )
+        stores = map(
+            store,
+            (group, corner, low, high),
+            (last.var, at.var, *(or_zero(self.in_order, end) for end in ends)),
+        )
+        name = new.add(f"{self.name}_search", {slot: slots}, (*search, last, at, *stores))
+
+        row, is_own = corner * tile + offset, all_of((low <= offset, offset < high))
+        exists = TRUE if new.facts.divides(tile, size) and new.facts.prove(size >= 1) else row < size
+        copies = {
+            buffer: new.temp(
+                f"{buffer.name}_tiles", [slots, index(tile), *_without(buffer.shape, axis)], buffer.dtype
+            )
+            for buffer, axis in self.groups.axes.items()
+        }
+        points: dict[Var, Expr] = {slot: slots, offset: index(tile)}
+
+        def in_tile(element: Load) -> Load:
+            if element.buffer not in copies:
+                return element
+            return Load(
+                copies[element.buffer],
+                (slot, offset, *_without(element.indices, self.groups.axes[element.buffer])),
+            )
+
+        def copy(buffer: Buffer, at: Expr) -> tuple[dict[Var, Expr], Load, Load]:
+            rest = {Var(f"i{n}", extent.dtype): extent for n, extent in enumerate(copies[buffer].shape[2:])}
+            axis, others = self.groups.axes[buffer], tuple(rest)
+            return (
+                points | rest,
+                Load(buffer, (*others[:axis], at, *others[axis:])),
+                Load(copies[buffer], (slot, offset, *rest)),
+            )
+
+        for buffer in (each for each in copies if not self._is_overwritten(each)):
+            domain, whole, part = copy(buffer, row)
+            new.add(f"{self.name}_load", domain, (store(part, or_zero(is_own, whole)),))
+        known = new.facts.with_loops(self.groups.groups | {self.groups.row: size})
+        body = _with_safe_loads(self.groups.body, self.groups, known, exists, is_own)
+        new.loose(
+            *wrap(
+                [Loop(var, n, ()) for var, n in points.items()],
+                self._of(group, row, map_accesses(body, in_tile)),
+            )
+        )
+        for buffer in copies:
+            domain, whole, part = copy(buffer, distinct(row))
+            new.add(f"{self.name}_store", domain, guarded(is_own, (store(whole, part),)))
+        return name
+
+    def _is_overwritten(self, buffer: Buffer) -> bool:
+        """Whether a step stores each element of its row of `buffer` before it loads that."""
+        first, *others = accesses_to(buffer, Loop(Var("once"), index(1), self.groups.body))
+        axis, scope = self.groups.axes[buffer], first.context
+        used = {var: n for var, n in first.ranges.items() if any(var in variables(i) for i in first.indices)}
+        runs = all(var in used or self.new.facts.prove(n >= 1) for var, n in first.ranges.items())
+        is_sure = (
+            scope.exact
+            and runs
+            and (
+                not scope.guards
+                or (scope.in_init and first.block is not None and len(scope.guards) == len(first.block.iters))
+            )
+        )
+        comes_first = all(
+            other.indices == first.indices or used.keys().isdisjoint(other.ranges) for other in others
+        )
+        whole = covers(_without(first.indices, axis), used, _without(buffer.shape, axis), self.new.facts)
+        return first.is_write and is_sure and comes_first and whole
+
+
+def _without(items: tuple[Expr, ...], axis: int) -> tuple[Expr, ...]:
+    return items[:axis] + items[axis + 1 :]
+
+
+def _with_safe_loads(body: Body, groups: Groups, facts: Facts, exists: Expr, is_own: Expr) -> Body:
+    """`body` with 0 for a load past the last row, and for one that may stray in a row of another group."""
+
+    def safe(expr: Expr) -> Expr:
+        if not isinstance(expr, Load):
+            return map_operands(expr, safe)
+        if expr.buffer in groups.axes or expr.buffer.scope == "local":
+            return map_operands(expr, safe)
+        if len(loads(expr)) > 1 or not facts.prove(within_shape(expr)):
+            return or_zero(is_own, expr)
+        return or_zero(exists, expr) if groups.row in variables(expr) else expr
+
+    def inside(stmt: Stmt) -> Stmt:
+        known = facts.inside(stmt) if isinstance(stmt, Loop | Block) else facts
+        return map_bodies(
+            map_own_exprs(stmt, safe), lambda inner: _with_safe_loads(inner, groups, known, exists, is_own)
+        )
+
+    return tuple(map(inside, body))

@@ -1,0 +1,81 @@
+"""Undoes loop fusion that was written by hand: a loop whose variable is divided becomes one loop for each digit."""
+
+from __future__ import annotations
+
+from looprules.analysis.arith.facts import Facts, facts_in_body
+from looprules.tir.build import ceildiv
+from looprules.tir.nests import guarded
+from looprules.tir.nodes import Binary, Block, Body, Cast, Expr, If, Loop, Stmt, Var
+from looprules.tir.visit import (
+    blocks,
+    bodies,
+    declared_variables,
+    divisors,
+    loads,
+    map_bodies,
+    map_exprs,
+    rewrite_stmts,
+    subexprs,
+    substitute_body,
+    variables,
+)
+
+
+def unflattened(stmt: Stmt, facts: Facts, outer: frozenset[Var] = frozenset()) -> Stmt:
+    """`stmt` with its iterations in the same order. `outer` are the variables declared around it."""
+    if isinstance(stmt, Loop) and (parts := _in_digits(stmt, facts, outer)):
+        return unflattened(parts, facts, outer)
+    inside = iter(facts_in_body(facts, stmt, n) for n in range(len(bodies(stmt))))
+    outer |= {stmt.var} if isinstance(stmt, Loop) else set()
+
+    def in_body(body: Body) -> Body:
+        known = next(inside)
+        return tuple(unflattened(inner, known, outer) for inner in body)
+
+    return stmt if isinstance(stmt, Block) else map_bodies(stmt, in_body)
+
+
+def _in_digits(loop: Loop, facts: Facts, outer: frozenset[Var]) -> Loop | None:
+    if loads(loop.extent) or any(
+        block.init or any(it.kind == "reduce" for it in block.iters) for block in blocks(loop)
+    ):
+        return None
+    body, declared = rewrite_stmts(loop.body, _opened), {*outer, *declared_variables((loop,))}
+    for part in subexprs(body):
+        if not (isinstance(part, Binary) and part.op in ("//", "%") and _plain(part.a) is loop.var):
+            continue
+        base = facts.simplify_index(part.b)
+        if (
+            loads(base)
+            or declared.intersection(variables(base))
+            or facts.prove(base <= 1)
+            or facts.prove(base >= loop.extent)
+        ):
+            continue
+        if (count := _quotient(loop.extent, base, facts)) is None:
+            continue
+        high, low = (Var(f"{loop.var.name}_{n}", loop.var.dtype) for n in range(2))
+        inside = facts.with_loop(high, count).with_loop(low, base)
+        moved = map_exprs(substitute_body(body, {loop.var: high * base + low}), inside.simplify)
+        if not facts.equal(count * base, loop.extent):
+            moved = (If(high * base + low < loop.extent, moved),)
+        return Loop(high, count, (Loop(low, base, moved),))
+    return None
+
+
+def _quotient(extent: Expr, base: Expr, facts: Facts) -> Expr | None:
+    """How many runs of `base` cover `extent`, without dividing by what may be 0."""
+    count = facts.assuming(base >= 1).simplify_index(ceildiv(extent, base))
+    is_exact = facts.prove(base >= 0) and not divisors(count) and facts.equal(count * base, extent)
+    return count if is_exact or facts.prove(base >= 1) else None
+
+
+def _plain(value: Expr) -> Expr:
+    return value.value if isinstance(value, Cast) else value
+
+
+def _opened(stmt: Stmt) -> Body:
+    """A block that reduces nothing means only its statements."""
+    if not isinstance(stmt, Block) or any(loads(it.value) for it in stmt.iters):
+        return (stmt,)
+    return guarded(stmt.predicate, substitute_body(stmt.body, {it.var: it.value for it in stmt.iters}))

@@ -1,0 +1,66 @@
+"""Rows in groups between loaded offsets: grouped matrix products, and whatever else stores a row at each step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.patterns.match_groups import Groups, as_groups
+from looprules.errors import Error
+from looprules.primitives.indexed.groups import why_not_tiles
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import find_block
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, short_repr
+from looprules.rules.fallback import Fallback
+from looprules.rules.indexed.planner import typical
+from looprules.rules.indexed.schedule import thread_each
+from looprules.tir.build import product
+from looprules.tir.visit import declared_variables, loads, variables
+
+# For groups of at least so many rows, the rows of a tile. Each group wastes one tile, on average.
+TILES = {256: 128, 32: 64, 2: 16}
+
+
+@dataclass(frozen=True, repr=False)
+class Grouped(Rule):
+    """Looks up the group of each row, or of each `tile` of rows, and leaves plain stages to the other rules."""
+
+    tile: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.tile is not None and (type(self.tile) is not int or self.tile < 1):
+            raise Error(f"the tile of Grouped must be a positive integer, or None, but it is {self.tile!r}")
+
+    def __repr__(self) -> str:
+        return short_repr(self)
+
+    def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
+        facts = function_facts(sch.func)
+        groups = as_groups(find_block(sch.func, anchor).ancestor(0).stmt, facts)
+        if isinstance(groups, str):
+            return Declined(groups)
+        tile = self.tile or _tile(groups, facts)
+        if tile > 1 and (why := why_not_tiles(groups, facts)):
+            return Declined(f"tiles of {tile} rows do not fit: {why}")
+        thread_each(sch, sch.flatten_groups(anchor, tile))
+        Fallback().claim(sch, anchor, context)
+        return Claim(
+            (anchor,),
+            None,
+            (f"tiles of {tile} rows; `{anchor}` as written runs only if its groups are out of order",),
+        )
+
+    def candidates(self, plan: object, context: Context) -> list[Rule]:
+        return [Grouped(tile) for tile in (1, *TILES.values())]
+
+
+def _tile(groups: Groups, facts: Facts) -> int:
+    """Tiles pay where each group has a matrix of its own, which its rows can then share."""
+    inner = set(declared_variables(groups.body))
+    uses = (set(variables(load)) for load in loads(groups.body))
+    if why_not_tiles(groups, facts) or not any(
+        len(used & inner) > 1 and groups.row not in used for used in uses
+    ):
+        return 1
+    rows = typical(groups.size, facts) // typical(product(groups.groups.values()), facts)
+    return next((tile for least, tile in TILES.items() if rows >= least), 1)
