@@ -211,6 +211,7 @@ def _kernel_record(kernel: KernelExplanation) -> dict[str, object]:
         "plan": _plan(kernel.plan),
         "bytes_read": kernel.bytes_read,
         "bytes_written": kernel.bytes_written,
+        "notes": kernel.notes,
         "declined": [{"rule": type(rule).__name__, "reason": reason} for rule, reason in kernel.declined],
     }
 

@@ -10,13 +10,13 @@ from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import Site, find_block, find_loop
-from looprules.rules.engine.loop_helpers import Tiling
+from looprules.rules.engine.loop_helpers import Tiling, stays_parallel
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.target import WARP
 from looprules.tir.build import as_int, product
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import TRUE, Block, Body, If, Let, Loop, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, substitute_body, variables
+from looprules.tir.visit import blocks, loads, variables
 
 THREADS = 256
 
@@ -110,10 +110,7 @@ def _fusable(nest: Site[Stmt], loops: list[Loop]) -> list[Loop]:
         return loops
     tiling, (chain, body) = Tiling.of(ranges_of(loops), THREADS, nest.facts), loop_chain(nest.stmt)
     rest = [loop for loop in chain if loop.var not in tiling.values]
-    each = If(tiling.inside, substitute_body(wrap(rest, body), tiling.values))
-    found = accesses(wrap([tiling.tile, tiling.within], (each,))[0])
-    verdict = dependence_between(found, found, [tiling.tile.var, tiling.within.var], nest.facts)
-    return loops if isinstance(verdict, Independent) else loops[-1:]
+    return loops if stays_parallel(wrap(rest, body), [tiling], nest.facts) else loops[-1:]
 
 
 def _gather(sch: Schedule, nest: Site[Stmt], chosen: list[Loop]) -> LoopRef:

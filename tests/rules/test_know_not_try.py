@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,21 @@ def test_tiles_of_pixels_stay_apart_when_the_height_is_symbolic_and_the_width_is
     func = assuming(func, lambda n, h: [n >= 2, n <= 8, h >= 9, h <= 16])
     assert takers(func) == ["Conv2d"]
     check_kernel(func, lr.build(lr.schedule(func, target="sm_90"), target="sm_90", backend="cpu"), n=2, h=9)
+
+
+@pytest.mark.parametrize(
+    ("statement", "taker"),
+    [
+        ("B[i, j] = B[i, j] + B[i, m + j]", "Elementwise"),
+        ("B[i, j] = B[n + i, j]", "Fallback"),
+        ("B[i + j, i - j + m] = A[i, j]", "Fallback"),
+        ("B[2 * i + j, i + j] = B[2 * i + j, i + j] + 1.0", "Fallback"),
+    ],
+)
+def test_symbolic_loops_are_fused_only_if_they_stay_provably_independent(statement, taker):
+    func = function("A[n,m] B[2*n+2*m,2*n+2*m]", "", f"for i, j in T.grid(n, m):\n    {statement}")
+    assert takers(func) == [taker]
+    check_kernel(func, partial(lr.evaluate, lr.schedule(func)), n=3, m=4)
 
 
 def test_halves_of_a_row_stay_apart_when_a_guard_relies_on_an_assumed_multiple():

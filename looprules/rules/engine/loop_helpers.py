@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.loops.block_layout import IndexMap
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.build_nest import new_loop
-from looprules.tir.build import as_int, ceildiv, index, product
-from looprules.tir.nests import unflatten
-from looprules.tir.nodes import Expr, Loop, Var
+from looprules.tir.build import all_of, as_int, ceildiv, index, product
+from looprules.tir.nests import unflatten, wrap
+from looprules.tir.nodes import Body, Expr, If, Loop, Var
+from looprules.tir.visit import substitute_body
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ class Tiling:
         position = tile.var * side + within.var
         values = dict(zip(ranges, unflatten(position, list(ranges.values())), strict=True))
         return Tiling(tile, within, values, position < total)
+
+
+def stays_parallel(body: Body, tilings: Sequence[Tiling], facts: Facts) -> bool:
+    """Whether `body` is still proved independent across the variables of `tilings`, once those are fused and cut.
+
+    Fusing divides by an extent, and isl cannot follow a division by a symbolic one.
+    """
+    loops = [loop for tiling in tilings for loop in (tiling.tile, tiling.within)]
+    values = {var: value for tiling in tilings for var, value in tiling.values.items()}
+    each = If(all_of(tiling.inside for tiling in tilings), substitute_body(body, values))
+    found = accesses(wrap(loops, (each,))[0])
+    return isinstance(dependence_between(found, found, [loop.var for loop in loops], facts), Independent)
 
 
 def loops_of(sch: Schedule, block: BlockRef, *groups: Sequence[Var]) -> list[list[LoopRef]]:

@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.anchors import first_row_reduction, nest_name, stages_from
+from looprules.rules.engine.loop_helpers import Tiling, stays_parallel
 from looprules.rules.engine.rule import Declined
 from looprules.rules.rows.align_iterators import Member, Pair, align, seed_of
-from looprules.tir.build import index, product
-from looprules.tir.nodes import Expr, PrimFunc, Stmt
+from looprules.target import WARP
+from looprules.tir.build import as_int, index, product
+from looprules.tir.nests import wrap
+from looprules.tir.nodes import Expr, Loop, PrimFunc, Stmt
 from looprules.tir.visit import variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
@@ -72,6 +75,8 @@ def group_around(
     `why_not` has the rule's own reasons to leave one out.
     """
     stage = seed.stage
+    if why := _why_not_parallel(seed):
+        return Declined(f"block `{stage.name}` cannot be cut into rows: {why}")
     extents = (product(stage.ranges[v] for v in variables(row) if v in stage.ranges) for row in seed.row)
     rows = tuple(map(stage.outside.simplify_index, extents))
     nests = list(stages_from(func, anchor, scans=stage.scan is not None))
@@ -91,7 +96,12 @@ def group_around(
         elif len(members) == MAX_MEMBERS:
             member = f"a kernel holds at most {MAX_MEMBERS} blocks"
         elif isinstance(member := align(other, list(members.values()), rows), Member):
-            member = _why_too_long(member, seed, any_length) or why_not(member) or member
+            member = (
+                _why_too_long(member, seed, any_length)
+                or _why_not_parallel(member)
+                or why_not(member)
+                or member
+            )
         if isinstance(member, Member):
             members[i] = member
             continue
@@ -102,6 +112,24 @@ def group_around(
             reasons.append(f"{nest_name(nest)}: {member}")
         left_out.append(nest)
     return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows, tuple(reasons))
+
+
+def _why_not_parallel(member: Member) -> str | None:
+    """Why the points of a member would not be proved independent any more, once they are rows and columns."""
+    stage, moving = member.stage, set(member.stage.moving(member.stage.spatial))
+    written = {element.buffer for element in stage.writes}
+    touched = {element for element in (*stage.writes, *stage.reads) if element.buffer in written}
+    is_plain = len(touched) == len(written) and all(moving <= set(e.indices) for e in touched)
+    if is_plain or all(as_int(extent) is not None for extent in stage.spatial.values()):
+        return None
+    groups = ({v: stage.spatial[v] for v in variables(value) if v in moving} for value in member.coordinates)
+    fused = [ranges for ranges in groups if ranges]
+    if sum(map(len, fused)) > len(moving) or all(len(ranges) == 1 for ranges in fused):
+        return None  # A reshape shares an iterator between the two, and single iterators are not fused.
+    body = wrap([Loop(var, extent, ()) for var, extent in stage.reduce.items()], stage.block.body)
+    if stays_parallel(body, [Tiling.of(ranges, WARP, stage.outside) for ranges in fused], stage.outside):
+        return None
+    return "with its symbolic loops fused, it may have a loop-carried dependence"
 
 
 def _why_too_long(member: Member, seed: Member, any_length: bool) -> str | None:
