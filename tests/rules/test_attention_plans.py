@@ -103,3 +103,11 @@ def test_a_plan_that_does_not_fit_is_declined(plan, target, why):
     others = [rule for rule in default_rules() if not isinstance(rule, Attention)]
     first = lr.explain(ops.attention(1, 1, 64, 64, 20), [Attention(plan), *others], target).kernels[0]
     assert why in first.declined[0][1]
+
+
+def test_attention_in_place_is_left_to_other_rules():
+    func = lr.parse(ops.attention(1, 1, 64, 64, 16).script().replace("Out[", "Q["))
+    assert (
+        "it overwrites `Q`"
+        in lr.explain(func, [Attention(), *default_rules()], "sm_90").kernels[0].declined[0][1]
+    )

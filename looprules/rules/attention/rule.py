@@ -12,6 +12,7 @@ from looprules.rules.attention.planner import nearby_plans, plan_attention
 from looprules.rules.attention.schedule import schedule_chain
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import TYPICAL_SIZE, typical_size
+from looprules.tir.nodes import Buffer
 from looprules.tir.visit import buffers_read
 
 # With this many multiprocessors for each tile, and this many steps in each, separate kernels are faster.
@@ -34,6 +35,8 @@ class Attention(Rule):
         chain = chain_from(sch.func, anchor)
         if isinstance(chain, Declined):
             return chain
+        if changed := _overwritten_input(chain):
+            return Declined(f"it overwrites `{changed.name}`, whose tiles would be loaded ahead of their use")
         shape, target = _shape_of(chain), context.target
         plan = self.plan or plan_attention(shape, target)
         if plan is None:
@@ -69,6 +72,15 @@ class Attention(Rule):
         if not isinstance(plan, AttentionPlan):
             return []
         return [Attention(other) for other in nearby_plans(plan)]
+
+
+def _overwritten_input(chain: Chain) -> Buffer | None:
+    read: set[Buffer] = set()
+    for link in chain.links:
+        read |= {load.buffer for load in link.stage.reads}
+        if found := next((write.buffer for write in link.stage.writes if write.buffer in read), None):
+            return found
+    return None
 
 
 def _shape_of(chain: Chain) -> ChainShape:
