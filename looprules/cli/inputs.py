@@ -16,7 +16,7 @@ from looprules.tir.evaluator import evaluate
 from looprules.tir.host import Values, host_int, shape_of
 from looprules.tir.literals import Number
 from looprules.tir.nodes import Binary, Block, Buffer, Expr, Let, Loop, PrimFunc, Store, Var
-from looprules.tir.signature import buffer_params, sizes, symbols
+from looprules.tir.signature import buffer_params, sizes, stride_symbols, symbols
 from looprules.tir.visit import buffers_read, loads, statements, stores, subexprs, variables
 
 # The sizes that nobody gave multiply to about this, and none is much above the other number.
@@ -51,10 +51,11 @@ def implied_values(func: PrimFunc, given: Values, own: Own) -> dict[Var, Number]
 def choose_values(func: PrimFunc, given: Values) -> dict[Var, Number]:
     """`given`, and a value within the function's assumptions for each other size and scalar parameter."""
     values, facts = dict(given), Facts.of(func)
-    missing = [size for size in sizes(func) if size not in given]
+    strides = stride_symbols(func)  # The arrays decide those.
+    missing = [size for size in sizes(func) if size not in given and size not in strides]
     usual = min(round(_ELEMENTS ** (1 / max(len(missing), 1))), _LARGEST_SIZE)
     for var in symbols(func):
-        if var in values:
+        if var in values or var in strides:
             continue
         if var in missing:
             # Sizes differ, since a square hides a mix-up of axes.

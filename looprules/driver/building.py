@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+from looprules.analysis.index_checker import index_checker
 from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify import why_partly_written
 from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
+from looprules.driver.index_check import IndexCheck
 from looprules.driver.program_cache import ProgramCache
 from looprules.driver.scheduling import (
     Rules,
@@ -24,15 +26,18 @@ from looprules.driver.scheduling import (
 )
 from looprules.driver.slow_kernels import slow_kernel_warnings
 from looprules.driver.specialization import CallClass, Classifier
+from looprules.errors import Error
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import NoRuleError, apply_rules
 from looprules.rules.engine.rule import Context, Rule
+from looprules.runtime.arrays.layouts import Layouts, all_dense, with_layouts
 from looprules.runtime.backends import Backend, get_backend
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.variants import Variants
 from looprules.target import Target
 from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.parser import Script, one_function
+from looprules.tir.signature import stride_symbols
 
 # Sizes at which an explicit list of rules is tried before it is found to take nothing.
 _TYPICAL_SIZES = (1024, 8)
@@ -44,15 +49,29 @@ def build(
     target: TargetName = None,
     backend: Backend | str | None = None,
     fast_math: bool | None = None,
+    *,
+    check_indices: bool = False,
 ) -> Kernel:
-    """A kernel that takes arrays in parameter order. It compiles a variant for each class of sizes it meets."""
+    """A kernel that takes arrays in parameter order. It compiles a variant for each class of sizes it meets.
+
+    With `check_indices`, a call whose data would lead to an index out of bounds raises before it runs.
+    """
+    if not isinstance(check_indices, bool):
+        raise Error(f"check_indices must be True or False, got {check_indices!r}")
     one = one_function(func)
     check_hand_schedule(one)
     backend = get_backend(backend)  # A GPU's initialises CUDA, which makes the device quick to ask about.
-    variants = _Variants(one, rule_list(rules), context_for(target, fast_math), not chosen_target(target))
-    kernel = Kernel(one, variants, backend)
-    variants.fail_early(typical=rules is not None)
-    return kernel
+    runs, check = one, None
+    if check_indices and (checker := index_checker(one)):
+        runs = checker.guarded
+        check = IndexCheck(
+            one.name, build(checker.func, None, target, backend, fast_math=False), checker.axes
+        )
+    variants = _Variants(runs, rule_list(rules), context_for(target, fast_math), not chosen_target(target))
+    # Strides that are left open are for the arguments to decide, and most are dense.
+    usual = variants.for_views(all_dense(runs))[0] if stride_symbols(runs) else variants
+    usual.fail_early(typical=rules is not None)
+    return Kernel(one, variants, backend, check)
 
 
 class _Variants(Variants):
@@ -75,6 +94,10 @@ class _Variants(Variants):
         if target not in self._on:
             self._on[target] = _Variants(self._func, self._rules, replace(self._context, target=target))
         return self._on[target]
+
+    def for_views(self, layouts: Layouts) -> tuple[_Variants, list[Var]]:
+        func, strides = with_layouts(self._func, layouts)
+        return _Variants(func, self._rules, self._context, self._any_gpu), strides
 
     def fail_early(self, *, typical: bool) -> None:
         """Raises now what would be raised by every call."""

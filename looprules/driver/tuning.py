@@ -23,6 +23,7 @@ from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import Decision, apply_rules
 from looprules.rules.engine.for_block import ForBlock
 from looprules.rules.engine.rule import Context, Rule
+from looprules.runtime.arrays.layouts import all_dense, with_layouts
 from looprules.runtime.arrays.view import view
 from looprules.runtime.backends import Backend
 from looprules.runtime.gpu.cuda_driver import CudaContext
@@ -54,6 +55,7 @@ def tune(
     of the untuned kernel. The result's `repr` is code, after `from looprules.rules import *`.
     """
     one, listed = one_function(func), rule_list(rules)
+    one = with_layouts(one, all_dense(one))[0]  # Plans are timed on dense copies.
     if one.is_scheduled:
         raise Error(f"`{one.name}` is already scheduled, so it has no plans to choose: tune its plain loops")
     untuned = build(one, listed, target, backend, fast_math)

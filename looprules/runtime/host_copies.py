@@ -14,18 +14,18 @@ from looprules.tir.dtypes import DType
 
 
 def host_copy(array: Array) -> np.ndarray[Any, Any]:
-    """`array` must be dense. On a GPU, all the work that has been queued comes first."""
-    copy = np.empty(array.type.shape, DType.named(array.type.dtype).numpy)
+    """A dense one. On a GPU, all the work that has been queued comes first."""
+    dtype = DType.named(array.type.dtype).numpy
     if not array.nbytes:
-        return copy
+        return np.empty(array.type.shape, dtype)
     if not array.on_gpu:
-        ctypes.memmove(copy.ctypes.data, array.address, array.nbytes)
-        return copy
+        return array.laid_over(array.start).copy().view(dtype)
     context = cuda_driver.context_of(array.address)
     if context is None:
         raise ArgumentError(f"a {type(array.owner).__name__} claims to be in a GPU's memory, but is not")
+    span = np.empty(array.span, np.uint8)
     with context:
         cuda_driver.call("cuCtxSynchronize")
-        to, source = ctypes.c_void_p(copy.ctypes.data), ctypes.c_uint64(array.address)
-        cuda_driver.call("cuMemcpyDtoH_v2", to, source, ctypes.c_size_t(array.nbytes))
-    return copy
+        to, source = ctypes.c_void_p(span.ctypes.data), ctypes.c_uint64(array.start)
+        cuda_driver.call("cuMemcpyDtoH_v2", to, source, ctypes.c_size_t(array.span))
+    return array.laid_over(span.ctypes.data).copy().view(dtype)

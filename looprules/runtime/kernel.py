@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,26 +12,29 @@ from itertools import compress
 from typing import Any
 
 from looprules.cuda_emit.program import Program
-from looprules.errors import ArgumentError, Error
+from looprules.errors import ArgumentError, EmitError, Error, ScheduleError
 from looprules.runtime.arrays.allocation import empty_like
 from looprules.runtime.arrays.autograd import mark_overwritten, needs_gradient
+from looprules.runtime.arrays.layouts import Layouts
 from looprules.runtime.arrays.view import Array, dense_strides, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu.backend import GpuExecutable
 from looprules.runtime.gpu.cuda_driver import CudaContext
 from looprules.runtime.gpu.devices import target_of
 from looprules.runtime.gpu.fast_path import MISS, LaunchCache, launch_cache_for
-from looprules.runtime.gpu.nvrtc import INSTALL
 from looprules.runtime.gpu.pycuda_arrays import empty_gpuarray
 from looprules.runtime.gpu.streams import call_context
 from looprules.runtime.memo import Memo
+from looprules.runtime.memory_checks import Given, memory_problems
 from looprules.runtime.sized_program import SizedProgram, size_program
 from looprules.runtime.variants import Variants
+from looprules.runtime.views import LayoutError, as_spans, choose_layouts, type_of
 from looprules.target import VECTOR_BYTES
 from looprules.tir.arguments import Parameters, check_assumptions
 from looprules.tir.dtypes import DType
 from looprules.tir.host import Values, shape_of
-from looprules.tir.nodes import Buffer, PrimFunc
+from looprules.tir.literals import Number
+from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.signature import buffer_params, sizes
 
 # Scheduling and proving are pure Python over libraries that are not thread-safe. Compilers run outside this.
@@ -40,7 +43,7 @@ _analysis_lock = threading.RLock()
 
 @dataclass(frozen=True, slots=True)
 class Prepared:
-    """What all calls with the same types, scalars and alignment share."""
+    """What all calls with the same types, strides, scalars and alignment share."""
 
     program: Program
     executable: Executable
@@ -69,10 +72,18 @@ class Kernel:
     tuple. A call with every argument returns None.
     """
 
-    def __init__(self, func: PrimFunc, variants: Variants, backend: str | Backend | None = None) -> None:
+    def __init__(
+        self,
+        func: PrimFunc,
+        variants: Variants,
+        backend: str | Backend | None = None,
+        index_check: Callable[[Sequence[Any]], None] | None = None,
+    ) -> None:
         self.func = func
         self.backend = get_backend(backend)
         self._variants = variants
+        self._for_views = cache(variants.for_views)
+        self._index_check = index_check  # It gets every argument before a call runs, and may raise.
         self._parameters = Parameters(func)
         self._buffers = buffer_params(func)
         self._written = [func.params.index(buffer) in self._parameters.written for buffer in self._buffers]
@@ -90,7 +101,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What is pickled is how to build it. Compiled code comes back from the disk cache, or is made again."""
-        return Kernel, (self.func, self._variants, self.backend.name)
+        return Kernel, (self.func, self._variants, self.backend.name, self._index_check)
 
     def __call__(self, *args: Any) -> Any:
         if self._repeats is not None and (result := self._repeats.run(args)) is not MISS:
@@ -104,11 +115,12 @@ class Kernel:
                 stacklevel=2,
             )
         if prepared.sized.launches:
-            prepared.executable.run(prepared.sized, arrays, self._written)
+            self._check_indices(args, arrays[len(given) :])
+            with as_spans(arrays, self._written) as spans:
+                prepared.executable.run(prepared.sized, spans, self._written)
             mark_overwritten(list(compress(given, self._written)))
-        if isinstance(prepared.executable, GpuExecutable) and (
-            kind := launch_cache_for(prepared.sized, arrays)
-        ):
+        kind = None if self._index_check else launch_cache_for(prepared.sized, arrays)
+        if kind and isinstance(prepared.executable, GpuExecutable):
             self._repeats = launches = self._repeats if isinstance(self._repeats, kind) else kind()
             launches.remember(args, prepared.executable, prepared.sized, arrays, self._written)
         made = tuple(array.owner for array in arrays[len(given) :])
@@ -133,9 +145,10 @@ class Kernel:
         prepared, given = self._prepare(args)
         if not prepared.sized.launches:
             return 0.0
-        return prepared.executable.time(
-            prepared.sized, self._with_outputs(prepared, given), self._written, budget
-        )
+        arrays = self._with_outputs(prepared, given)
+        self._check_indices(args, arrays[len(given) :])
+        spans = [array if array.is_dense else array.as_span() for array in arrays]
+        return prepared.executable.time(prepared.sized, spans, self._written, budget)
 
     @property
     def variants(self) -> Mapping[Hashable, Program]:
@@ -161,23 +174,23 @@ class Kernel:
         misaligned = frozenset(
             position
             for position, array in enumerate(views)
-            if array and array.address % VECTOR_BYTES and array.nbytes and array.on_gpu == self.backend.on_gpu
+            if array and array.start % VECTOR_BYTES and array.nbytes and array.on_gpu == self.backend.on_gpu
         )
-        given = [array.type if array else argument for array, argument in zip(views, args, strict=True)]
+        given = [type_of(array) if array else argument for array, argument in zip(views, args, strict=True)]
         arrays = [array for array in views if array]
         context = call_context(self.func, arrays[: len(self._buffers)]) if self.backend.on_gpu else None
         # Equal numbers can differ, as 1 does from 1.0 and 0.0 from -0.0.
         key: tuple[object, ...] = (
             context,
             misaligned,
-            *(a.type if a else (type(b), _spelling(b)) for a, b in zip(views, args, strict=True)),
+            *(b if a else (type(b), _spelling(b)) for a, b in zip(views, given, strict=True)),
         )
         if prepared := self._prepared.get(key):
             self._check_memory(arrays)
             return prepared, arrays
         match = self._parameters.match(given)
         self._check_memory(arrays)
-        variant = self._variant(match.values, misaligned, context)
+        variant = self._variant_for_views(views, match.values, misaligned, context)
         check_assumptions(variant.program.func, match.values)
         sized = size_program(variant.program, match.values)
         missing = tuple((shape_of(buffer, match.values), buffer.dtype) for buffer in match.missing)
@@ -194,16 +207,42 @@ class Kernel:
             prepared = Prepared(variant.program, variant.compile(self.backend), sized, missing, context)
         return self._prepared.remember(key, prepared), arrays
 
-    def _variant(self, values: Values, misaligned: frozenset[int], context: CudaContext | None) -> _Variant:
+    def _variant(
+        self, values: Values, misaligned: frozenset[int], context: CudaContext | None, layouts: Layouts = ()
+    ) -> _Variant:
         with _analysis_lock:
+            variants = self._for_views(layouts)[0] if layouts else self._variants
             target = context and target_of(context)
-            variants = self._variants.on(target) if target else self._variants
+            variants = variants.on(target) if target else variants
             key = variants.classify(values, misaligned)
-            name = key if variants is self._variants else (key, target)
+            name = key if variants is self._variants else (key, target, layouts)
             if name not in self._compiled:
                 self._compiled[name] = _Variant(variants, key)
             variants.check(key, values)
             return self._compiled[name]
+
+    def _variant_for_views(
+        self,
+        views: Sequence[Array | None],
+        values: dict[Var, Number],
+        misaligned: frozenset[int],
+        context: CudaContext | None,
+    ) -> _Variant:
+        """Adds the strides that the variant takes to `values`."""
+        layouts, strides = choose_layouts(self.func, views, misaligned, values)
+        try:
+            with _analysis_lock:
+                values.update(zip(self._for_views(layouts)[1] if layouts else (), strides, strict=True))
+                return self._variant(values, misaligned, context, layouts)
+        except (EmitError, ScheduleError) as error:
+            for param, array in zip(self.func.params, views, strict=False):
+                if layouts and array and not array.is_dense:
+                    dense = dense_strides(array.type.shape, array.itemsize)
+                    problem = (
+                        f"must be contiguous here, with byte strides {dense}, got {array.strides}: {error}"
+                    )
+                    raise LayoutError(*self._parameters.error(param, problem).args) from error
+            raise
 
     def _view(self, position: int, argument: object) -> Array | None:
         try:
@@ -213,41 +252,13 @@ class Kernel:
             raise self._parameters.error(self.func.params[position], problem) from error
 
     def _check_memory(self, arrays: Sequence[Array]) -> None:
-        """Everything about the arrays that their types do not say."""
-        given = list(zip(self._buffers, arrays, self._written, strict=False))
-        for buffer, array, is_written in given:
-            if problem := self._why_unusable(array, is_written) or self._why_clashing(buffer, array, given):
-                raise self._parameters.error(buffer, problem)
+        given = list(map(Given, self._buffers, arrays, self._written))
+        if problem := next(memory_problems(given, self.backend.on_gpu), None):
+            raise self._parameters.error(*problem)
 
-    def _why_unusable(self, array: Array, is_written: bool) -> str | None:
-        if array.on_gpu and not self.backend.on_gpu:
-            return (
-                "must be in host memory for the cpu back end, got an array on a GPU device: copy it to the "
-                f"host, or {INSTALL}"
-            )
-        if not array.is_dense:
-            dense = dense_strides(array.type.shape, array.itemsize)
-            return f"must be contiguous, with byte strides {dense}, got {array.strides}: pass a dense copy"
-        if is_written and not array.writable:
-            return "is an output, so it must be writable, got a read-only array"
-        if array.nbytes and not array.address:
-            return f"must have memory of its own, got a {type(array.owner).__name__} with none"
-        return None
-
-    def _why_clashing(
-        self, buffer: Buffer, array: Array, given: list[tuple[Buffer, Array, bool]]
-    ) -> str | None:
-        for other_buffer, other, is_written in given:
-            if other_buffer is buffer:
-                continue
-            if is_written and array.overlaps(other):
-                return f"overlaps the output `{other_buffer.name}` in memory: pass separate arrays"
-            # NumPy arrays are copied to wherever the others are.
-            elsewhere = not array.on_gpu or array.device not in (None, other.device)
-            if other.device is not None and array.library != "numpy" and elsewhere:
-                came = f"cuda:{array.device}" if array.on_gpu else "the CPU"
-                return f"must be on the device cuda:{other.device}, as `{other_buffer.name}` is, got {came}"
-        return None
+    def _check_indices(self, args: Sequence[Any], made: Sequence[Array]) -> None:
+        if self._index_check:
+            self._index_check([*args, *(array.owner for array in made)])
 
     def _with_outputs(self, prepared: Prepared, given: list[Array]) -> list[Array]:
         model = max(given, key=lambda array: array.on_gpu, default=None)

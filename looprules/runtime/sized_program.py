@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,7 @@ from looprules.tir.dtypes import DType
 from looprules.tir.host import Values, host_int, host_value, shape_of
 from looprules.tir.nodes import Buffer
 from looprules.tir.signature import buffer_params
+from looprules.tir.strides import span_of
 
 # What the address and the strides of a tensor map must be multiples of.
 TENSOR_MAP_ALIGN = 16
@@ -68,7 +68,8 @@ def size_program(program: Program, values: Values) -> SizedProgram:
     mapped = {a.buffer for launch in program.launches for a in launch.args if isinstance(a, TensorMapArg)}
 
     def slot(buffer: Buffer) -> Slot:
-        elements = math.prod(max(extent, 0) for extent in shape_of(buffer, values))
+        is_empty = min(shape_of(buffer, values), default=1) <= 0
+        elements = 0 if is_empty else host_int(span_of(buffer), values)
         least = TENSOR_MAP_ALIGN if buffer in mapped else buffer.dtype.bytes
         return Slot(buffer.name, elements * buffer.dtype.bytes, max(least, program.alignment.get(buffer, 1)))
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from looprules.cuda_emit.program import Program
+from looprules.errors import EmitError
+from looprules.runtime.arrays.layouts import Layouts
 from looprules.target import Target
 from looprules.tir.nodes import Var
 
@@ -18,6 +20,10 @@ class Variants(ABC):
     def on(self, target: Target) -> Variants:
         """The variants for arguments that lie on a GPU of this kind."""
         return self
+
+    def for_views(self, layouts: Layouts) -> tuple[Variants, list[Var]]:
+        """The variants for arguments that lie in these ways, and their sizes for the strides that are left open."""
+        raise EmitError("its one program is for dense arrays")
 
     @abstractmethod
     def classify(self, values: Mapping[Var, int | float], misaligned: frozenset[int]) -> Hashable:

@@ -31,7 +31,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.signature import outputs, sizes
+from looprules.tir.signature import buffer_params, outputs, sizes, stride_symbols
 from looprules.tir.visit import always_computed, bodies, operands, own_exprs, variables
 
 
@@ -41,6 +41,7 @@ class ArrayType:
 
     shape: tuple[int, ...]
     dtype: str
+    strides: tuple[int, ...] | None = None  # in elements; None if it is dense
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,8 @@ class Parameters:
 
     def __init__(self, func: PrimFunc) -> None:
         self.func = func
-        self._sizes = sizes(func)
+        self._strides = stride_symbols(func)
+        self._sizes = [size for size in sizes(func) if size not in self._strides]
 
     @cached_property
     def written(self) -> frozenset[int]:
@@ -101,6 +103,8 @@ class Parameters:
         for buffer in missing:
             if min(shape := shape_of(buffer, values), default=0) < 0:
                 raise self.error(buffer, f"would have the negative shape {_spell(buffer.shape)} = {shape}")
+        if self._strides:
+            self._solve_strides(arrays, values)
         check_assumptions(self.func, values)
         return Match(values, missing)
 
@@ -152,15 +156,31 @@ class Parameters:
 
         Returns the buffer that each came from. Nothing is checked, so a tracer's symbolic integers will do.
         """
-        origins: dict[Var, str] = {}
-        dimensions = [
+        dimensions: list[tuple[Buffer, Expr, int]] = [
             (buffer, extent, length)
             for buffer, array in arrays.items()
             for extent, length in zip(buffer.shape, array.shape, strict=True)
             if not isinstance(extent, Const)
         ]
+        return self._solve(self._sizes, dimensions, values)
+
+    def _solve_strides(self, arrays: Mapping[Buffer, ArrayType], values: dict[Var, Number]) -> None:
+        """An output that the call leaves out is made dense."""
+        dimensions: list[tuple[Buffer, Expr, int]] = []
+        for buffer in buffer_params(self.func):
+            shape, given = shape_of(buffer, values), arrays[buffer].strides if buffer in arrays else None
+            for axis, stride in enumerate(buffer.strides):
+                dimensions.append(
+                    (buffer, stride, abs(given[axis]) if given else math.prod(shape[axis + 1 :]))
+                )
+        self._solve(self._strides, dimensions, values)
+
+    def _solve(
+        self, wanted: list[Var], dimensions: list[tuple[Buffer, Expr, int]], values: dict[Var, Number]
+    ) -> dict[Var, str]:
+        origins: dict[Var, str] = {}
         dimensions.sort(key=lambda dimension: not isinstance(dimension[1], Var))
-        while unsolved := [var for var in self._sizes if var not in values]:
+        while unsolved := [var for var in wanted if var not in values]:
             for buffer, extent, length in dimensions:
                 unknown = [var for var in variables(extent) if var not in values]
                 if len(unknown) == 1 and _degree(extent, var := unknown[0]) == 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from looprules.driver.building import build
 from looprules.errors import Error
 from looprules.runtime.kernel import Kernel
+from looprules.runtime.memo import Memo
+from looprules.runtime.views import LayoutError
 from looprules.tir.arguments import ArrayType, Parameters
 from looprules.tir.dtypes import DType
 from looprules.tir.host import shape_of
@@ -35,6 +37,7 @@ class Operator:
         self.meaning = (self.func.script(), count)
         self.origin = id(func) if isinstance(func, Kernel) else sorted(options.items())
         self._parameters = Parameters(self.func)
+        self._copied: Memo[Hashable, None] = Memo()
         self.inputs = self.func.params[:count]
         self.results = [param for param in self.func.params[count:] if isinstance(param, Buffer)]
         self.mutated = [position for position in range(count) if position in self._parameters.written]
@@ -61,6 +64,11 @@ class Operator:
         return "bool" if param.dtype is DType.BOOL else "float" if param.dtype.is_float else "SymInt"
 
     def _run(self, *args: Any) -> Any:
+        if not self._copied or _layouts(args) not in self._copied:
+            try:
+                return self.kernel(*args)
+            except LayoutError:  # The user's own schedule or rules need dense arrays.
+                self._copied.remember(_layouts(args), None)
         dense = [arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args]
         results = self.kernel(*dense)
         for position in self.mutated:
@@ -96,6 +104,10 @@ def _results_last(func: PrimFunc, mutates: Sequence[str]) -> tuple[PrimFunc, int
     passed = [param for param in func.params if param not in made]
     params = (*passed, *made)
     return func if params == func.params else replace(func, params=params), len(passed)
+
+
+def _layouts(args: Sequence[Any]) -> Hashable:
+    return tuple((arg.shape, arg.stride()) for arg in args if isinstance(arg, torch.Tensor))
 
 
 def identifier(name: str) -> str:

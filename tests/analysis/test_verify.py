@@ -209,10 +209,10 @@ MUTANTS = {
     ),
     "exchange in registers": (EXCHANGE, "shared", "local", r"reads S\[7\].*threadIdx.x=0"),
     "exchange in global memory": (EXCHANGE, "shared", "global", r"blockIdx.x=0.*blockIdx.x=1"),
-    "one register for all threads": (
-        EXCHANGE.replace("shared", "local").replace("7 - u", "0"),
+    "one register for two threads": (
+        EXCHANGE.replace("shared", "local").replace("7 - u", "T.min(u, 6)"),
         "S[t]",
-        "S[0]",
+        "S[T.min(t, 6)]",
         "another thread wrote it last",
     ),
     "dependent loop bound": (SCAN, "range(m)", 'T.thread_binding(m, thread="threadIdx.x")', "race on `Sums`"),

@@ -23,6 +23,7 @@ from looprules.rules.engine.apply import Decision, apply_rules
 from looprules.runtime.backends import get_backend
 from looprules.runtime.variants import SingleProgram
 
+from . import views
 from .cases import Case
 from .tolerance import tolerances
 
@@ -131,7 +132,9 @@ def check_batch(cases: Sequence[Case], backend: str = "cpu", thorough: int = 1) 
 
 
 def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> tuple[lr.PrimFunc, lr.Kernel]:
-    func, args = lr.parse(case.script), case.arguments(case.draft.sizes)
+    func = lr.parse(case.script)
+    args = _arguments(case, func, case.draft.sizes)
+    outcome.reached |= {"views"} if _has_views(case) else set()
     made = []
 
     def recorded(func: lr.PrimFunc, *options: Any) -> Any:
@@ -212,14 +215,25 @@ def _check_schedule(
 
 
 def _compare(case: Case, func: lr.PrimFunc, kernel: lr.Kernel, sizes: dict[str, int]) -> None:
-    expected = case.arguments(sizes)
+    expected = _arguments(case, func, sizes)
     lr.evaluate(func, *expected)
-    results = [case.arguments(sizes), case.arguments(sizes)]
+    results = [_arguments(case, func, sizes), _arguments(case, func, sizes)]
     for got in results:
         kernel(*got)
     _require_close(case, func, sizes, results[0], expected)
     if any(np.asarray(a).tobytes() != np.asarray(b).tobytes() for a, b in zip(*results, strict=True)):
         raise Fault("two calls differ")
+    if _has_views(case) and not all(map(views.gaps_are_intact, results[0])):
+        raise Fault("it writes between the elements of a view")
+
+
+def _has_views(case: Case) -> bool:
+    return case.by_class and views.has_views(case.seed)
+
+
+def _arguments(case: Case, func: lr.PrimFunc, sizes: dict[str, int]) -> list[Any]:
+    args = case.arguments(sizes)
+    return views.as_views(case.seed, func, args) if _has_views(case) else args
 
 
 def _require_close(

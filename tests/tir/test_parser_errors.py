@@ -70,7 +70,7 @@ BLOCK = "with T.block('b'):\n    "
         ("B = T.alloc_buffer((-1,))", "negative extent"),
         ("B = T.alloc_buffer((8,), scope='wmma.matrix_a')", "scope `'wmma.matrix_a'`"),
         ("B = T.alloc_buffer((8,), align=24)", "power of two"),
-        ("B = T.alloc_buffer((8, 8), strides=(1, 8))", "dense and row-major"),
+        ("B = T.alloc_buffer((8, 8), strides=(1,))", "rank 2, but 1 strides"),
         ("V = T.match_buffer(X[0:4, 0], (5,))", "not that of the region"),
         ("m = T.int64()\nY[m] = 0", "nothing gives the symbol `m` a value"),
         ("s = 0\nfor k in range(8):\n    s += Y[k]", "declare it as `s: T.float32"),

@@ -18,9 +18,10 @@ from looprules.rules.rows.align_iterators import equalities
 from looprules.rules.rows.match import RowGroup
 from looprules.rules.rows.plan import RowShape
 from looprules.target import VECTOR_BYTES
-from looprules.tir.build import flat_index, index, product
+from looprules.tir.build import index, product
 from looprules.tir.nodes import Block, Expr, Load, Var
 from looprules.tir.signature import symbols
+from looprules.tir.strides import offset_of
 from looprules.tir.visit import loads, stores, substitute, variables
 
 # An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
@@ -121,7 +122,7 @@ class AlignedGroup:
         return bool(moving) and set(moving) <= used <= known and element.buffer.scope == "global"
 
     def position(self, element: Load) -> Expr:
-        return flat_index(element.indices, element.buffer.shape)
+        return offset_of(element)
 
     def is_dense(self, element: Load, width: int) -> bool:
         """Whether each `width` steps along the vector's direction give consecutive elements."""
@@ -138,7 +139,7 @@ class AlignedGroup:
             return False
         # Subscripts that a vector's elements share cancel here, even those that are loaded from memory.
         moves = [index(0) if a == b else b - a for a, b in zip(first.indices, later.indices, strict=True)]
-        return facts.equal(flat_index(moves, element.buffer.shape), offset)
+        return facts.equal(offset_of(Load(element.buffer, tuple(moves))), offset)
 
     def traffic(self, steps: Sequence[Step] | None = None) -> tuple[list[Load], list[Load]]:
         """The full-size elements that `steps`, by default all, store, and those that they load from before."""

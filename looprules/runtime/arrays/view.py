@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,6 +17,8 @@ from looprules.tir.arguments import ArrayType
 
 Library: TypeAlias = Literal["numpy", "torch", "cupy", "pycuda", "other"]
 DEFAULT_STREAM = 0
+# Whether two views overlap is NP-hard in general. Slices and transposes take a few steps.
+_OVERLAP_WORK: Any = 100_000
 
 
 @dataclass(slots=True)
@@ -60,10 +63,49 @@ class Array:
         axes = zip(self.type.shape, self.strides, dense_strides(self.type.shape, self.itemsize), strict=True)
         return all(extent == 1 or stride == dense for extent, stride, dense in axes)
 
+    @property
+    def start(self) -> int:
+        """Its lowest address, which is not that of its first element if an axis runs backwards."""
+        return self.address + self.bounds[0]
+
+    @property
+    def span(self) -> int:
+        low, high = self.bounds
+        return high - low
+
+    @property
+    def element_strides(self) -> tuple[int, ...]:
+        if self.strides is None:
+            return dense_strides(self.type.shape, 1)
+        return tuple(stride // self.itemsize for stride in self.strides)
+
+    def as_span(self) -> Array:
+        return replace(
+            self, type=ArrayType((self.span,), "uint8"), itemsize=1, address=self.start, strides=None
+        )
+
+    def laid_over(self, start: int) -> np.ndarray[Any, Any]:
+        """A NumPy array of untyped elements that lie from `start` on as these do. Making it reads nothing."""
+        interface = {
+            "version": 3,
+            "shape": self.type.shape,
+            "strides": self.strides,
+            "typestr": f"V{self.itemsize}",
+            "data": (start - self.bounds[0], False),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
     def overlaps(self, other: Array) -> bool:
-        start = max(self.address, other.address)
-        end = min(self.address + self.nbytes, other.address + other.nbytes)
-        return self.on_gpu == other.on_gpu and start < end
+        """Views may interleave without that, as the slices of a packed QKV do."""
+        start = max(self.start, other.start)
+        if self.on_gpu != other.on_gpu or start >= min(self.start + self.span, other.start + other.span):
+            return False
+        try:
+            return bool(
+                np.shares_memory(self.laid_over(self.start), other.laid_over(other.start), _OVERLAP_WORK)
+            )
+        except np.exceptions.TooHardError:
+            return True
 
     def host_memory(self) -> memoryview:
         return memoryview((ctypes.c_char * self.nbytes).from_address(self.address)).cast("B")
@@ -167,7 +209,7 @@ def _view_interface(argument: Any) -> Array:
         ArrayType(tuple(interface["shape"]), name),
         dtype.itemsize,
         address or 0,
-        interface.get("strides"),
+        interface.get("strides") and tuple(interface["strides"]),
         not read_only,
         on_gpu=True,
         stream=interface.get("stream"),

@@ -1,4 +1,4 @@
-"""Fast path: caches a launch by the shapes, dtypes, device and alignment of its arguments.
+"""Fast path: caches a launch by the shapes, strides, dtypes, device and alignment of its arguments.
 
 Such a call has a few microseconds to spend. All that was checked and decided the first time depends only on
 a key that is quick to make, so what is left is to allocate, rule out overlaps and launch.
@@ -37,7 +37,8 @@ class _CachedLaunch:
     outputs: int
     spans: Spans
     overwritten: tuple[int, ...]  # positions among the arguments
-    apart: tuple[tuple[int, int, int, int], ...]  # two arrays that must not overlap, and the bytes of each
+    # Two arrays that must not overlap, the span of each, and a distance at which they are known not to.
+    apart: tuple[tuple[int, int, int, int, int], ...]
 
 
 class LaunchCache(ABC):
@@ -98,8 +99,9 @@ class LaunchCache(ABC):
                 addresses.append(self._address(array))
         except (RuntimeError, MemoryError):  # A tensor with no storage, or a full GPU.
             return MISS
-        for first, second, first_bytes, second_bytes in cached.apart:
-            if -second_bytes < addresses[second] - addresses[first] < first_bytes:
+        for first, second, first_bytes, second_bytes, checked in cached.apart:
+            distance = addresses[second] - addresses[first]
+            if -second_bytes < distance < first_bytes and distance != checked:
                 return MISS
         cached.launch(addresses, self._current_stream(cached.device))
         for position in cached.overwritten:
@@ -122,7 +124,7 @@ class LaunchCache(ABC):
         wanted = [(array.type.shape, DType(array.type.dtype)) for array in arrays[given:]]
         wanted += [((slot.nbytes,), DType.UINT8) for slot in sized.workspace]
         apart = tuple(
-            (first, second, arrays[first].nbytes, arrays[second].nbytes)
+            (first, second, arrays[first].span, arrays[second].span, addresses[second] - addresses[first])
             for first, second in combinations(range(given), 2)
             if (written[first] or written[second]) and arrays[first].nbytes and arrays[second].nbytes
         )
@@ -209,6 +211,7 @@ def launch_cache_for(sized: SizedProgram, arrays: Sequence[Array]) -> type[Launc
     in_place = all(
         array.on_gpu
         and array.library == arrays[0].library
+        and array.start == array.address
         and slot.alignment <= VECTOR_BYTES
         and array.address % slot.alignment == 0
         for slot, array in zip(sized.arrays, arrays, strict=True)

@@ -47,7 +47,7 @@ def _match(parameters: Parameters, func: PrimFunc, args: tuple[Any, ...]) -> Mat
             raise parameters.error(
                 param, f"must be a NumPy array for evaluate, got {type(argument).__name__}"
             )
-    match = parameters.match([ArrayType(a.shape, str(a.dtype)) if _is_array(a) else a for a in args])
+    match = parameters.match([_type_of(a) if _is_array(a) else a for a in args])
     for position, argument in enumerate(args):
         if position in parameters.written and not argument.flags.writeable:
             raise parameters.error(func.params[position], "is an output, but the array is read-only")
@@ -56,6 +56,13 @@ def _match(parameters: Parameters, func: PrimFunc, args: tuple[Any, ...]) -> Mat
     except ArgumentError as error:
         raise EvaluationError(str(error)) from None
     return match
+
+
+def _type_of(array: Array) -> ArrayType:
+    strides = (
+        None if array.flags.c_contiguous else tuple(stride // array.itemsize for stride in array.strides)
+    )
+    return ArrayType(array.shape, str(array.dtype), strides)
 
 
 def _is_array(argument: object) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from looprules.tir.dtypes import DType
 from looprules.tir.literals import NamedInt
 from looprules.tir.nodes import Alloc, Buffer, Const, Let, Store, Var
-from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer, make_view
+from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer, make_view, with_strides
 from looprules.tir.parser.builder import buffer_store
 from looprules.tir.parser.constructs import Axis, BufferSpec, ForwardBuffer, LetType
 from looprules.tir.parser.drafts import BodyDraft
@@ -190,7 +190,7 @@ def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
             )
         if spec.source.buffer is not None:
             raise Refusal(f"`{spec.source.node.arg}` is already matched to `{spec.source.buffer.name}`")
-        spec.source.buffer = buffer
+        spec.source.buffer = buffer = with_strides(buffer, spec, body.python, body.hoisted)
     elif lasts_whole_call and spec.construct == "alloc_buffer":
         body.function.temps.append(buffer)
     else:

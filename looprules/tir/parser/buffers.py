@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from looprules.errors import ParseError
-from looprules.tir.build import as_int, product
+from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Buffer, Expr, Load, Var
 from looprules.tir.parser.constructs import BufferSpec
 from looprules.tir.parser.interpreter import Interpreter
 from looprules.tir.parser.source import Refusal, Source
 from looprules.tir.parser.values import Region, Value, View, binary, describe, index_typed, integer, value
+from looprules.tir.strides import strides_of
+from looprules.tir.visit import loads
 
 MAX_ELEMENTS = 2**63 - 1
 
@@ -75,14 +78,25 @@ def make_buffer(name: str, spec: BufferSpec, shape: list[Expr]) -> Buffer:
         raise Refusal(f"`{name}` has more elements than an int64 can count")
     if spec.strides and len(spec.strides) != len(shape):
         raise Refusal(f"`{name}` has rank {len(shape)}, but {len(spec.strides)} strides")
-    for axis, stride in enumerate(spec.strides):
-        # A symbolic stride accepts any layout, and so the dense one.
-        given = None if isinstance(stride, str) else integer(stride, "a stride").expr
-        if given is not None and not isinstance(given, Var):
-            dense = product(shape[axis + 1 :])
-            if given != dense and (as_int(given) is None or as_int(given) != as_int(dense)):
-                raise Refusal(f"`strides` must be dense and row-major: axis {axis} of `{name}` needs {dense}")
     return Buffer(name, tuple(shape), spec.dtype or DType.FLOAT32, spec.scope, spec.align)
+
+
+def with_strides(
+    buffer: Buffer, spec: BufferSpec, python: Interpreter, hoisted: Callable[[Expr], Expr]
+) -> Buffer:
+    """Only a parameter keeps its strides: nobody sees how a temporary lies in memory."""
+    given = (
+        _read_extent(s, python) if isinstance(s, str) else index_typed(s, "a stride") for s in spec.strides
+    )
+    strides = tuple(hoisted(stride.expr) for stride in given)
+    for stride in strides:
+        if loads(stride) or (as_int(stride) or 0) < 0:
+            raise Refusal(
+                f"`{buffer.name}` cannot have the stride {stride}: it must load nothing, and not be negative"
+            )
+    pairs = zip(strides, strides_of(buffer), strict=False)
+    is_dense = all(a == b or (as_int(a) is not None and as_int(a) == as_int(b)) for a, b in pairs)
+    return buffer if is_dense else replace(buffer, strides=strides)
 
 
 def make_view(name: str, spec: BufferSpec, python: Interpreter) -> View:

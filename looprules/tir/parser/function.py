@@ -8,7 +8,7 @@ from looprules.tir.attrs import Attrs
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Buffer, PrimFunc, Var
 from looprules.tir.parser.assignments import annotated_type
-from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer
+from looprules.tir.parser.buffers import Handle, declared_shape, make_buffer, with_strides
 from looprules.tir.parser.constructs import BufferSpec, HandleType
 from looprules.tir.parser.drafts import BodyDraft, FunctionDraft
 from looprules.tir.parser.interpreter import Interpreter
@@ -112,8 +112,9 @@ def _parameter(arg: ast.arg, python: Interpreter) -> Buffer | Var | Handle:
         case HandleType():
             return Handle(arg)
         case BufferSpec(construct="Buffer"):
-            return make_buffer(
-                arg.arg, annotation, [extent.expr for extent in declared_shape(annotation, python)]
+            shape = [extent.expr for extent in declared_shape(annotation, python)]
+            return with_strides(
+                make_buffer(arg.arg, annotation, shape), annotation, python, lambda expr: expr
             )
     found = "has no annotation" if arg.annotation is None else f"is annotated with {describe(annotation)}"
     raise Refusal(
