@@ -212,6 +212,7 @@ def _kernel_record(kernel: KernelExplanation) -> dict[str, object]:
         "bytes_read": kernel.bytes_read,
         "bytes_written": kernel.bytes_written,
         "notes": kernel.notes,
+        "slow": kernel.slow,
         "declined": [{"rule": type(rule).__name__, "reason": reason} for rule, reason in kernel.declined],
     }
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.index_checker import index_checker
 from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify import why_partly_written
@@ -27,6 +28,7 @@ from looprules.driver.scheduling import (
 from looprules.driver.slow_kernels import slow_kernel_warnings
 from looprules.driver.specialization import CallClass, Classifier
 from looprules.errors import Error
+from looprules.primitives.normalize.respell import is_partly_bound
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import NoRuleError, apply_rules
 from looprules.rules.engine.rule import Context, Rule
@@ -80,9 +82,12 @@ class _Variants(Variants):
         self._func, self._rules, self._context, self._any_gpu = func, rules, context, any_gpu
         self._on: dict[Target, _Variants] = {}
         self._classifier = Classifier(func)
-        self._is_scheduled = func.is_scheduled or all(map(is_bound, func.body))
+        self._is_scheduled = func.is_scheduled or all(
+            is_bound(nest) and not is_partly_bound(nest, function_facts(func)) for nest in func.body
+        )
         self._programs: dict[CallClass | None, Program] = {}
         self._checks: dict[CallClass | None, SizeCheck | None] = {}
+        self._warned: set[str] = set()  # The slow blocks, each of which is reported for one variant only.
         self._cache = ProgramCache(func)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -122,12 +127,13 @@ class _Variants(Variants):
         if key not in self._programs:
             question = ("program", key, self._rules, self._context)
             program, messages = self._cache.get(question, lambda: self._compile(key))
-            for message in messages:
-                warnings.warn(message, stacklevel=6)
+            for name in (name for name in messages if name not in self._warned):
+                warnings.warn(messages[name], stacklevel=6)
+            self._warned.update(messages)
             self._programs[key] = program
         return self._programs[key]
 
-    def _compile(self, key: CallClass | None) -> tuple[Program, list[str]]:
+    def _compile(self, key: CallClass | None) -> tuple[Program, dict[str, str]]:
         try:
             sch, decisions = apply_rules(self._specialized(key), self._rules, self._context)
         except NoRuleError as declined:
@@ -136,7 +142,9 @@ class _Variants(Variants):
                 sch, decisions = apply_rules(self._func, self._rules, self._context)
             except NoRuleError:
                 raise declined from None
-        return emit_program(sch.func, self._context.target), list(slow_kernel_warnings(sch.func, decisions))
+        return emit_program(sch.func, self._context.target), dict(
+            slow_kernel_warnings(sch.func, decisions, self._context.target)
+        )
 
     def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
         if key not in self._checks:

@@ -9,6 +9,7 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.traffic import bytes_moved
 from looprules.cuda_emit.program import Size, as_size
 from looprules.driver.scheduling import Rules, TargetName, context_for
+from looprules.driver.slow_kernels import why_slow
 from looprules.primitives.trace.trace import Trace
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import Decision, apply_rules
@@ -23,7 +24,8 @@ from looprules.tir.visit import blocks
 class KernelExplanation:
     """One launch. `rule` is None if it came already scheduled; `declined` pairs earlier rules with reasons.
 
-    `notes` are the rule's own, such as which iterators it lined up.
+    `notes` are the rule's own, such as which iterators it lined up. `slow` is set if it leaves most of the GPU
+    idle, to the reason and a way out.
     """
 
     blocks: tuple[str, ...]
@@ -33,6 +35,7 @@ class KernelExplanation:
     bytes_read: Size
     bytes_written: Size
     notes: tuple[str, ...] = ()
+    slow: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +66,8 @@ class Explanation:
             if kernel.plan is not None:
                 yield f"  plan: {kernel.plan!r}"
             yield f"  bytes: {_amount(kernel.bytes_read)} read, {_amount(kernel.bytes_written)} written"
+            if kernel.slow:
+                yield f"  SLOW: it {kernel.slow}"
             yield from (f"  {note}" for note in kernel.notes)
             for rule, reason in kernel.declined:
                 yield f"  not {type(rule).__name__}: {reason}"
@@ -79,16 +84,18 @@ def explain(
     for nest in sch.func.body:
         names = tuple(block.name for block in blocks(nest))
         read, written = map(as_size, bytes_moved(nest, function_facts(sch.func)))
-        if names and (decision := made.get(names[0])):
+        decision = made.get(names[0]) if names else None
+        slow = why_slow(nest, decision, function_facts(sch.func), context.target, any_size=True)
+        if decision:
             claim = decision.claim
             claimed = claim.blocks if len(decision.launches) == 1 else names
             kernels.append(
                 KernelExplanation(
-                    claimed, decision.rule, claim.plan, decision.declined, read, written, claim.notes
+                    claimed, decision.rule, claim.plan, decision.declined, read, written, claim.notes, slow
                 )
             )
         else:
-            kernels.append(KernelExplanation(names, None, None, (), read, written))
+            kernels.append(KernelExplanation(names, None, None, (), read, written, slow=slow))
     splits = tuple(decision for decision in decisions if not decision.launches)
     return Explanation(sch.func, context.target, sch.trace, tuple(kernels), splits)
 

@@ -1,36 +1,151 @@
-"""What `build` says of kernels that are right but slow. The messages are cached with the program."""
+"""Kernels that are right but leave most of the GPU idle: which, why, and what their author can do."""
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from looprules.analysis.arith.facts import function_facts
-from looprules.primitives.support.sites import find_block
+from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Conflict, Independent, dependence_between
 from looprules.rules.engine.apply import Decision
 from looprules.rules.fallback import Fallback
-from looprules.tir.build import product
-from looprules.tir.nests import loop_chain
-from looprules.tir.nodes import PrimFunc
-from looprules.tir.visit import blocks
+from looprules.target import Target
+from looprules.tir.annotations import TENSORIZE
+from looprules.tir.nodes import Body, Expr, Loop, PrimFunc, Stmt
+from looprules.tir.visit import blocks, bodies, loads, statements, stores, variables
 
-# One thread takes tens of microseconds over this many terms, which is longer than a whole good kernel.
-LARGE_REDUCTION = 1024
+# One thread takes tens of microseconds over this many steps, which is longer than a whole good kernel.
+MANY_STEPS = 1024
+# With fewer threads than this for each multiprocessor, most of the GPU waits.
+FEW_THREADS = 128
 
 
-def slow_kernel_warnings(func: PrimFunc, decisions: list[Decision]) -> Iterator[str]:
-    facts = function_facts(func)
-    for decision in decisions:
-        if not isinstance(decision.rule, Fallback):
-            continue
-        nest = find_block(func, decision.launches[0]).ancestor(0).stmt
-        serial = product(loop.extent for loop in loop_chain(nest)[0] if not loop.thread)
-        for block in blocks(nest):
-            moving = [it.extent for it in block.iters if it.kind != "spatial"]
-            if moving and any(
-                (facts.bounds(n)[1] or 0) >= LARGE_REDUCTION for n in (serial, product(moving))
-            ):
-                reasons = "".join(f"\n  {type(rule).__name__}: {why}" for rule, why in decision.declined)
-                yield (
-                    f"block `{block.name}` of `{func.name}` is a large reduction, and Fallback gives each of its "
-                    f"results to one thread, which is slow{reasons}"
+def slow_kernel_warnings(
+    func: PrimFunc, decisions: list[Decision], target: Target
+) -> Iterator[tuple[str, str]]:
+    """What `build` says: each slow kernel's name, and the message. They are cached with the program."""
+    made = {name: decision for decision in decisions for name in decision.launches}
+    for position, nest in enumerate(func.body):
+        names = [block.name for block in blocks(nest)]
+        decision = made.get(names[0]) if names else None
+        if why := why_slow(nest, decision, function_facts(func), target):
+            name = (
+                f"block `{(decision.claim.blocks if decision else names)[0]}`"
+                if names
+                else f"launch {position}"
+            )
+            yield name, f"{name} of `{func.name}` {why}"
+
+
+def why_slow(
+    nest: Stmt, decision: Decision | None, facts: Facts, target: Target, any_size: bool = False
+) -> str | None:
+    """If a launch gives few threads much to do, or Fallback a long reduction to each: why, and a way out.
+
+    With `any_size`, a loop that Fallback leaves serial counts as long if its extent has no bound.
+    """
+    is_fallback = decision is not None and isinstance(decision.rule, Fallback)
+    count = _Count(is_fallback, math.inf if any_size and is_fallback else 1)
+    steps, longest = count.longest_path((nest,), facts)
+    if longest is None or steps < MANY_STEPS:
+        return None
+    loops = [stmt for stmt in statements(nest) if isinstance(stmt, Loop) and stmt.thread]
+    axes = ([loop for loop in loops if loop.thread == axis] for axis in {loop.thread for loop in loops})
+    threads = math.prod(max(_most(loop.extent, facts, math.inf) for loop in axis) for axis in axes)
+    reduces = is_fallback and any(it.kind != "spatial" for block in blocks(nest) for it in block.iters)
+    faults = ["is a large reduction or recurrence"] * reduces
+    faults += ["leaves most of the GPU idle"] * (threads < FEW_THREADS * target.multiprocessors)
+    if not faults or not threads:
+        return None
+    who = (
+        "one thread"
+        if threads == 1
+        else f"each of {threads:.0f} threads"
+        if threads < math.inf
+        else "each thread"
+    )
+    many = f"up to {steps:.0f}" if steps < math.inf else "any number of"
+    cause, way_out = _diagnosis(nest, longest[1], facts)
+    lines = [f"{', and '.join(faults)}: {who} takes {many} steps in order.", f"Why: {cause}"]
+    if decision is not None and is_fallback:
+        reasons = Counter(why.rpartition("is not a plain stage: ")[2] for _, why in decision.declined)
+        lines += [f"It is left to Fallback: {why}." for why, _ in reasons.most_common(1)]
+    return "\n  ".join([*lines, f"Way out: {way_out}"])
+
+
+def _most(extent: Expr, facts: Facts, unbounded: float) -> float:
+    most = facts.bounds(extent)[1]
+    return unbounded if most is None or most >= extent.dtype.highest // 2 else max(most, 0)
+
+
+@dataclass(frozen=True)
+class _Count:
+    """Counts serial steps. Rules other than Fallback have planned for their loaded extents, so those count as 0."""
+
+    is_fallback: bool
+    unbounded: float
+
+    def trips(self, loop: Loop, facts: Facts) -> float:
+        if not loads(loop.extent):
+            return _most(loop.extent, facts, self.unbounded)
+        # It can be as long as the axes that it walks along.
+        iterators = (
+            it.var for block in blocks(loop) for it in block.iters if loop.var in variables(it.value)
+        )
+        moved, elements = (
+            {loop.var, *iterators},
+            (*loads(loop.body), *(store.target for store in stores(loop))),
+        )
+        axes = (
+            n
+            for e in elements
+            for i, n in zip(e.indices, e.buffer.shape, strict=True)
+            if moved & {*variables(i)}
+        )
+        return min((_most(n, facts, self.unbounded) for n in axes), default=1) if self.is_fallback else 0
+
+    def longest_path(self, body: Body, facts: Facts) -> tuple[float, tuple[float, Loop] | None]:
+        """The most iterations that nested serial loops make, and the longest of those loops with its own."""
+        found: list[tuple[float, tuple[float, Loop] | None]] = [(1, None)]
+        for stmt in body:
+            for inner in () if isinstance(stmt, Loop) and TENSORIZE in stmt.annotations else bodies(stmt):
+                steps, longest = self.longest_path(
+                    inner, facts.inside(stmt) if isinstance(stmt, Loop) else facts
                 )
+                if isinstance(stmt, Loop) and stmt.kind in ("serial", "parallel"):
+                    trips = self.trips(stmt, facts)
+                    steps = trips and steps * trips
+                    longest = longest if longest and longest[0] > trips else (trips, stmt)
+                found.append((steps, longest))
+        return max(found, key=lambda pair: pair[0])
+
+
+def _diagnosis(nest: Stmt, loop: Loop, facts: Facts) -> tuple[str, str]:
+    """What keeps `loop` in order, and how to change that."""
+    name, inside = (
+        f"loop `{loop.var.name}`",
+        [access for access in accesses(nest) if loop.var in access.ranges],
+    )
+    verdict = dependence_between(inside, inside, [loop.var], facts)
+    if isinstance(verdict, Independent):
+        return (
+            f"{name} has no threads, though its iterations are independent.",
+            "give each computation a loop nest of its own, with no threads bound, and use the default rules.",
+        )
+    if not isinstance(verdict, Conflict):
+        return (
+            f"in {name}, {verdict.reason}.",
+            "if the indices of a store never repeat, say so with T.distinct; else give it a nest of its own.",
+        )
+    if verdict.element.dtype.is_half:
+        return (
+            f"each step of {name} rounds `{verdict.element.buffer.name}` to 16 bits, so their order matters.",
+            "accumulate in float32, and cast once at the end.",
+        )
+    return (
+        f"{name} carries a dependence. {verdict.describe()}",
+        "write it as a sum, an extreme or a linear recurrence for the default rules, or give it more independent rows.",
+    )

@@ -51,7 +51,7 @@ def as_blocks(loose: Body, temps: list[Buffer], names: set[str], facts: Facts) -
 
 def unbound(nest: Stmt, temps: list[Buffer], names: set[str], facts: Facts) -> list[Stmt]:
     """A nest that has threads, as it is; but as blocks, if it is only partly bound and rules know those."""
-    if _is_partly_bound(nest, facts):
+    if is_partly_bound(nest, facts):
         made, taken = list[Buffer](), set(names)
         parts = as_blocks(loosened(nest, facts), made, taken, facts)
         if _are_known(parts, facts):
@@ -65,7 +65,7 @@ def loosened(nest: Stmt, facts: Facts) -> Body:
     return tuple(name_locals(stmt, facts) for stmt in rewrite_stmts((nest,), without_hints))
 
 
-def _is_partly_bound(nest: Stmt, facts: Facts) -> bool:
+def is_partly_bound(nest: Stmt, facts: Facts) -> bool:
     """Whether it has thread blocks or threads but not both, much left to do, and no other sign of a schedule."""
     loops = [stmt for stmt in statements(nest) if isinstance(stmt, Loop)]
     bound = {loop.var for loop in loops if loop.thread}
