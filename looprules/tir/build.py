@@ -51,7 +51,7 @@ def _shared(make: Maker) -> Maker:
 def const(value: int | float, dtype: DType) -> Const:
     """`value` rounded, or for an integer type wrapped, to `dtype`."""
     if dtype.is_float:
-        return Const(dtype.rounded(float(value)), dtype)
+        return Const(dtype.rounded(value if isinstance(value, int) else float(value)), dtype)
     if dtype is DType.BOOL:
         return TRUE if value else FALSE
     lowest = int(dtype.lowest)

@@ -93,7 +93,10 @@ class DType(StrEnum):
     def rounded(self, value: float) -> float:
         """The nearest value of a float type, with ties to even."""
         if self is DType.FLOAT64 or not math.isfinite(value):
-            return value
+            return float(value)
+        if isinstance(value, int) and (lost := abs(value).bit_length() - 53) > 0:
+            # A double would round first. The bits that it cannot hold become one sticky bit.
+            value = (value >> lost | bool(value % (1 << lost))) << lost
         digits, least_exponent = _PRECISIONS[self]
         last_place = math.ldexp(1, max(math.frexp(value)[1], least_exponent) - digits)
         size = round(abs(value) / last_place) * last_place

@@ -38,6 +38,7 @@ _WITH_AXES: dict[Step, float] = {
     loops.while_loop: 0.7,
     loops.scatter: 0.7,
     loops.pieces: 1.5,
+    updates.masked_temporary: 2,
     updates.repeats: 1,
     updates.onto_memory: 2,
 }

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from looprules.analysis.memory.dependence import reads_before_writes
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.checks import why_not_reindex_cache_write
+from looprules.rules.engine.speculation import leaves_holes, reads_around_holes
 from looprules.rules.rows.aligned_group import AlignedGroup, Step
 from looprules.rules.rows.plan import RowPlan
 from looprules.tir.build import as_int
@@ -75,7 +76,7 @@ class Caches:
                 readers.append(step.name)
             if element.buffer in footprint(step.block).writes:
                 break
-        return readers
+        return [] if readers and reads_around_holes(self.sch.func, readers[0], element.buffer) else readers
 
     def _keep_result(self, name: str, element: Load) -> None:
         """Lets later blocks have what `name` stores without a trip through global memory."""
@@ -104,7 +105,9 @@ class Caches:
             else:
                 readers = [reader for reader in readers if self.parts[reader].run == part.run]
         needed = readers or scope == "shared" or (step.reduces and per_row and len(step.writes) > 1)
-        if not needed or why_not_reindex_cache_write(self.sch, name, element.buffer, scope, readers):
+        if not needed or leaves_holes(self.sch.func, name, element.buffer):
+            return
+        if why_not_reindex_cache_write(self.sch, name, element.buffer, scope, readers):
             return
         if write_back := self.sch.reindex_cache_write(name, element.buffer, scope, readers):
             roles = tuple(role for role in part.roles if not (per_row and role == "column"))
