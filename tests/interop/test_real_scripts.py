@@ -164,3 +164,20 @@ def test_a_barrier_inside_one_thread_loop_is_refused_by_name(barrier):
 def test_refusals(body, message):
     with pytest.raises(lr.ParseError, match=message):
         function(body)
+
+
+@pytest.mark.parametrize("condition", ["T.bool(True)", "n > 1"])
+def test_launches_under_a_block_and_a_condition_are_kernels_of_their_own(condition):
+    func = lr.parse(f"""
+    @T.prim_func
+    def main(X: T.Buffer(("n",)), Y: T.Buffer((n,))):
+        with T.sblock("twice_reversed"):
+            Z = T.sblock_alloc_buffer((n,))
+            if {condition}:
+                for to, origin in ((Z, X), (Y, Z)):
+                    with T.attr(0, "hand_threaded", 0), T.launch_thread("blockIdx.x", n) as b:
+                        to[b] = origin[n - 1 - b]
+    """)
+    kernel = lr.build(func, backend="cpu")
+    kernel(X, y := np.zeros_like(X))
+    assert len(kernel.compile_for(X, y).launches) == 2 and y.tolist() == X.tolist()

@@ -107,9 +107,9 @@ def _within(events: Events, write: CheckedAccess, other: CheckedAccess, loop: Lo
     first, second = Instance.at(write.place), Instance.another(other.place, outer)
     apart = Instances({}, (binary("!=", loop.var, second.names[loop.var]),))
     finding = _collision(events, write, first, other, second, apart)
-    if finding and loop.thread in BLOCK_AXES and write.buffer.scope == "shared" and not other.is_write:
+    if finding and loop.thread in BLOCK_AXES and write.buffer.scope == "shared":
         way_out = "a barrier inside one thread loop is not supported: end the loop between the two, and start another"
-        return replace(finding, reason=f"{finding.reason}\n\nTVM would add a barrier, but {way_out}")
+        return replace(finding, reason=f"{finding.reason}\n\nTVM may add a barrier there, but {way_out}")
     return finding
 
 

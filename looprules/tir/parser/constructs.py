@@ -99,6 +99,10 @@ class ForwardBuffer:
     description = "a `T.Buffer`, which is for parameters (make a temporary with T.alloc_buffer)"
 
 
+class Hint:
+    description = "`T.attr(...)`"
+
+
 class Barrier:
     description = "a barrier"
 
@@ -293,12 +297,14 @@ def regions(*accessed: object) -> None:
     """`T.reads` and `T.writes`. Analysis works out what a block touches from its body."""
 
 
-def _pragma(*args: object) -> None:
-    """`T.attr({"pragma_...": ...})` is a hint, and rules choose their own."""
-    match args:
-        case [dict() as hints] if all(isinstance(key, str) and key.startswith("pragma_") for key in hints):
-            return
-    raise Refusal("only a dict of `pragma_` hints is supported: use T.block_attr, or a loop's `annotations=`")
+def _hint(*args: object) -> Hint:
+    """`T.attr({key: value})` or `T.attr(node, key, value)`. Rules choose their own hints."""
+    keys = args[0] if len(args) == 1 and isinstance(args[0], dict) else args[1:2]
+    if keys and all(isinstance(key, str) and key.startswith(("pragma_", "hand_threaded")) for key in keys):
+        return Hint()
+    raise Refusal(
+        "only hints such as `pragma_...` are supported: use T.block_attr, or a loop's `annotations=`"
+    )
 
 
 def attrs_of(items: object) -> Attrs:
@@ -367,7 +373,7 @@ CONSTRUCTS: dict[str, object] = {
     "sblock": _block,
     "init": lambda: InitStart(),
     "where": _where,
-    "attr": _pragma,
+    "attr": _hint,
     "reads": regions,
     "writes": regions,
     "assume": lambda test: Assume(condition(test)),

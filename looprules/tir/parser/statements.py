@@ -9,6 +9,7 @@ from functools import partial
 from typing import cast
 
 from looprules.tir.attrs import Attrs
+from looprules.tir.build import negate
 from looprules.tir.limits import MAX_BLOCKS
 from looprules.tir.nodes import (
     BLOCK_AXES,
@@ -19,6 +20,7 @@ from looprules.tir.nodes import (
     Binary,
     Block,
     Body,
+    Const,
     Expr,
     If,
     Let,
@@ -33,6 +35,7 @@ from looprules.tir.parser.constructs import (
     Barrier,
     BlockStart,
     Grid,
+    Hint,
     InitStart,
     Launch,
     Range,
@@ -176,11 +179,26 @@ def _launch(
 
 def _if(body: BodyDraft, node: ast.If) -> None:
     test = body.python.eval(node.test)
-    if isinstance(test, Value):
-        arms = (read_body(body.nested(), arm) for arm in (node.body, node.orelse))
-        body.emit(If(condition(test).expr, *arms))
-    else:
+    is_on_host = (
+        body.is_top_level and isinstance(test, Value) and not loads(test.expr) and _launches(body, [node])
+    )
+    if not isinstance(test, Value) or (is_on_host and isinstance(test.expr, Const)):
         _add_statements(body, node.body if test else node.orelse)
+        return
+    chosen = condition(test).expr
+    then, otherwise = (read_body(body.nested(), arm) for arm in (node.body, node.orelse))
+    if is_on_host and not any(isinstance(stmt, Let | Alloc) for stmt in then + otherwise):
+        body.stmts += [If(chosen, (stmt,)) for stmt in then] + [
+            If(negate(chosen), (stmt,)) for stmt in otherwise
+        ]
+    else:
+        body.emit(If(chosen, then, otherwise))
+
+
+def _launches(body: BodyDraft, nodes: Sequence[ast.stmt]) -> bool:
+    """TOPI puts launches under blocks and `if`s that run on the host. Here each is a top-level statement."""
+    lines = body.python.source.lines[nodes[0].lineno - 1 : nodes[-1].end_lineno]
+    return any(".launch_thread(" in line.partition("#")[0] for line in lines)
 
 
 def _message(thing: object) -> str:
@@ -211,6 +229,8 @@ def _with(body: BodyDraft, items: Sequence[ast.withitem], nodes: Sequence[ast.st
         _launch(body, start, target, partial(_add_statements, nodes=rest))
     elif target:
         raise Refusal("only `with T.launch_thread(...)` takes an `as`")
+    elif isinstance(start, Hint):
+        _add_statements(body, rest)
     elif isinstance(start, Frame):
         with start:
             _add_statements(cast(BodyDraft, current_body()), rest)
@@ -241,7 +261,8 @@ def _block(body: BodyDraft, name: str, nodes: Sequence[ast.stmt]) -> None:
         raise Refusal(f"the function has more blocks than the limit of {MAX_BLOCKS:,}")
     draft = BlockDraft()
     inside = body.nested(draft)
-    inside.is_top_level = name == "root" and body.depth == 0
+    is_wrapper = body.is_top_level and _launches(body, nodes)
+    inside.is_top_level = is_wrapper or (name == "root" and body.depth == 0)
     if inside.is_top_level:
         inside.definitions = body.definitions
     stmts = read_body(inside, nodes)
@@ -292,7 +313,7 @@ def _expression(body: BodyDraft, node: ast.expr) -> Launch | None:
             return result
         case Barrier():
             _check_barrier(body)
-        case None:
+        case None | Hint():
             pass
         case _:
             raise Refusal(f"this statement does nothing with {describe(result)}")
