@@ -17,14 +17,9 @@ from looprules.primitives.checks import (
     why_not_order_ties,
 )
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.sites import find_block
-from looprules.tir.limits import MAX_EXPR_DEPTH, measure
-from looprules.tir.nodes import Binary, Block, Call, Expr, Let, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, statements, subexprs, variables
-
-# Inlining copies a producer into each use, so a chain of them could grow exponentially. Past this many
-# nodes a block keeps its temporary, which its rule can still hold in registers.
-MAX_INLINED_NODES = 600
+from looprules.rules.engine.inlining import is_costly, is_worth_inlining
+from looprules.tir.nodes import Block
+from looprules.tir.visit import blocks, subexprs
 
 
 def prepare(sch: Schedule, fast_math: bool | None) -> None:
@@ -38,11 +33,11 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
             if (allowed := harmless.get(block.name)) is not None:
                 sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
     for name in [block.name for block in _free_blocks(sch)]:
-        if _is_worth_inlining(sch, name) and why_not_compute_inline(sch, name) is None:
+        if is_worth_inlining(sch.func, name) and why_not_compute_inline(sch, name) is None:
             sch.compute_inline(name)
     if fast_math:
         for block in _free_blocks(sch):
-            if any(map(_is_costly, subexprs(block))):
+            if any(map(is_costly, subexprs(block))):
                 sch.approximate(block.name, tanh=True)
     _find_merges(sch, exact=fast_math is False)
 
@@ -80,54 +75,3 @@ def _remove_dead(sch: Schedule) -> None:
         if not is_used and isinstance(stage := as_stage(nest, facts), Stage):
             sch.remove_dead(stage.name)
             readers.subtract(touched.reads)
-
-
-def _is_worth_inlining(sch: Schedule, name: str) -> bool:
-    func = sch.func
-    nest = find_block(func, name).ancestor(0).stmt
-    written = footprint(nest).writes
-    if len(written) != 1 or written & {*func.params, *footprint(nest).reads}:
-        return False
-    if any(it.kind != "spatial" for it in blocks(nest)[0].iters):
-        return False
-    readers = [other for other in func.body if other is not nest and footprint(other).reads & written]
-    nodes, depth = _size(nest)
-    costly = any(map(_is_costly, subexprs(nest)))
-    follows_a_stage = bool(footprint(nest).reads - set(func.params))
-    for reader in readers:
-        uses = [load for load in loads(reader) if load.buffer in written]
-        reader_nodes, reader_depth = _size(reader)
-        if is_bound(reader) or reader_nodes + nodes * len(uses) > MAX_INLINED_NODES:
-            return False
-        # Half the limit is left for the subscripts that scheduling makes.
-        if reader_depth + depth > MAX_EXPR_DEPTH // 2:
-            return False
-        stage = as_stage(reader, function_facts(func))
-        if costly and isinstance(stage, Stage) and stage.reduction:
-            # A product, or a sliding window, would compute each element over and over.
-            reused = [load for load in uses if load not in stage.full_size_loads]
-            across = any(set(variables(load)) & set(stage.reduce) for load in reused)
-            if across and (follows_a_stage or stage.is_product):
-                return False
-    return True
-
-
-def _size(nest: Stmt) -> tuple[int, int]:
-    """The nodes and the depth of the values that `nest` computes, were its locals written out."""
-    sizes: dict[Expr, int] = {}
-    nodes = depth = 0
-    for stmt in statements(nest):
-        if isinstance(stmt, Let | Store):
-            size = sum(sizes.get(expr, 1) if isinstance(expr, Var) else 1 for expr in subexprs(stmt.value))
-            depth += measure(stmt.value)[0]
-            if isinstance(stmt, Let):
-                sizes[stmt.var] = size
-            else:
-                nodes += size
-    return nodes, depth
-
-
-def _is_costly(expr: Expr) -> bool:
-    if isinstance(expr, Call):
-        return expr.dtype.is_float and expr.op not in ("abs", "fma", "reinterpret")
-    return isinstance(expr, Binary) and expr.op == "/"
