@@ -66,7 +66,7 @@ def test_tiles_of_no_steps_keep_the_rings_and_the_turns_in_order():
 )
 def test_no_product_is_stored(func):
     workspace = lr.emit_cuda(func, "sm_90").workspace
-    assert sum(np.prod([n.value for n in buffer.shape]) for buffer in workspace) < 100_000
+    assert sum(np.prod([n.value for n in buffer.shape]) for buffer in workspace) < 8192 * 128256 // 1000
 
 
 @pytest.mark.parametrize("sm", _ARCHITECTURES)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.threads.accesses import own_touches
-from looprules.tir.build import as_int, in_range
+from looprules.tir.build import in_range
 from looprules.tir.functions import FUNCTIONS
 from looprules.tir.nodes import (
     DIVISIONS,
@@ -17,15 +17,26 @@ from looprules.tir.nodes import (
     Body,
     Buffer,
     Call,
+    Const,
     Expr,
     Let,
     Load,
     Loop,
+    Select,
     Store,
     Var,
 )
 from looprules.tir.strides import span_of
-from looprules.tir.visit import always_computed, map_exprs, map_operands, operands, statements, subexprs, swap
+from looprules.tir.visit import (
+    always_computed,
+    loads,
+    map_exprs,
+    map_operands,
+    operands,
+    statements,
+    subexprs,
+    swap,
+)
 
 # Shorter expressions read better in place.
 MIN_NAMED_NODES = 3
@@ -39,17 +50,23 @@ def share_values(kernel: KernelIR) -> KernelIR:
         if touch.writes
     }
 
+    hoisted: set[Var] = set()
+
     def in_body(body: Body, facts: Facts) -> Body:
         result: Body = ()
         for stmt in body:
             if isinstance(stmt, Loop):
                 lets, stmt = _hoist(stmt, facts, written)
+                hoisted.update(let.var for let in lets)
                 result += tuple(named for let in lets for named in _name_repeats(let))
             stmt = map_bodies_with_facts(stmt, facts, in_body)
             result += _name_repeats(stmt) if isinstance(stmt, Store | Let) else (stmt,)
         return result
 
-    return replace(kernel, body=in_body(kernel.body, kernel.facts))
+    body, facts = in_body(kernel.body, kernel.facts), kernel.facts
+    for stmt in statements(body):  # An integer that was loaded is data, whose arithmetic wraps.
+        facts = facts.inside(stmt) if isinstance(stmt, Let) and stmt.var in hoisted else facts
+    return replace(kernel, body=body, facts=facts)
 
 
 def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], Loop]:
@@ -60,28 +77,37 @@ def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], L
     changing |= {t.element.buffer for stmt in inside for t in own_touches(stmt, (), facts) if t.writes}
     names: dict[Expr, Var] = {}
 
-    def can_leave(expr: Expr) -> bool:
+    # The compiler cannot know that a load under a condition is safe, and would repeat it in each iteration.
+    values = [stmt.value for stmt in inside if isinstance(stmt, Store | Let)]
+    conditional = {load for value in values for load in {*loads(value)} - {*always_computed(value)}}
+    conditional = {load for load in conditional if load.buffer.scope == "global"}
+
+    def can_leave(expr: Expr, known: Facts = facts) -> bool:
         match expr:
             case Var():
                 return expr not in changing
             case Load(buffer, (position,)):
-                if buffer in changing or buffer.scope == "shared" or not can_leave(position):
+                if buffer in changing or buffer.scope == "shared" or not can_leave(position, known):
                     return False
-                if buffer.scope == "local":
-                    return as_int(position) is not None
-                return buffer not in written and facts.prove(in_range(position, span_of(buffer)))
-            case Binary(op, _, divisor) if op in DIVISIONS and not facts.prove(divisor > 0):
+                is_steady = buffer.scope == "local" or buffer not in written
+                return is_steady and known.prove(in_range(position, span_of(buffer)))
+            case Select(condition, Load() as load, Const()):
+                return can_leave(condition, known) and can_leave(load, known.assuming(condition))
+            case Binary(op, _, divisor) if op in DIVISIONS and not known.prove(divisor > 0):
                 return False
             case Call(op) if op not in FUNCTIONS:
                 return False
-        return all(map(can_leave, operands(expr)))
+        return all(can_leave(operand, known) for operand in operands(expr))
 
     def hoist(expr: Expr) -> Expr:
-        if can_leave(expr):
-            if any(map(_is_costly, subexprs(expr))):
-                return names.setdefault(expr, Var(_name(expr), expr.dtype)) if expr.dtype.is_float else expr
-            return expr
-        return map_operands(expr, hoist)
+        if isinstance(expr, Call) and expr.op in ("read_from", "write_to"):
+            return replace(expr, args=(map_operands(expr.args[0], hoist),))
+        if not can_leave(expr):
+            return map_operands(expr, hoist)
+        is_load = (expr.then if isinstance(expr, Select) else expr) in conditional
+        if is_load or (expr.dtype.is_float and any(map(_is_costly, subexprs(expr)))):
+            return names.setdefault(expr, Var(_name(expr), expr.dtype))
+        return map_operands(expr, hoist) if conditional.intersection(loads(expr)) else expr
 
     loop = replace(loop, body=map_exprs(loop.body, hoist))
     return [Let(var, value) for value, var in names.items()], loop

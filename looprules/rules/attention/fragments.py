@@ -42,13 +42,16 @@ def share_blocks(sch: Schedule, blocks: Mapping[BlockRef, str], warps: int, chun
             if sch.get(block).init and checks.why_not_defer_reduction(sch, own[2]) is None:
                 loops |= {each: sch.get_loops(each)[-2:] for each in sch.defer_reduction(own[2])}
     for block, (row, *columns) in loops.items():
-        *own, last = _in_fragments(sch, _rows(sch, row, warps), columns)
-        unroll(sch, *own)
+        warp, i, half, lane_row = _rows(sch, row, warps)
+        # A block may have all the columns, just the lanes of a row, or neither.
+        lanes, own = (columns[1:2], columns[::2]) if len(columns) == 3 else (columns, [])
+        inner = [i, half, *own]
+        _spread(sch, [warp, lane_row, *lanes], inner)
+        unroll(sch, *inner[:-1])
         reaches_out = any(access.buffer.scope == "global" for access in accesses(sch.get(block)))
-        in_pairs = len(columns) == 3 and reaches_out and not sch.get(block).init
-        (sch.vectorize if in_pairs else sch.unroll)(last)
-        if len(columns) == 3 and [type(store.value) for store in stores(sch.get(block))] == [Select]:
-            sch.annotate(columns[0], UNSWITCH, 1)
+        (sch.vectorize if own and reaches_out and not sch.get(block).init else sch.unroll)(inner[-1])
+        if own and [type(store.value) for store in stores(sch.get(block))] == [Select]:
+            sch.annotate(half, UNSWITCH, 1)
 
 
 def _can_store_in_vectors(sch: Schedule, block: BlockRef) -> bool:
@@ -93,7 +96,7 @@ def multiply_on_tensor_cores(sch: Schedule, block: BlockRef, plan: AttentionPlan
     """For a product with loops over rows, columns and terms. Returns the loop that is one instruction."""
     row, column, depth = sch.get_loops(block)[-3:]
     slab, _ = split(sch, depth, slab=None, k=DEPTH)
-    i, j, half, _ = _in_fragments(sch, _rows(sch, row, plan.warps), _columns(sch, column), slab)
+    i, j, half, _ = _share_product(sch, row, column, plan.warps, slab)
     unroll(sch, slab, i, j)
     instruction, name = (j, WGMMA) if plan.engine == "wgmma" else (half, MMA)
     sch.tensorize(instruction, name)
@@ -105,7 +108,7 @@ def multiply_in_lanes(sch: Schedule, block: BlockRef, warps: int) -> None:
     operands, (row, column, depth) = operands_in(sch, block), sch.get_loops(block)[-3:]
     width = min(4, VECTOR_BYTES // max(load.dtype.bytes for load, _, _ in operands))
     slab, k = split(sch, depth, slab=None, k=width)
-    i, j, half, pair = _in_fragments(sch, _rows(sch, row, warps), _columns(sch, column), slab, k)
+    i, j, half, pair = _share_product(sch, row, column, warps, slab, k)
     sides = [([i, half] if is_left else [j, pair], along_sum) for _, is_left, along_sum in operands]
     layouts = [[*side, k] if along_sum else [k, *side] for side, along_sum in sides]
     for copy in sch.cache_operands(block, slab, layouts, "local"):
@@ -127,19 +130,19 @@ def operands_in(sch: Schedule, block: BlockRef) -> list[tuple[Load, bool, bool]]
     return found
 
 
-def _in_fragments(
-    sch: Schedule, rows: list[LoopRef], columns: list[LoopRef], *first: LoopRef
+def _share_product(
+    sch: Schedule, row: LoopRef, column: LoopRef, warps: int, *first: LoopRef
 ) -> list[LoopRef]:
-    """Binds the threads. Returns the loops over a thread's own elements, which come after those given `first`.
+    """Returns the loops over a thread's own sums, in the order of an instruction's registers, after those `first`."""
+    (warp, i, half, lane_row), (j, lane_column, pair) = _rows(sch, row, warps), _columns(sch, column)
+    _spread(sch, [warp, lane_row, lane_column], [*first, i, j, half, pair])
+    return [i, j, half, pair]
 
-    `columns` are those of `_columns`, or just the lanes of a row, or none.
-    """
-    warp, i, half, lane_row = rows
-    lanes = columns[1:2] or columns
-    own = [i, *columns[:-2], half, *columns[2:]]
-    sch.reorder(warp, lane_row, *lanes, *first, *own)
-    _bind(sch, warp, lane_row, *lanes)
-    return own
+
+def _spread(sch: Schedule, threads: list[LoopRef], own: list[LoopRef]) -> None:
+    """Binds `threads`, the last of which may be missing: warps, then rows of lanes, then a row's lanes."""
+    sch.reorder(*threads, *own)
+    _bind(sch, *threads)
 
 
 def _rows(sch: Schedule, row: LoopRef, warps: int) -> list[LoopRef]:

@@ -9,6 +9,7 @@ from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import find_loop
 from looprules.rules.attention.derive import Rolled
 from looprules.rules.attention.fragments import (
     bind_lanes,
@@ -38,6 +39,9 @@ def schedule_chain(
     others = {b: rolled.axes(b) for b in (*rolled.before, *rolled.inside, *rolled.after) if b not in products}
     if rolled.mix:
         _share_weights(sch, rolled.mix, rolled.inside)
+    _free_scores_early(sch, rolled)
+    if shape.batch == 1 and plan.depth and plan.splits > 1:
+        rolled = replace(rolled, tile=_parts_side_by_side(sch, rolled.tile, plan.splits))
     sch.bind(rolled.tile, "blockIdx.x")
 
     copies = _cache_operands(sch, rolled.mix, rolled.step, rolled.step) if rolled.mix else {}
@@ -80,6 +84,24 @@ def schedule_chain(
         if tiles > target.multiprocessors and 0 < query_bytes(plan, shape) <= spare:
             sch.pipeline(rolled.tile, 2)
     return plan
+
+
+def _free_scores_early(sch: Schedule, rolled: Rolled) -> None:
+    """Reductions of the bare scores go first, so that the masked scores can take over their registers."""
+    scores = footprint(sch.get(rolled.scores)).writes
+    readers = [b for b in rolled.inside if b != rolled.scores and footprint(sch.get(b)).reads & scores]
+    for block in readers[1:]:
+        if sch.get(block).init and checks.why_not_move_before(sch, block, readers[0]) is None:
+            sch.move_before(block, readers[0])
+
+
+def _parts_side_by_side(sch: Schedule, tile: LoopRef, splits: int) -> LoopRef:
+    """Long queries are loaded again at each step, so the tiles that run together should have few between them."""
+    if not find_loop(sch.func, tile.var).facts.divides(splits, sch.get(tile).extent):
+        return tile
+    part, rows = split(sch, tile, part=splits, rows=None)
+    sch.reorder(rows, part)
+    return sch.fuse(rows, part, name="tile")
 
 
 def _share_weights(sch: Schedule, mix: BlockRef, blocks: list[BlockRef]) -> None:
