@@ -157,9 +157,14 @@ def negate(condition: Expr) -> Expr:
 
 def conjuncts(condition: Expr) -> list[Expr]:
     """The parts of `a and b and ...`; none for a true literal."""
-    if isinstance(condition, Binary) and condition.op == "and":
-        return conjuncts(condition.a) + conjuncts(condition.b)
-    return [] if condition == TRUE else [condition]
+    parts, stack = [], [condition]
+    while stack:  # A function's assumptions can outnumber Python's frames.
+        part = stack.pop()
+        if isinstance(part, Binary) and part.op == "and":
+            stack += (part.b, part.a)
+        elif not isinstance(part, Const) or part != TRUE:
+            parts.append(part)
+    return parts
 
 
 def all_of(conditions: Iterable[Expr]) -> Expr:

@@ -16,6 +16,8 @@ MAX_NESTING = 64
 MAX_EXPR_DEPTH = 128
 # Counted as a tree, which is how passes walk it: an alias used twice counts twice.
 MAX_EXPR_SIZE = 20_000
+# A local that uses the last one twice doubles when it is written out. Past this size it is taken for data.
+MAX_LOCAL_SIZE = 2000
 
 # The Python that the parser interprets.
 MAX_INTEGER_BITS = 1024

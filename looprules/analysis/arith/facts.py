@@ -7,7 +7,7 @@ polynomials (`polynomial.py`) by the prover (`prover.py`) and the division rules
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, reduce
 from math import gcd
 
 from looprules.analysis.arith.assume import learn_loop
@@ -23,7 +23,7 @@ from looprules.analysis.arith.normal_form import is_index, monomial_expr, ordere
 from looprules.analysis.arith.polynomial import ZERO, Leaf, Poly
 from looprules.analysis.arith.prover import at_least, lower_bound
 from looprules.analysis.arith.ranges import UNBOUNDED, Ranges
-from looprules.tir.build import binary, cast, index, negate
+from looprules.tir.build import binary, cast, conjuncts, index, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     COMPARISONS,
@@ -222,8 +222,10 @@ class Facts:
         match condition:
             case Call(op="not"):
                 return self._assume(condition.args[0], not truth)
-            case Binary(op="and" | "or") if truth == (condition.op == "and"):
-                return self._given(condition.a, truth)._given(condition.b, truth)
+            case Binary(op="and") if truth:
+                return reduce(Facts.assuming, conjuncts(condition), self)
+            case Binary(op="or") if not truth:
+                return self._given(condition.a, False)._given(condition.b, False)
         if loads(condition):
             return self
         facts = Facts(self)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from looprules.analysis.arith.polynomial import ZERO, Atom, Compound, Leaf, Poly, compound, without
 from looprules.analysis.arith.ranges import UNBOUNDED, Ranges
-from looprules.analysis.arith.sample_points import samples_of
+from looprules.analysis.arith.sample_points import least_sample
 from looprules.analysis.arith.upper_bounds import ceilings
 
 # Proofs about real schedules take a few dozen steps at most. The limit bounds the cost of a failure.
@@ -64,7 +64,7 @@ class _Search:
             goal -= (goal - poly.constant - 1) % stride
         if best < goal and self.steps < MAX_STEPS and not self.is_box(poly, unused):
             self.steps += 1
-            high = min(high, samples_of(self.ranges).least(poly))
+            high = min(high, least_sample(self.ranges, poly))
             is_open = best < high and not high < goal < inf
             for bound in self.eliminate(poly, goal, unused) if is_open else ():
                 best = max(best, bound)

@@ -13,6 +13,7 @@ from typing import TypeAlias
 from looprules.analysis.arith.polynomial import Atom, Leaf, Monomial, Poly, leaf
 from looprules.analysis.arith.ranges import Ranges
 from looprules.tir.build import INTEGER_OPS
+from looprules.tir.nodes import Var
 
 Point: TypeAlias = dict[Atom, int]
 
@@ -21,9 +22,12 @@ LARGE = 1_000_003
 
 
 class Samples:
-    """Starts with every variable at its lowest, then raises them one at a time as far as the facts allow."""
+    """Starts with every variable at its lowest, then raises them one at a time as far as the facts allow.
 
-    def __init__(self, ranges: Ranges) -> None:
+    Of the sizes that no fact ties to another variable, and a function may have hundreds, it has only `wanted`.
+    """
+
+    def __init__(self, ranges: Ranges, wanted: frozenset[Var]) -> None:
         self._ranges = ranges
         self._columns: dict[Monomial, list[int]] = {}
         self._extents = {leaf(var): extent for var, extent in ranges.extents.items()}
@@ -34,7 +38,10 @@ class Samples:
                 self._rules += [Poly.of(atom) - int(low)] if low != -inf else []
                 self._rules += [Poly.of(int(high)) - Poly.of(atom)] if high != inf else []
 
-        atoms = [leaf(var) for var in ranges.order]
+        self.variables = wanted.union(ranges.extents, *(rule.variables for rule in self._rules))
+        atoms = [
+            leaf(var) for var in sorted(ranges.order.keys() & self.variables, key=ranges.order.__getitem__)
+        ]
         point: Point = {atom: self._lowest(atom) for atom in atoms}
         self._points = [point] if _hold(self._rules, point) else []
         sizes = [atom for atom in atoms if atom not in self._extents]
@@ -86,9 +93,12 @@ class Samples:
                 return
 
 
-def samples_of(ranges: Ranges) -> Samples:
-    ranges.samples = samples = ranges.samples or Samples(ranges)
-    return samples
+def least_sample(ranges: Ranges, poly: Poly) -> float:
+    """The lowest value that `poly` is seen to take."""
+    samples: Samples | None = ranges.samples
+    if samples is None or not poly.variables <= samples.variables:
+        samples = ranges.samples = Samples(ranges, poly.variables.union(samples.variables if samples else ()))
+    return samples.least(poly)
 
 
 def _hold(rules: list[Poly], point: Point) -> bool:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memo import by_identity
 from looprules.tir.build import all_of, conjuncts, eq, negate
+from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -144,7 +146,7 @@ def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
             case Store():
                 _record(stmt.buffer, stmt.indices, True, context, found)
             case Let():
-                context = _define(context, stmt.var, stmt.value)
+                context = _define(context, stmt.var, stmt.value, MAX_LOCAL_SIZE)
                 if stmt.var not in context.opaque:
                     lets = {**context.lets, stmt.var: substitute(stmt.value, context.lets)}
                     context = replace(context, lets=lets)
@@ -160,9 +162,9 @@ def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
                 _in_body(stmt.otherwise, context.under(negate(stmt.condition)), found)
 
 
-def _define(context: AccessScope, var: Var, value: Expr) -> AccessScope:
+def _define(context: AccessScope, var: Var, value: Expr, largest: float = inf) -> AccessScope:
     value = context.resolve(value)
-    if context.is_static(value) and is_index(value):
+    if is_index(value) and value.summary.size <= largest and context.is_static(value):
         return replace(context, values={**context.values, var: value})
     return replace(context, opaque=context.opaque | {var})
 

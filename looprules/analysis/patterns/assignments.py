@@ -5,8 +5,17 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from looprules.tir.build import all_of, cast
+from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Store, Var
-from looprules.tir.visit import buffers_read, buffers_written, loads, map_operands
+from looprules.tir.visit import (
+    buffers_read,
+    buffers_written,
+    loads,
+    map_operands,
+    statements,
+    substitute,
+    substitute_body,
+)
 
 # Substituting locals can double an expression at each step, so past this many nodes we give up.
 MAX_NODES = 20_000
@@ -25,6 +34,20 @@ def net_updates(body: Body) -> dict[Load, Expr] | None:
         return _Run(body).updates
     except _Unreadable:
         return None
+
+
+def written_out(body: Body, *, loaded: bool) -> Body:
+    """`body` with its integer locals' values at their uses, so that subscripts show what they depend on.
+
+    Those that are too large stay, and unless `loaded`, so do those that read memory.
+    """
+    values: dict[Var, Expr] = {}
+    for stmt in statements(body):
+        if isinstance(stmt, Let) and stmt.var.dtype.is_index and (loaded or not loads(stmt.value)):
+            value = substitute(stmt.value, values)
+            if value.summary.size <= MAX_LOCAL_SIZE:
+                values[stmt.var] = value
+    return substitute_body(body, values) if values else body
 
 
 def reads_any(expr: Expr, elements: Collection[Load]) -> bool:

@@ -13,6 +13,7 @@ from looprules.analysis.memo import by_identity
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.assignments import written_out
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.tir.build import as_int, cast, index
@@ -20,7 +21,7 @@ from looprules.tir.distinct import without_promise
 from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.strides import offset_of
-from looprules.tir.visit import loads, rewrite, statements, stores, substitute, substitute_body, variables
+from looprules.tir.visit import loads, rewrite, statements, stores, substitute, variables
 
 # Stands for each symbolic size where only the order of strides matters.
 _TYPICAL_SIZE = 1 << 10
@@ -101,7 +102,7 @@ class Stage:
 
     @cached_property
     def _body(self) -> Body:
-        return _without_index_names(self.block.init + self.block.body)
+        return written_out(self.block.init + self.block.body, loaded=True)
 
     def stride(self, element: Load, var: Var) -> float:
         """About how far `element` moves in memory when `var` goes up by one, if loaded indices stay put."""
@@ -170,6 +171,9 @@ def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
         if reduction.ordered:
             return "its result depends on the order of its updates"
     stage = Stage(block, reduction, facts, scan)
+    names = {s.var for s in statements(block) if isinstance(s, Let) and s.var.dtype.is_index}
+    if names and any(names.intersection(variables(element)) for element in (*stage.writes, *stage.reads)):
+        return "a subscript is too large to write out"
     for write in stage.writes:
         others = [e for e in (*stage.writes, *stage.reads) if e.buffer is write.buffer and e != write]
         if (others or not _is_injective(write, stage)) and not _points_are_independent(nest, stage, facts):
@@ -217,11 +221,3 @@ def _unsteered(element: Load, var: Var) -> Load:
         return cast(expr.dtype, var if var in variables(expr) else index(0))
 
     return Load(element.buffer, tuple(rewrite(subscript, counted) for subscript in element.indices))
-
-
-def _without_index_names(body: Body) -> Body:
-    """`body` with its integer locals written out, so that subscripts show what they depend on."""
-    for stmt in reversed(list(statements(body))):
-        if isinstance(stmt, Let) and stmt.var.dtype.is_index:
-            body = substitute_body(body, {stmt.var: stmt.value})
-    return body

@@ -7,7 +7,7 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.dependence import Independent, dependence_between
-from looprules.analysis.patterns.assignments import always_stored
+from looprules.analysis.patterns.assignments import always_stored, written_out
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.support.names import fresh_nest, unique_name
@@ -79,10 +79,7 @@ def _is_plain(block: Block, loops: list[Loop]) -> bool:
 
 def _in_loop_order(block: Block, loops: list[Loop], facts: Facts) -> Block:
     """Also writes out the locals that name indices, so that subscripts can be compared."""
-    body, inside = block.body, facts.inside(block)
-    for stmt in reversed(list(statements(body))):
-        if isinstance(stmt, Let) and stmt.var.dtype.is_index and not loads(stmt.value):
-            body = substitute_body(body, {stmt.var: stmt.value})
+    body, inside = written_out(block.body, loaded=False), facts.inside(block)
     used = set(variables(body))
     body = rewrite_stmts(body, lambda s: () if isinstance(s, Let) and s.var not in used else (s,))
     body = map_accesses(body, lambda element: _at(element, {}, inside))

@@ -13,6 +13,7 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.support.privatization import scratch
 from looprules.primitives.support.sites import find_loop
 from looprules.tir.build import index, product
+from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store
 from looprules.tir.visit import (
@@ -79,7 +80,7 @@ def expand_locals(body: Body, loops: tuple[Loop, ...], spare: int = 0) -> tuple[
     made: list[Buffer] = []
     while len(body) > spare:
         stmt, body = body[0], body[1:]
-        if isinstance(stmt, Let) and not loads(stmt.value):
+        if isinstance(stmt, Let) and stmt.value.summary.size <= MAX_LOCAL_SIZE and not loads(stmt.value):
             body = substitute_body(body, {stmt.var: stmt.value})
         elif isinstance(stmt, Let):
             made.append(Buffer(stmt.var.name, shape, stmt.var.dtype))

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index_or_condition
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.tir.build import all_of, conjuncts
+from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nodes import Expr, Loop, Var
-from looprules.tir.visit import subexprs, substitute, variables
-
-# Locals can double an index at each step. One that has grown past this is treated as unknown data.
-MAX_LOCAL_NODES = 2000
+from looprules.tir.visit import substitute, variables
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,9 +97,7 @@ class Place:
     def naming(self, var: Var, value: Expr) -> Place:
         """After `var = value`."""
         resolved = self.resolve(value)
-        if not self.is_static(value) or any(
-            islice((True for _ in subexprs(resolved)), MAX_LOCAL_NODES, None)
-        ):
+        if not self.is_static(value) or resolved.summary.size > MAX_LOCAL_SIZE:
             return replace(self, opaque=self.opaque | {var})
         local_values = {**self.local_values, var: self.localize(value)}
         return replace(self, values={**self.values, var: resolved}, local_values=local_values)
