@@ -16,6 +16,7 @@ from looprules.analysis.numerics.float_terms import (
     as_written,
     canonical,
     given,
+    implies,
     kept_finite,
     peel_mask,
     uncast,
@@ -52,6 +53,18 @@ class Leader:
         """The operand of a maximum is -inf unless all these hold."""
         return peel_mask(self.operand, -math.inf)[0] if self.kind in MAXIMA else []
 
+    def fill(self, guards: Collection[Expr], facts: Facts) -> float:
+        """The operand of a maximum wherever one of `guards` fails, or inf if that is no constant."""
+        operand = canonical(self.operand, facts)
+        for fill in (
+            -math.inf,
+            *(part.value for part in subexprs(operand) if isinstance(part, Const) and part.dtype.is_float),
+        ):
+            mask = peel_mask(operand, fill)[0]
+            if all(implies(mask, guard, facts) for guard in guards):
+                return fill
+        return math.inf
+
 
 @dataclass(frozen=True, slots=True)
 class Follower:
@@ -72,7 +85,9 @@ class Follower:
         return self.fill(self.term, x, r)
 
     def fill(self, term: Expr, x: Expr, r: Expr) -> Expr:
-        return swap(term, {self.x: cast(self.x.dtype, x), self.r: cast(self.r.dtype, r)})
+        return swap(
+            term, {Cast(x.dtype, self.x): x, self.x: cast(self.x.dtype, x), self.r: cast(self.r.dtype, r)}
+        )
 
     @property
     def read_as(self) -> DType:

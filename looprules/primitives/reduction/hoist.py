@@ -7,7 +7,14 @@ from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.projection import exists
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.numerics.float_terms import canonical, is_literal, masked, peel_mask, uncast, unwiden
+from looprules.analysis.numerics.float_terms import (
+    canonical,
+    is_literal,
+    masked,
+    peel_mask,
+    uncast,
+    under_casts,
+)
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.reduction.softmax_weights import is_bounded_weight, stage_of
@@ -17,9 +24,9 @@ from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.shared_axis import new_nest, temporary_like
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const
-from looprules.tir.dtypes import DType, holds_exactly
-from looprules.tir.nodes import FALSE, Binary, Block, Cast, Expr, Load, PrimFunc, Stmt
-from looprules.tir.visit import buffers_read, variables
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import FALSE, Binary, Block, Cast, Expr, PrimFunc, Stmt
+from looprules.tir.visit import buffers_read, subexprs, variables
 
 
 def hoist_factor(func: PrimFunc, block: str, buffer: BufferArg) -> tuple[PrimFunc, str]:
@@ -100,7 +107,7 @@ def _hoisted(site: Site[Block], which: BufferArg) -> tuple[PrimFunc, str]:
     if rest == term:
         raise Obstacle(f"No factor of its terms reads `{buffer.name}` and is the same for all of them.")
     for part, guards in factors.rounded:
-        if not (_is_stored_half(part) or is_bounded_weight(func, stage, guards, part)):
+        if not (_was_half(part, term) or is_bounded_weight(func, stage, guards, part)):
             raise Obstacle(f"Without its factor, `{part}` is not proved to stay within the range of float16.")
 
     spatial = [it for it in block.iters if it.kind == "spatial"]
@@ -126,11 +133,10 @@ def _hoisted(site: Site[Block], which: BufferArg) -> tuple[PrimFunc, str]:
     return find_block(func, block.name).nest.replace(*stmts), name
 
 
-def _is_stored_half(part: Expr) -> bool:
-    """Whether `part` is a float16 that no arithmetic has made."""
-    while isinstance(part, Cast) and holds_exactly(DType.FLOAT16, unwiden(part.value).dtype):
-        part = unwiden(part.value)
-    return isinstance(part, Load) or is_literal(part, 1)
+def _was_half(part: Expr, term: Expr) -> bool:
+    """Whether `part` has a value that is a float16 in `term` too, so that it rounds nothing anew."""
+    halves = (step for step in under_casts(peel_mask(part, 0)[1]) if step.dtype is DType.FLOAT16)
+    return is_literal(part, 1) or any(half in subexprs(term) for half in halves)
 
 
 def _has_terms(func: PrimFunc, stage: Stage, factors: _Factors, stmts: list[Stmt]) -> tuple[PrimFunc, Expr]:

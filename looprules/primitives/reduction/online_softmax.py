@@ -8,20 +8,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.sympy_bridge import same_extent
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import (
     canonical,
-    given,
     is_literal,
     kept_finite,
     peel_mask,
-    refutation,
     uncast,
     under_casts,
-    unwiden,
 )
 from looprules.analysis.numerics.repair import scaled, working_dtype
 from looprules.analysis.patterns.assignments import assign_together
@@ -50,7 +46,7 @@ from looprules.tir.nodes import (
     Select,
     Store,
 )
-from looprules.tir.visit import subexprs, substitute, swap, variables
+from looprules.tir.visit import substitute, swap, variables
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,22 +212,11 @@ def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr)
             )
 
     guard = all_of(follower.guards)
-    hidden = None if guard == TRUE else _where_hidden(leader, follower, facts)
-    if hidden is not None and not (isinstance(hidden, Const) and hidden.value < math.inf):
+    hidden = leader.fill(follower.guards, facts)
+    if not hidden < math.inf:
         return f"Where `{guard}` fails, the operand of the maximum must be a finite constant or -inf."
-    hides_all = hidden is not None and is_literal(hidden, -math.inf)
+    hides_all = guard != TRUE and hidden == -math.inf
     return _Pair(ReductionNest.around(site), leader, follower, total, maximum.values[0], exp.op, hides_all)
-
-
-def _where_hidden(leader: Leader, follower: Follower, facts: Facts) -> Expr:
-    """The maximum's operand where the sum has no term."""
-    if {*follower.guards} <= {*leader.mask}:
-        return const(-math.inf, leader.operand.dtype)
-    guard = all_of(follower.guards)
-    for part in subexprs(leader.operand):
-        if isinstance(part, Const) and {*follower.guards} <= {*peel_mask(leader.operand, part.value)[0]}:
-            return part
-    return unwiden(given(leader.operand, refutation(guard), facts))
 
 
 def _starts_safely(site: Site[Block], maximum: Reduction) -> bool:

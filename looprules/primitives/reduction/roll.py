@@ -200,9 +200,11 @@ class _Steps:
         follower, target, spatial = each.follower, each.target, (*each.rows, *each.features)
         sums = [target, *(self._temporary(each, "basis", spatial, target.dtype) for _ in matrix[1:])]
         self._start(each, sums, [const(0, target.dtype)] * len(sums))
-        # A softmax's weight is 0 already where the operand is -inf.
-        implied = [self.inside_axis, *each.leader.as_leader.mask] if follower.is_weight else []
-        guards = [guard for guard in self._guards(each) if not implies(implied, guard, each.member.facts)]
+        guards = self._guards(each)
+        if follower.is_weight:  # It is 0 already where the operand is -inf, as it is past the end.
+            mask = each.leader.as_leader.mask
+            guards = [guard for guard in guards[1:] if not implies(mask, guard, each.member.facts)]
+            guards = [self.inside_axis, *guards] if guards else []
         terms = [masked(guards, follower.fill(t, operand, standing.current), 0) for t in each.repair.basis]
         repaired = [_dot(row, sums) for row in matrix]
         if each.features:

@@ -155,6 +155,10 @@ def _classify(member: Member, earlier: list[Rolled], private: dict[Buffer, int])
             f"Block `{name}` has no repair: no matrix that is free of the data carries its terms from one value "
             f"of `{leader.target.buffer.name}` to another."
         )
+    if follower.use == "polynomial" and len(repair.basis) == 1:
+        raise Obstacle(
+            f"Block `{name}` is no polynomial in a sum, whose running value may take it out of range."
+        )
     return replace(rolled, leader=leader, follower=follower, repair=repair)
 
 

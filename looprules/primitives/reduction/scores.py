@@ -8,6 +8,7 @@ from dataclasses import replace
 from looprules.analysis.arith.projection import exists
 from looprules.analysis.numerics.float_terms import (
     canonical,
+    implies,
     is_literal,
     kept_finite,
     masked,
@@ -37,45 +38,52 @@ HIDING_FILL = -6e4
 def harden_mask(func: PrimFunc, block: str) -> PrimFunc:
     """Makes the mask in the operand of the maximum `block`, and of the sums of its weights, a choice of -inf.
 
-    It was a choice of a very low number, or a term added to the score. Legal for a finite fill only if each row
-    is proved to see a key. It takes the scores to be finite, and far above the fill.
+    It was a choice of a finite fill, or a term added to the score. If the sums leave out hidden keys anyway, the
+    fill moves into the maximum's init, which is exact. Otherwise it takes the scores to be finite and far above
+    the fill, and is legal for a finite one only if that is very low, and each row is proved to see a key.
     """
     site = find_block(func, block)
     with refusing("harden the mask of", site):
         maximum, leader, sums = softmax_of(site)
         conditions, inner = peel_mask(leader.operand, -math.inf)
-        mask, score, fill = _soft_mask(inner)
-        visible = exists(
-            all_of([*conditions, mask]), maximum.reduce, maximum.outside.with_loops(maximum.spatial)
-        )
-        if fill > -math.inf and not (visible is not None and maximum.facts.prove(visible)):
+        mask, score, fill, is_added = _soft_mask(inner)
+        start, facts = leader.start, maximum.outside.with_loops(maximum.spatial)
+        seen, hidden = (exists(all_of([*conditions, c]), maximum.reduce, facts) for c in (mask, negate(mask)))
+        are_guarded = all(implies(x.follower.guards, substitute(mask, x.pairs), x.stage.facts) for x in sums)
+        if are_guarded and hidden is not None and not is_added and fill < math.inf:
+            start = select(hidden, binary("max", start, const(fill, start.dtype)), start)
+        elif not fill <= HIDING_FILL:
+            raise Obstacle(f"Its fill is above {HIDING_FILL:g}, so hidden keys may count.")
+        elif fill > -math.inf and not (seen is not None and facts.prove(seen)):
             raise Obstacle(f"A row may see no key, and then its weights are those of a row of {fill:g}.")
     operand = masked([*conditions, mask], score, -math.inf)
-    func = site.replace(_with_operand(maximum, leader.target, leader.start, operand))
+    func = site.replace(_with_operand(maximum, leader.target, start, operand))
     for each in sums:
         func = each.with_weight(func, each.follower.at(substitute(operand, each.pairs), each.follower.shift))
     return func
 
 
-def _soft_mask(operand: Expr) -> tuple[Expr, Expr, float]:
-    """The condition that a score is visible, the score there, and what fills or is added elsewhere."""
+def _soft_mask(operand: Expr) -> tuple[Expr, Expr, float, bool]:
+    """The condition that a score is visible, the score there, the fill elsewhere, and whether that is added."""
 
     def choice(expr: Expr) -> tuple[Expr, Expr, float] | None:
         match unwiden(expr):
-            case Select(condition, shown, Const(value=fill)) if fill <= HIDING_FILL:
-                return condition, cast(expr.dtype, shown), fill
-            case Select(condition, Const(value=fill), shown) if fill <= HIDING_FILL:
+            case Select(condition, Const(value=fill), shown) if (
+                not isinstance(shown, Const) or fill < shown.value
+            ):
                 return negate(condition), cast(expr.dtype, shown), fill
+            case Select(condition, shown, Const(value=fill)):
+                return condition, cast(expr.dtype, shown), fill
         return None
 
     if found := choice(operand):
-        return found
+        return *found, False
     if isinstance(total := unwiden(operand), Binary) and total.op == "+":
         for score, term in ((total.a, total.b), (total.b, total.a)):
-            if found := choice(term):
+            if (found := choice(term)) and found[2] <= HIDING_FILL:
                 score = score if is_literal(found[1], 0) else binary("+", score, found[1])
-                return found[0], cast(operand.dtype, score), found[2]
-    raise Obstacle(f"Its operand neither chooses nor adds a number of at most {HIDING_FILL:g}.")
+                return found[0], cast(operand.dtype, score), found[2], True
+    raise Obstacle("Its operand neither chooses a constant, nor adds a choice of a very low one.")
 
 
 def _with_operand(maximum: Stage, target: Load, start: Expr, operand: Expr) -> Block:

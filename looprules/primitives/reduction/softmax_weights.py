@@ -77,7 +77,7 @@ def is_bounded_weight(func: PrimFunc, stage: Stage, guards: Collection[Expr], te
         if leader and isinstance(leader.start, Const) and leader.start.value <= LOW_START:
             follower = match_follower(leader, [*guards, *own], term, stage.facts)
             if not isinstance(follower, str) and follower.is_weight:
-                return True
+                return leader.fill(follower.guards, stage.facts) <= LOW_START
     return False
 
 

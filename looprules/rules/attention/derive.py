@@ -21,7 +21,7 @@ from looprules.rules.engine.rule import Context, Declined
 from looprules.tir.build import flat_index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Block, Buffer, Call, Load
-from looprules.tir.visit import blocks, buffers_written, subexprs
+from looprules.tir.visit import blocks, buffers_written, subexprs, variables
 
 
 @dataclass(frozen=True)
@@ -165,25 +165,39 @@ def _inline(group: _Group, also: Collection[str] = ()) -> str | None:
 def _simplify(group: _Group, chain: Chain, context: Context) -> str | None:
     """Takes the results of earlier reductions out of later sums where they are mere factors, and tidies a softmax."""
     sch, names = group.sch, [block.name for block in group.reductions]
+    if context.fast_math is False:
+        return _why_inexact(group, chain)
     for name in names:
         results = [b for block in group.reductions if block.name != name for b in buffers_written(block)]
-        needed = [buffer for buffer in results if buffer in footprint(sch.get(name)).reads]
-        if needed and context.fast_math is False:
-            return f"`{name}` reads the final result of another reduction, and fast_math=False allows no rescaling"
-        for buffer in reversed(needed):
+        for buffer in [b for b in reversed(results) if b in footprint(sch.get(name)).reads]:
             if checks.why_not_hoist_factor(sch, name, buffer) is None:
                 sch.hoist_factor(name, buffer)
                 if why := _inline(group):
                     return why
-    for name in names if context.fast_math is not False else ():
-        if chain.bounded and checks.why_not_harden_mask(sch, name) is None:
-            sch.harden_mask(name)
-        if checks.why_not_hoist_scale(sch, name) is None:
-            sch.hoist_scale(name)
     if chain.second and chain.rounds_weights:
         if why := checks.why_not_round_weights(sch, chain.second.stage.name):
             return why
         sch.round_weights(chain.second.stage.name)
+    for name in names:
+        if chain.bounded and checks.why_not_harden_mask(sch, name) is None:
+            sch.harden_mask(name)
+        if checks.why_not_hoist_scale(sch, name) is None:
+            sch.hoist_scale(name)
+    return None
+
+
+def _why_inexact(group: _Group, chain: Chain) -> str | None:
+    """Why rolling would do more than reorder the terms of the reductions."""
+    for block in group.reductions:
+        others = joint_footprint(other for other in group.reductions if other is not block)
+        reduction, row = match_reduction(block), block.iters[group.count - 1].var
+        guards = peel_mask(reduction.values[0], 0)[0] if reduction else []
+        if others.writes & footprint(block).reads:
+            return f"`{block.name}` reads another reduction's result, and fast_math=False allows no rescaling"
+        if len(block.iters) > group.count + 1 and any(row in variables(guard) for guard in guards):
+            return f"`{block.name}` skips terms, which fast_math=False does not let it multiply by 0"
+        if block.name not in chain.names:
+            return "fast_math=False does not let a sum pick an element, which would lose the sign of a zero"
     return None
 
 

@@ -15,15 +15,18 @@ from looprules.primitives.checks import (
     why_not_distribute_scan,
     why_not_merge_moments,
     why_not_order_ties,
+    why_not_split_passes,
 )
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.inlining import is_costly, is_worth_inlining
-from looprules.tir.nodes import Block
-from looprules.tir.visit import blocks, subexprs
+from looprules.tir.nodes import Block, Loop
+from looprules.tir.visit import blocks, statements, subexprs
 
 
 def prepare(sch: Schedule, fast_math: bool | None) -> None:
     sch.normalize()
+    if fast_math is not False:
+        _split_online_softmaxes(sch)
     _remove_dead(sch)
     _order_ties(sch)
     if fast_math is None:
@@ -40,6 +43,13 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
             if any(map(is_costly, subexprs(block))):
                 sch.approximate(block.name, tanh=True)
     _find_merges(sch, exact=fast_math is False)
+
+
+def _split_online_softmaxes(sch: Schedule) -> None:
+    """One with loops in its steps is no reducer. As passes, the rules can roll it again, by tiles."""
+    for name in [b.name for b in _free_blocks(sch) if any(isinstance(s, Loop) for s in statements(b.body))]:
+        if why_not_split_passes(sch, name) is None:
+            sch.split_passes(name)
 
 
 def _order_ties(sch: Schedule) -> None:
