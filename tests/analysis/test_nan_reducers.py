@@ -110,8 +110,23 @@ def test_kernels_agree_with_the_evaluator(update, start, dtype, is_parallel):
     assert ("__shfl_xor_sync" in kernel.source) == is_parallel
 
 
-def test_a_maximum_of_nothing_but_nan_is_nan():
-    func = fold("a = T.max(a, x)", NAN)
+@pytest.mark.parametrize(
+    ("update", "init"),
+    [
+        ("A[vi] = T.max(A[vi], X[vi, vk])", f"A[vi] = {NAN}"),
+        ("A[vi] = T.max(A[vi], X[vi, vk])\nB[vi] += 1", f"A[vi] = {MINUS_INF}; B[vi] = At[vi]"),
+        ("A[vi] = T.min(A[vi], X[vi, vk])\nX[vi, vk] = A[vi]", f"A[vi] = {NAN}"),
+    ],
+    ids=["from NaN", "beside a loaded init", "a scan"],
+)
+def test_an_extreme_of_nothing_but_nan_is_its_init(update, init):
+    func = function(nest(update, init))
     args = arguments(func, 2, 100)
-    args[0][0] = np.nan
+    args[0][0] = args[0][1, :50] = np.nan
     check_kernel(func, lr.build(func, backend="cpu", target="sm_90"), args)
+
+
+@pytest.mark.parametrize("update", ["a = T.max(a, x)"])
+def test_a_split_maximum_of_nothing_but_nan_is_nan(update):
+    func = fold(update, "X[vi, 0]")
+    assert_same_on(func, rfactor(func, find_block(func, "fold").loops[1].var, 0)[0], every_short_row(func))

@@ -28,6 +28,7 @@ PLAIN, NO_FLUSH, RESCALED = Allowance(), Allowance(exact_exp=True), Allowance(re
         ("A[vi] = E[vi] / X[vi, 0]", {"exp": NO_FLUSH, "use": RESCALED}),
         ("A[vi] = X[vi, 0] / E[vi]", {"use": RESCALED}),
         ("A[vi] = T.log(E[vi])", {}),
+        ("A[vi] = T.sin(E[vi] * 100000)", {}),
         ("A[vi] = T.sqrt(1 - E[vi] / 3)", {}),
         ("A[vi] = T.acos(X[vi, 0] / X[vi, 1]) + T.fmod(E[vi], 2)", {}),
         ("A[vi] = T.Select(E[vi] > 1, E[vi], T.float32(0))", {}),

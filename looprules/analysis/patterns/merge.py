@@ -37,7 +37,7 @@ class Merge:
     @property
     def identity(self) -> tuple[Const, ...]:
         """The summary of no steps."""
-        return (*self.reducer.identity, *(const(e.role == "scale", e.dtype) for e in self.extras))
+        return (*self.reducer.neutral(None), *(const(e.role == "scale", e.dtype) for e in self.extras))
 
     @property
     def only_reorders(self) -> bool:

@@ -58,6 +58,13 @@ class Slot:
             return const(-math.inf if dtype.is_float else dtype.lowest, dtype)
         return const(math.inf if dtype.is_float else dtype.highest, dtype)
 
+    def neutral(self, start: Expr | None) -> Const:
+        """The identity that leaves even `start` as it is. `min` and `max` pass over a NaN, so for one it is NaN."""
+        is_number = isinstance(start, Const) and not math.isnan(start.value)
+        if self.kind in ("min", "max") and self.dtype.is_float and not is_number:
+            return const(math.nan, self.dtype)
+        return self.identity
+
     @property
     def is_half_sum(self) -> bool:
         return self.kind == "sum" and self.dtype.is_half
@@ -93,6 +100,12 @@ class Reducer:
     @property
     def identity(self) -> tuple[Const, ...]:
         return tuple(slot.identity for slot in self.slots)
+
+    def neutral(self, init: Sequence[Expr] | None) -> tuple[Const, ...]:
+        """Where partial results start, in a reduction from `init`, or without one from anything."""
+        if "second" in self.kinds:
+            return self.identity
+        return tuple(slot.neutral(init[at] if init else None) for at, slot in enumerate(self.slots))
 
     def widened(self) -> Reducer:
         """The same reducer with its 16-bit sums in float32."""

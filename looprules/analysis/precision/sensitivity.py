@@ -38,10 +38,10 @@ from looprules.tir.signature import outputs
 from looprules.tir.visit import bodies, operands, own_exprs
 
 # fmt: off
-# Continuous everywhere, with no edge to their domain.
+# Continuous everywhere, with no edge to their domain. Not `sin` and `cos`: a large angle needs all its bits.
 _CONTINUOUS = frozenset({
-    "+", "-", "min", "max", "abs", "hypot", "exp", "exp2", "exp10", "erf", "tanh", "sigmoid", "sin", "cos",
-    "atan", "sinh", "cosh", "asinh", "fast_exp", "fast_tanh",
+    "+", "-", "min", "max", "abs", "hypot", "exp", "exp2", "exp10", "erf", "tanh", "sigmoid", "atan",
+    "sinh", "cosh", "asinh", "fast_exp", "fast_tanh",
 })
 # fmt: on
 _CONTINUOUS_ABOVE_ZERO = frozenset(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -57,16 +56,11 @@ class Partial(Registers):
     """One local buffer for each output of `reducer`."""
 
     reducer: Reducer
-    keeps_nan: bool = False
+    init: tuple[Expr, ...] | None
 
     @property
     def identity(self) -> tuple[Expr, ...]:
-        if not self.keeps_nan or "second" in self.reducer.kinds:
-            return self.widen(self.reducer.identity)
-        # `min` and `max` pass over a NaN, so it is their identity even for an init that is NaN itself.
-        is_nan = [slot.kind in ("min", "max") and slot.dtype.is_float for slot in self.reducer.slots]
-        pairs = zip(self.reducer.identity, is_nan, strict=True)
-        return self.widen(tuple(const(math.nan, value.dtype) if nan else value for value, nan in pairs))
+        return self.widen(self.reducer.neutral(self.init))
 
     @property
     def is_exp_pair(self) -> bool:

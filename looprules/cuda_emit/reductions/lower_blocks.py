@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
-from looprules.analysis.patterns.match_argmax import is_nan
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
@@ -22,7 +21,6 @@ from looprules.tir.nodes import GRID_AXES, Alloc, Block, Body, Expr, If, Loop, S
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
-    loads,
     rewrite_stmts,
     substitute,
     substitute_body,
@@ -112,8 +110,7 @@ def _privatize(site: BlockSite, reduction: Reduction, kernel: KernelIR) -> tuple
     reducer, targets = reduction.reducer, reduction.targets
     dtypes = [slot.dtype for slot in reducer.widened().slots]
     buffers = Registers.of([target.buffer.name for target in targets], "part", dtypes, site.lanes).buffers
-    keeps_nan = not reduction.init or any(loads(start) or is_nan(start) for start in reduction.init)
-    partial = Partial(buffers, site.lanes, reducer, keeps_nan)
+    partial = Partial(buffers, site.lanes, reducer, reduction.init)
     values = partial.widen(tuple(substitute(value, site.bindings) for value in reduction.values))
 
     if partial.is_exp_pair and (chunk := _chunk(site)):

@@ -114,12 +114,12 @@ def _partial_block(
     bindings = {it.var: it.value for it in nest.iters(reduce=True)}
 
     # The guard moves into the values: as a predicate it could skip the first step, and with it the init.
-    reducer = reduction.reducer
+    reducer, neutral = reduction.reducer, reduction.reducer.neutral(reduction.init)
     values = [
         substitute(select(nest.guard(reduce=True), substitute(value, bindings), identity), renaming)
-        for value, identity in zip(reduction.values, reducer.identity, strict=True)
+        for value, identity in zip(reduction.values, neutral, strict=True)
     ]
     if len(steps) == 1:
         return Block(name, tuple(iters), assign_together(partials, values), predicate=predicate)
-    body, init = accumulate(reducer, partials, values), assign_together(partials, reducer.identity)
+    body, init = accumulate(reducer, partials, values), assign_together(partials, neutral)
     return Block(name, tuple(iters), body, init, predicate, nest.block.annotations)
