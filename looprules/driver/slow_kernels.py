@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts, function_facts
-from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.memory.dependence import Conflict, Independent, dependence_between
+from looprules.analysis.memory.dependence import Conflict, Independent, carried_dependence
 from looprules.rules.engine.apply import Decision
 from looprules.rules.fallback import Fallback
+from looprules.rules.scan.rule import Scan
 from looprules.target import Target
 from looprules.tir.annotations import TENSORIZE
-from looprules.tir.nodes import Body, Expr, Loop, PrimFunc, Stmt
+from looprules.tir.nodes import Body, Expr, Loop, LoopKind, PrimFunc, Stmt
 from looprules.tir.visit import blocks, bodies, loads, statements, stores, variables
 
 # One thread takes tens of microseconds over this many steps, which is longer than a whole good kernel.
@@ -48,7 +48,10 @@ def why_slow(
     With `any_size`, a loop that Fallback leaves serial counts as long if its extent has no bound.
     """
     is_fallback = decision is not None and isinstance(decision.rule, Fallback)
-    count = _Count(is_fallback, math.inf if any_size and is_fallback else 1)
+    # The unrolled steps of a scan wait for one another too.
+    is_scan = decision is not None and isinstance(decision.rule, Scan)
+    kinds: tuple[LoopKind, ...] = ("serial", "unroll", "vectorized") if is_scan else ("serial", "parallel")
+    count = _Count(is_fallback, math.inf if any_size and is_fallback else 1, kinds)
     steps, longest = count.longest_path((nest,), facts)
     if longest is None or steps < MANY_STEPS:
         return None
@@ -68,7 +71,7 @@ def why_slow(
         else "each thread"
     )
     many = f"up to {steps:.0f}" if steps < math.inf else "any number of"
-    cause, way_out = _diagnosis(nest, longest[1], facts)
+    cause, way_out = _diagnosis(longest.loop, longest.facts)
     lines = [f"{', and '.join(faults)}: {who} takes {many} steps in order.", f"Why: {cause}"]
     if decision is not None and is_fallback:
         reasons = Counter(why.rpartition("is not a plain stage: ")[2] for _, why in decision.declined)
@@ -82,11 +85,19 @@ def _most(extent: Expr, facts: Facts, unbounded: float) -> float:
 
 
 @dataclass(frozen=True)
+class _Serial:
+    loop: Loop
+    facts: Facts
+    trips: float
+
+
+@dataclass(frozen=True)
 class _Count:
     """Counts serial steps. Rules other than Fallback have planned for their loaded extents, so those count as 0."""
 
     is_fallback: bool
     unbounded: float
+    kinds: tuple[LoopKind, ...]
 
     def trips(self, loop: Loop, facts: Facts) -> float:
         if not loads(loop.extent):
@@ -107,29 +118,23 @@ class _Count:
         )
         return min((_most(n, facts, self.unbounded) for n in axes), default=1) if self.is_fallback else 0
 
-    def longest_path(self, body: Body, facts: Facts) -> tuple[float, tuple[float, Loop] | None]:
-        """The most iterations that nested serial loops make, and the longest of those loops with its own."""
-        found: list[tuple[float, tuple[float, Loop] | None]] = [(1, None)]
+    def longest_path(self, body: Body, facts: Facts) -> tuple[float, _Serial | None]:
+        """The most iterations that nested serial loops make, and the longest of those loops."""
+        found: list[tuple[float, _Serial | None]] = [(1, None)]
         for stmt in body:
             for inner in () if isinstance(stmt, Loop) and TENSORIZE in stmt.annotations else bodies(stmt):
-                steps, longest = self.longest_path(
-                    inner, facts.inside(stmt) if isinstance(stmt, Loop) else facts
-                )
-                if isinstance(stmt, Loop) and stmt.kind in ("serial", "parallel"):
-                    trips = self.trips(stmt, facts)
-                    steps = trips and steps * trips
-                    longest = longest if longest and longest[0] > trips else (trips, stmt)
+                steps, longest = self.longest_path(inner, facts.inside(stmt))
+                if isinstance(stmt, Loop) and stmt.kind in self.kinds:
+                    own = _Serial(stmt, facts, self.trips(stmt, facts))
+                    steps = own.trips and steps * own.trips
+                    longest = longest if longest and longest.trips > own.trips else own
                 found.append((steps, longest))
         return max(found, key=lambda pair: pair[0])
 
 
-def _diagnosis(nest: Stmt, loop: Loop, facts: Facts) -> tuple[str, str]:
+def _diagnosis(loop: Loop, facts: Facts) -> tuple[str, str]:
     """What keeps `loop` in order, and how to change that."""
-    name, inside = (
-        f"loop `{loop.var.name}`",
-        [access for access in accesses(nest) if loop.var in access.ranges],
-    )
-    verdict = dependence_between(inside, inside, [loop.var], facts)
+    name, verdict = f"loop `{loop.var.name}`", carried_dependence(loop, facts)
     if isinstance(verdict, Independent):
         return (
             f"{name} has no threads, though its iterations are independent.",

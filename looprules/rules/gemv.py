@@ -39,10 +39,9 @@ class GEMV(RowRule):
             return float("inf") if bound is None else bound
 
         matrix = min((load for load in operands if reduce <= set(variables(load))), key=reuse, default=None)
-        if matrix is None or reuse(matrix) >= max(map(reuse, operands)) or len(stage.writes) > 1:
+        whole = [reuse(load) for load in operands if reduce <= set(variables(load))]
+        if matrix is None or len(stage.writes) > 1 or not (stage.is_product or min(whole) < max(whole)):
             return Declined(f"`{stage.name}` does not multiply a matrix by a vector")
-        if not stage.is_product and sum(reduce <= set(variables(load)) for load in operands) < 2:
-            return Declined(f"`{stage.name}` only weights the elements of its rows")
         if reuse(matrix) > MAX_BATCH:
             return Declined(f"`{stage.name}` may have more than {MAX_BATCH} vectors")
         if any(_slides(load, stage) for load in operands):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.match_segments import as_segments
+from looprules.primitives.checks import why_not_split_segments
 from looprules.primitives.indexed.segments import segments_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
@@ -35,7 +36,7 @@ class Segmented(Rule):
             return Declined(segments)
         shape, block = segment_shape(segments), sch.get_block(segments.block.name)
         plan = self.plan or plan_segments(shape, context.target)
-        if why := _why_unfit(plan, shape):
+        if why := _why_unfit(plan, shape) or (plan.chunk and why_not_split_segments(sch, block, plan.chunk)):
             return Declined(f"{plan} does not fit: {why}")
         kernels = {block: plan}
         if plan.chunk:
@@ -61,10 +62,6 @@ def _why_unfit(plan: RowPlan, shape: SegmentShape) -> str | None:
         return f"segments take no cluster, repeats or staging, and at most {MAX_THREADS} threads a block"
     if shape.multiple % plan.vector:
         return f"its columns are not vectors of {plan.vector}"
-    if (plan.threads > 1 or plan.chunk) and not shape.is_shared:
+    if plan.threads > 1 and not shape.is_shared:
         return "the order of its steps matters"
-    if plan.chunk.bit_count() > 1:
-        return "a chunk must be a power of two"
-    if plan.chunk and not shape.is_placed:
-        return "its steps do not walk along an array"
     return None

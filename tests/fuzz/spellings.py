@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import wraps
 
 import looprules as lr
 from looprules.tir.build import as_int, flat_index, product
@@ -40,9 +41,13 @@ def _opened(block, body):
 
 
 def _each_nest(change):
-    return lambda func: replace(
-        func, body=tuple(new for nest in func.body for new in change(nest) or (nest,))
-    )
+    """Makes a spelling of functions from one of nests, which gives None for a nest that it leaves alone."""
+
+    @wraps(change)
+    def spell(func):
+        return replace(func, body=tuple(new for nest in func.body for new in change(nest) or (nest,)))
+
+    return spell
 
 
 @_each_nest

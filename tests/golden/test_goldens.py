@@ -16,7 +16,7 @@ FILES = sorted((Path(__file__).parent / "ir").glob("*.py"))
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_golden(path, request):
     source, _, golden = path.read_text().partition(MARKER)
-    options = dict(re.findall(r"^# (rules|target|sizes): (.*)$", source, re.MULTILINE))
+    options = dict(re.findall(r"^# (rules|target|sizes|unproved): (.*)$", source, re.MULTILINE))
     rules, target = eval(options["rules"], dict(vars(lr.rules))), options.get("target", "sm_90")
     sizes = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", options.get("sizes", ""))}
     func = lr.parse(source)
@@ -27,6 +27,7 @@ def test_golden(path, request):
 
     stored = lr.parse(golden)
     lr.assert_structural_equal(scheduled, stored)
-    assert lr.verify(stored).proved
+    reason = options.get("unproved")  # what the claims that loaded values decide must say
+    assert all(reason and reason in claim.reason for claim in lr.verify(stored).unknown)
     check_kernel(func, partial(lr.evaluate, stored), **sizes)
     check_kernel(func, lr.build(stored, target=target, backend="cpu"), **sizes)

@@ -1,10 +1,12 @@
-"""Joins a buffer's dimensions again where a load cuts one index into several."""
+"""Joins a buffer's dimensions again where a load cuts one index into several, and parts a flat one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
+from looprules.tir.build import index
 from looprules.tir.nodes import Binary, Expr, Load
 from looprules.tir.strides import strides_of
 from looprules.tir.visit import subexprs, variables
@@ -21,6 +23,23 @@ class Dimension:
     def around(self, inner: Dimension, facts: Facts) -> Dimension:
         position = facts.simplify_index(self.index * inner.extent + inner.index)
         return Dimension(position, facts.simplify_index(self.extent * inner.extent), inner.stride)
+
+    def delinearized(self, steps: Sequence[int], facts: Facts) -> list[Dimension]:
+        """`[i * 64 + j]` as `[i, j]`, outermost first, for each of `steps` that `facts` prove to be a row's length."""
+        if not steps or not facts.divides(step := max(steps), self.extent):
+            return [self]
+        terms, constant = facts.terms(self.index)
+        high = sum(
+            (term * (c // step) for term, c in terms.items() if c % step == 0), index(constant // step)
+        )
+        low = sum((term * c for term, c in terms.items() if c % step), index(constant % step))
+        inner = Dimension(low, index(step), self.stride)
+        if step == 1 or not all(map(facts.prove, inner.bounds)):
+            return [self]
+        outer = Dimension(
+            high, facts.simplify_index(self.extent // step), facts.simplify_index(self.stride * step)
+        )
+        return [outer, *inner.delinearized([other for other in steps if other != step], facts)]
 
     @property
     def bounds(self) -> list[Expr]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_scatter import summands
 from looprules.analysis.patterns.match_segments import loaded_loop, placement_of
 from looprules.tir.build import cast
 from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
@@ -68,7 +69,11 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
     )
     along = Load(Buffer("rows", (size,), position.dtype), (position,))
     placement = placement_of([along], loaded.var, loaded.extent, inner, facts.with_loops(groups))
-    if placement is None or written.intersection(buffers_read(placement.start)):
+    if (
+        placement is None
+        or loaded.var not in summands(position)
+        or written.intersection(buffers_read(placement.start))
+    ):
         return "its rows do not follow one another from a start that each group has"
     if any(
         block.init

@@ -12,7 +12,7 @@ from looprules.analysis.patterns.match_reduction import Reduction, match_reducti
 from looprules.analysis.patterns.match_scatter import summands
 from looprules.tir.build import as_int, flat_index, index, or_zero, product, within_shape
 from looprules.tir.nests import loop_chain, ranges_of
-from looprules.tir.nodes import TRUE, Block, Body, Expr, Load, Loop, Select, Stmt, Var
+from looprules.tir.nodes import TRUE, Binary, Block, Body, Const, Expr, Load, Loop, Select, Stmt, Var
 from looprules.tir.visit import (
     always_computed,
     buffers_read,
@@ -83,17 +83,29 @@ def placement_of(
 
     Its start can be computed wherever `length` is, even for an empty segment.
     """
+    known = set(always_computed(length))
     for element in elements:
-        for axis, subscript in enumerate(element.indices):
+        for axis in range(len(element.indices)):
+            subscript, extent = _in_rows(element.indices[axis], element.buffer.shape[axis], step)
             rest = [term for term in summands(subscript) if term is not step]
-            indices = [*element.indices[:axis], sum(rest, index(0))]
+            indices, shape = (
+                [*element.indices[:axis], sum(rest, index(0))],
+                [*element.buffer.shape[:axis], extent],
+            )
             used = {var for value in indices for var in variables(value)}
             if len(rest) + 1 != len(summands(subscript)) or used & {step, *others}:
                 continue
-            known, shape = set(always_computed(length)), element.buffer.shape[: axis + 1]
             if all(e in known or facts.prove(within_shape(e)) for value in indices for e in loads(value)):
                 return Placement(flat_index(indices, shape), facts.simplify_index(product(shape)))
     return None
+
+
+def _in_rows(subscript: Expr, extent: Expr, step: Var) -> tuple[Expr, Expr]:
+    """For a flat `row * 64 + j`, where `step` moves the row: that row, and how many there are."""
+    match [term for term in summands(subscript) if step in variables(term)]:
+        case [Binary("*", row, Const(value=int(stride)))] if stride > 0:
+            return _in_rows(row, extent // stride, step)
+    return subscript, extent
 
 
 def as_segments(nest: Stmt, facts: Facts) -> Segments | str:

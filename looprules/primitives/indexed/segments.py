@@ -84,6 +84,8 @@ def split_segments(func: PrimFunc, block: str, chunk: int, fan: int = 0) -> tupl
             raise Obstacle(
                 "Its steps do not walk along an array, so there is no bound on how many there are."
             )
+        if segments.outside.prove(segments.placement.size < chunk):
+            raise Obstacle(f"No segment can have {chunk} steps.")
     pieces = _Pieces(NewStages(site.ancestor(0)), segments, segments.reduction, segments.placement, chunk)
     pieces.search()
     partials = pieces.reduce()

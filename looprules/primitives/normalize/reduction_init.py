@@ -9,8 +9,9 @@ from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.support.fills import last_fill
-from looprules.tir.nodes import Block, Body, Expr, Load, Stmt, Store
-from looprules.tir.visit import rewrite_stmts
+from looprules.tir.nests import loop_chain, wrap
+from looprules.tir.nodes import Block, Body, Const, Expr, Load, Stmt, Store, Var
+from looprules.tir.visit import loads, replace_variables, rewrite_stmts
 
 
 def fold_starts(nests: Body, facts: Facts) -> Body:
@@ -27,6 +28,18 @@ def fold_starts(nests: Body, facts: Facts) -> Body:
                     del done[position]
         done.append(nest)
     return tuple(done)
+
+
+def fills_apart(nest: Stmt) -> Body:
+    """A nest for each store, if `nest` only sets several buffers to literals, each of which may start a result."""
+    loops, body = loop_chain(nest)
+    literals = [stmt for stmt in body if isinstance(stmt, Store) and isinstance(stmt.value, Const)]
+    if not 1 < len(body) == len({store.buffer for store in literals}) or loads(nest):
+        return ()
+    fresh = ({loop.var: Var(loop.var.name, loop.var.dtype) for loop in loops} for _ in body)
+    return tuple(
+        replace_variables(wrap(loops, (store,)), names)[0] for store, names in zip(body, fresh, strict=True)
+    )
 
 
 def _start(target: Load, stage: Stage, earlier: list[Stmt], facts: Facts) -> tuple[int, Expr] | None:

@@ -14,10 +14,11 @@ from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.loops import distribute, without_hints
 from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.recurrences import expose_scans
+from looprules.primitives.normalize.reduction_init import fills_apart
 from looprules.primitives.normalize.ssa import name_locals
 from looprules.primitives.normalize.storage import expand_locals, lift_large_buffers
 from looprules.primitives.normalize.uneven import rectangular, with_bounds_written_out
-from looprules.primitives.normalize.unflatten import unflattened
+from looprules.primitives.normalize.unflatten import is_fused_by_hand, unflattened
 from looprules.tir.build import product, within_shape
 from looprules.tir.nodes import GRID_AXES, Alloc, Body, Buffer, Loop, Stmt
 from looprules.tir.visit import blocks, rewrite_stmts, statements
@@ -32,17 +33,15 @@ def as_blocks(loose: Body, temps: list[Buffer], names: set[str], facts: Facts) -
     for whole in distribute(with_bounds_written_out(loose), (), temps, facts):
         made, taken = list[Buffer](), set(names)
         parts = _cut(whole, made, taken, facts)
-        if not all(stage_of(part, facts) or is_scatter(part, facts) for part in parts):
-            for spelling in _spellings(whole, facts):
-                (body, more), others = expand_locals(spelling, ()), set(names)
-                tried = [
-                    part
-                    for each in distribute(body, (), more, facts)
-                    for part in _cut(each, more, others, facts)
-                ]
-                if _are_known(tried, facts) and all(facts.prove(n >= 0) for temp in more for n in temp.shape):
-                    parts, made, taken = tried, more, others
-                    break
+        is_plain = all(stage_of(part, facts) or is_scatter(part, facts) for part in parts)
+        for spelling in _spellings(whole, facts) if not is_plain or is_fused_by_hand(whole) else ():
+            (body, more), others = expand_locals(spelling, ()), set(names)
+            tried = [
+                part for each in distribute(body, (), more, facts) for part in _cut(each, more, others, facts)
+            ]
+            if _are_known(tried, facts) and all(facts.prove(n >= 0) for temp in more for n in temp.shape):
+                parts, made, taken = tried, more, others
+                break
         nests += parts
         temps += made
         names |= taken
@@ -84,13 +83,13 @@ def is_partly_bound(nest: Stmt, facts: Facts) -> bool:
 
 
 def _cut(nest: Stmt, temps: list[Buffer], names: set[str], facts: Facts) -> list[Stmt]:
-    parts = cut_into_stages(nest, temps, facts)
+    parts = fills_apart(nest) or cut_into_stages(nest, temps, facts)
     return [with_block(lift_large_buffers(part, temps, facts), names, facts) for part in parts]
 
 
 def _spellings(nest: Stmt, facts: Facts) -> Iterator[Body]:
     seen: list[Body] = [(nest,)]
-    for each in dict.fromkeys((nest, unflattened(nest, facts))):
+    for each in dict.fromkeys((unflattened(nest, facts), nest)):
         for apart in (False, True):
             if (spelling := rectangular(each, facts, apart=apart)) not in seen:
                 seen.append(spelling)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from looprules.analysis.arith.facts import Facts, facts_in_body
 from looprules.tir.build import ceildiv
-from looprules.tir.nests import guarded
+from looprules.tir.nests import guarded, loop_chain
 from looprules.tir.nodes import Binary, Block, Body, Cast, Expr, If, Loop, Stmt, Var
 from looprules.tir.visit import (
     blocks,
@@ -15,10 +15,22 @@ from looprules.tir.visit import (
     map_bodies,
     map_exprs,
     rewrite_stmts,
+    statements,
     subexprs,
     substitute_body,
     variables,
 )
+
+
+def is_fused_by_hand(nest: Stmt) -> bool:
+    """Whether `nest` has no blocks, and takes both a quotient and a remainder of its only loop's variable."""
+    loops, body = loop_chain(nest)
+    if len(loops) != 1 or any(isinstance(stmt, Loop | Block) for stmt in statements(body)):
+        return False
+    return {e.op for e in subexprs(body) if isinstance(e, Binary) and _plain(e.a) is loops[0].var} >= {
+        "//",
+        "%",
+    }
 
 
 def unflattened(stmt: Stmt, facts: Facts, outer: frozenset[Var] = frozenset()) -> Stmt:
