@@ -22,11 +22,13 @@ class _Inquiry(Schedule):
     """Lets a method of Schedule read its arguments, and then asks the primitive's check instead of a step."""
 
     def __init__(self, sch: Schedule, legality: Callable[..., str | None] | None) -> None:
-        self._func, self._legality = sch.func, legality
+        self._func, self._asked, self._legality = sch.func, sch, legality
 
     def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> None:
-        if isinstance(why := self._call(self._legality or primitive, args, options), str):
-            raise Obstacle(why)
+        call = self._spelled(self._legality or primitive, args, options)
+        if isinstance(answer := call.on(self._func), str):
+            raise Obstacle(answer)
+        self._asked._foreseen = self._func, call, answer
 
 
 def _check(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, overload
 
 from looprules.errors import ScheduleError
 from looprules.primitives import annotate
@@ -71,11 +71,25 @@ ScopeArg: TypeAlias = Scope | Literal["shared.dyn"]
 Named = TypeVar("Named", Buffer, Var)
 
 
+class _Call(NamedTuple):
+    """A primitive and its arguments, with names and variables in place of handles."""
+
+    function: Callable[..., Any]
+    args: list[object]
+    options: dict[str, object]
+
+    def on(self, func: PrimFunc) -> Any:
+        return self.function(func, *self.args, **self.options)
+
+
 class Schedule:
     """Changes how a function runs, step by step, and never what it computes.
 
     A primitive that cannot prove itself legal raises `ScheduleError` and leaves the schedule as it was.
     """
+
+    # What a `why_not_*` check last worked out, which spares the step that follows it.
+    _foreseen: tuple[PrimFunc, _Call, Any] | None = None
 
     def __init__(self, mod: Script) -> None:
         parsed = parse(mod)
@@ -110,16 +124,19 @@ class Schedule:
 
     def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> Any:
         """Runs and records a primitive that has its method's name. Options that are not set are left out."""
-        result = self._call(primitive, args, options)
+        call = self._spelled(primitive, args, options)
+        foreseen, self._foreseen = self._foreseen, None
+        is_foreseen = foreseen and foreseen[0] is self._func and foreseen[1] == call
+        result = foreseen[2] if foreseen and is_foreseen else call.on(self._func)
         func, made = result if isinstance(result, tuple) else (result, None)
         handles = _wrap(made)
         self._recorder.record(self._func, primitive.__name__, args, _those_set(options), handles)
         self._func = func
         return handles
 
-    def _call(self, function: Callable[..., Any], args: Sequence[object], options: dict[str, object]) -> Any:
-        named = {key: _unwrap(value) for key, value in _those_set(options).items()}
-        return function(self._func, *map(_unwrap, args), **named)
+    @staticmethod
+    def _spelled(function: Callable[..., Any], args: Sequence[object], options: dict[str, object]) -> _Call:
+        return _Call(function, _unwrap(args), {key: _unwrap(v) for key, v in _those_set(options).items()})
 
     # Looking things up
 

@@ -91,7 +91,7 @@ def operation(op: BinaryOp, a: Expr, b: Expr) -> Binary:
 
 def binary(op: BinaryOp, a: Expr | int, b: Expr | int) -> Binary:
     """`a op b` with both operands promoted to one type, and nothing folded."""
-    a, b = index(a), index(b)
+    a, b = _index_literal(a) if isinstance(a, int) else a, _index_literal(b) if isinstance(b, int) else b
     if a.dtype is b.dtype:
         return operation(op, a, b)
     dtype = promote(a.dtype, b.dtype)
@@ -104,6 +104,8 @@ def fold(op: BinaryOp, a: Expr | int, b: Expr | int) -> Expr:
     node = binary(op, a, b)
     dtype = node.a.dtype
     if not dtype.is_index or op not in INTEGER_OPS:
+        return node
+    if type(node.a) is not Const and type(node.b) is not Const:
         return node
     x, y = as_int(node.a), as_int(node.b)
     if x is not None and y is not None and not (y == 0 and op in ("//", "%")):
@@ -157,7 +159,7 @@ def negate(condition: Expr) -> Expr:
 
 def conjuncts(condition: Expr) -> list[Expr]:
     """The parts of `a and b and ...`; none for a true literal."""
-    parts, stack = [], [condition]
+    parts, stack = [], [] if condition is TRUE else [condition]
     while stack:  # A function's assumptions can outnumber Python's frames.
         part = stack.pop()
         if isinstance(part, Binary) and part.op == "and":
@@ -169,6 +171,8 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def all_of(conditions: Iterable[Expr]) -> Expr:
     parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
+    if len(parts) == 1:
+        return parts[0]
     if FALSE in parts:
         return FALSE
     return reduce(lambda a, b: operation("and", a, b), parts) if parts else TRUE

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from looprules.tir.build import product
 from looprules.tir.nodes import TRUE, Body, Expr, If, Loop, Stmt, Var
@@ -22,7 +21,7 @@ def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
 def wrap(loops: Sequence[Loop], body: Body) -> Body:
     """`body` under `loops`, outermost first, whose own bodies are dropped."""
     for loop in reversed(loops):
-        body = (replace(loop, body=body),)
+        body = (Loop(loop.var, loop.extent, body, loop.kind, loop.thread, loop.annotations),)
     return body
 
 

@@ -21,10 +21,6 @@ def _builder() -> Callable[[BinaryOp, Any, Any], Expr]:
     return fold
 
 
-def _fold(op: BinaryOp, a: Any, b: Any) -> Expr:
-    return _builder()(op, a, b)
-
-
 class Summary:
     """What passes ask at every level of a tree, worked out once from the summaries of the operands.
 
@@ -43,21 +39,28 @@ class Summary:
     variables: tuple[Var, ...]
 
     def __init__(self, label: Hashable, operands: tuple[Expr, ...], is_pure: bool) -> None:
+        self.label, self.operands = label, operands
         variables: tuple[Var, ...] = ()
-        loads: tuple[Load, ...] | None = ()
-        code, depth, size = hash(label), 0, 1
+        code, depth, size, self.loads = hash(label), 0, 1, ()
         for operand in operands:
             part = operand.summary
-            if part.variables:
-                variables = tuple(dict.fromkeys(variables + part.variables)) if variables else part.variables
-            if part.loads != ():
-                loads = None
-            code, size, is_pure = hash((code, part.hash)), size + part.size, is_pure and part.is_pure
+            if not variables:
+                variables = part.variables
+            elif part.variables:
+                variables = tuple(dict.fromkeys(variables + part.variables))
+            if not part.is_pure:
+                is_pure = False
+                if part.loads != ():
+                    self.loads = None
+            code = hash((code, part.hash))
+            size += part.size
             if part.depth > depth:
                 depth = part.depth
-        self.label, self.operands, self.hash = label, operands, code
-        self.variables, self.loads, self.is_pure = variables, loads, is_pure
-        self.depth, self.size = depth + 1, size
+        self.hash = code
+        self.variables = variables
+        self.is_pure = is_pure
+        self.depth = depth + 1
+        self.size = size
 
 
 class Operators:
@@ -73,7 +76,8 @@ class Operators:
         if self is other or type(self) is not type(other):
             return self is other
         a, b = self.summary, other.summary
-        return bool(a.hash == b.hash and a.label == b.label and a.operands == b.operands)
+        is_same: bool = a.hash == b.hash and a.label == b.label and a.operands == b.operands
+        return is_same
 
     def __bool__(self) -> bool:
         raise TypeError("an IR expression has no truth value")
@@ -85,37 +89,37 @@ class Operators:
         return print_expr(expr)
 
     def __add__(self, other: Expr | int) -> Expr:
-        return _fold("+", self, other)
+        return _builder()("+", self, other)
 
     def __radd__(self, other: int) -> Expr:
-        return _fold("+", other, self)
+        return _builder()("+", other, self)
 
     def __sub__(self, other: Expr | int) -> Expr:
-        return _fold("-", self, other)
+        return _builder()("-", self, other)
 
     def __rsub__(self, other: int) -> Expr:
-        return _fold("-", other, self)
+        return _builder()("-", other, self)
 
     def __mul__(self, other: Expr | int) -> Expr:
-        return _fold("*", self, other)
+        return _builder()("*", self, other)
 
     def __rmul__(self, other: int) -> Expr:
-        return _fold("*", other, self)
+        return _builder()("*", other, self)
 
     def __floordiv__(self, other: Expr | int) -> Expr:
-        return _fold("//", self, other)
+        return _builder()("//", self, other)
 
     def __mod__(self, other: Expr | int) -> Expr:
-        return _fold("%", self, other)
+        return _builder()("%", self, other)
 
     def __lt__(self, other: Expr | int) -> Expr:
-        return _fold("<", self, other)
+        return _builder()("<", self, other)
 
     def __le__(self, other: Expr | int) -> Expr:
-        return _fold("<=", self, other)
+        return _builder()("<=", self, other)
 
     def __gt__(self, other: Expr | int) -> Expr:
-        return _fold(">", self, other)
+        return _builder()(">", self, other)
 
     def __ge__(self, other: Expr | int) -> Expr:
-        return _fold(">=", self, other)
+        return _builder()(">=", self, other)

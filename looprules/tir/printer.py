@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
-from typing import assert_never
+from typing import Any, assert_never
 
 from looprules.tir.attrs import Attrs, AttrValue
 from looprules.tir.expr_printer import ExprPrinter
@@ -56,9 +56,19 @@ def print_func(func: PrimFunc) -> str:
     return "\n".join(printer.lines) + "\n"
 
 
+class _Unprinted(ExprPrinter):
+    """Expressions declare nothing, so names do not depend on their text."""
+
+    def text(self, *args: Any, **options: Any) -> str:
+        return ""
+
+    alone = converted = access = text
+
+
 def with_printed_names(func: PrimFunc) -> PrimFunc:
     """`func` with the names that its own variables and buffers would have after printing and parsing."""
     printer = Printer()
+    printer.exprs = _Unprinted(printer.names)
     printer.function(func, func.name)
     outer = {*func.params, *symbols(func)}
     names = {owner: name for owner, name in printer.names.changed.items() if owner not in outer}

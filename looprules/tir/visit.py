@@ -67,17 +67,21 @@ def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     """Applies `change` to every subexpression, operands first."""
 
     def rewritten(part: Expr) -> Expr:
-        return change(map_operands(part, rewritten))
+        return change(map_operands(part, rewritten) if part.summary.operands else part)
 
     return rewritten(expr)
 
 
 def bodies(stmt: Stmt) -> tuple[Body, ...]:
-    if type(stmt) is Loop or type(stmt) is While:
+    if type(stmt) is Loop:
         return (stmt.body,)
+    if type(stmt) is Store:
+        return ()
     if type(stmt) is Block:
         return (stmt.init, stmt.body)
-    return (stmt.then, stmt.otherwise) if type(stmt) is If else ()
+    if type(stmt) is If:
+        return (stmt.then, stmt.otherwise)
+    return (stmt.body,) if type(stmt) is While else ()
 
 
 def _kept(old: tuple[Part, ...], new: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -165,7 +169,7 @@ def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
     def rewritten(stmts: Body) -> Body:
         new: list[Stmt] = []
         for stmt in stmts:
-            new += change(map_bodies(stmt, rewritten))
+            new += change(stmt if type(stmt) is Store else map_bodies(stmt, rewritten))
         return tuple(new)
 
     return rewritten(body)
@@ -173,15 +177,19 @@ def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
 
 def statements(node: Stmt | Body) -> Iterator[Stmt]:
     """Every statement, each before those inside it."""
-    stack = list(node[::-1]) if isinstance(node, tuple) else [node]
-    while stack:
-        stmt = stack.pop()
-        yield stmt
+    found: list[Stmt] = []
+    _add_statements(node if isinstance(node, tuple) else (node,), found)
+    return iter(found)
+
+
+def _add_statements(body: Body, found: list[Stmt]) -> None:
+    for stmt in body:
+        found.append(stmt)
         if type(stmt) is Loop:
-            stack += stmt.body[::-1]
+            _add_statements(stmt.body, found)
         elif type(stmt) is not Store:
-            for body in bodies(stmt)[::-1]:
-                stack += body[::-1]
+            for inner in bodies(stmt):
+                _add_statements(inner, found)
 
 
 def _whole_exprs(node: Stmt | Body) -> list[Expr]:
@@ -197,7 +205,8 @@ def subexprs(node: Node) -> Iterator[Expr]:
     while stack:
         expr = stack.pop()
         yield expr
-        stack += expr.summary.operands[::-1]
+        if parts := expr.summary.operands:
+            stack += parts[::-1]
 
 
 def variables(node: Node) -> list[Var]:
@@ -209,8 +218,8 @@ def variables(node: Node) -> list[Var]:
 
 def loads(node: Node) -> list[Load]:
     if isinstance(node, Operators):
-        return list(_loads(node))
-    return [load for expr in _whole_exprs(node) for load in _loads(expr)]
+        return [] if node.summary.loads == () else list(_loads(node))
+    return [load for expr in _whole_exprs(node) if expr.summary.loads != () for load in _loads(expr)]
 
 
 def _loads(expr: Expr) -> tuple[Load, ...]:
@@ -243,16 +252,11 @@ def buffers_written(node: Stmt | Body) -> list[Buffer]:
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
-    names = values.keys()
-    if names.isdisjoint(expr.summary.variables):
+    if type(expr) is Var:
+        return cast(expr.dtype, values[expr]) if expr in values else expr
+    if values.keys().isdisjoint(expr.summary.variables):
         return expr
-
-    def replaced(part: Expr) -> Expr:
-        if names.isdisjoint(part.summary.variables):
-            return part
-        return cast(part.dtype, values[part]) if type(part) is Var else map_operands(part, replaced)
-
-    return replaced(expr)
+    return map_operands(expr, lambda operand: substitute(operand, values))
 
 
 def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
@@ -286,10 +290,12 @@ def swap(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 
 def always_computed(expr: Expr) -> Iterator[Expr]:
     """`expr` and those of its parts that no condition skips."""
-    yield expr
-    lazy = isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("and", "or"))
-    for operand in operands(expr)[: 1 if lazy else None]:
-        yield from always_computed(operand)
+    stack = [expr]
+    while stack:
+        yield (part := stack.pop())
+        if parts := part.summary.operands:
+            is_lazy = type(part) is Select or (type(part) is Binary and part.op in ("and", "or"))
+            stack += parts[:1] if is_lazy else parts[::-1]
 
 
 def replace_buffers(

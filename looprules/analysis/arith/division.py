@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 from math import gcd
 
 from looprules.analysis.arith.polynomial import ONE, ZERO, Atom, Compound, Poly, compound, shared_factors
@@ -13,7 +14,7 @@ from looprules.analysis.arith.ranges import UNBOUNDED, Ranges
 def atom_value(ranges: Ranges, atom: Atom) -> Poly:
     """`atom`, or the only value that it can take."""
     low, high = ranges.atom_interval(atom)
-    return Poly.of(int(low) if low == high else atom)
+    return Poly({}, int(low)) if low == high else Poly({(atom,): 1})
 
 
 def floor_divmod(ranges: Ranges, a: Poly, b: Poly) -> tuple[Poly, Poly]:
@@ -182,7 +183,7 @@ def _remainder(ranges: Ranges, a: Poly, b: Poly) -> Poly:
 
 def recombine(ranges: Ranges, poly: Poly) -> Poly:
     """Joins digits that were split: `f // m * m + f % m` is `f`."""
-    if not any(isinstance(atom, Compound) for monomial in poly.terms for atom in monomial):
+    if Compound not in map(type, chain.from_iterable(poly.terms)):
         return poly
     while (joined := _join_digits(ranges, poly) or _undo_exact_division(ranges, poly)) is not None:
         poly = joined

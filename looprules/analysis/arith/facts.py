@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache, reduce
+from itertools import filterfalse
 from math import gcd
 
 from looprules.analysis.arith.assume import learn_loop
@@ -20,10 +21,10 @@ from looprules.analysis.arith.comparisons import (
 )
 from looprules.analysis.arith.division import floor_divmod, recombine
 from looprules.analysis.arith.normal_form import is_index, monomial_expr, ordered_terms, to_expr, to_poly
-from looprules.analysis.arith.polynomial import ZERO, Leaf, Poly
+from looprules.analysis.arith.polynomial import ZERO, Leaf, Poly, leaf
 from looprules.analysis.arith.prover import at_least, lower_bound
 from looprules.analysis.arith.ranges import UNBOUNDED, Ranges
-from looprules.tir.build import binary, cast, conjuncts, index, negate
+from looprules.tir.build import as_int, binary, cast, conjuncts, index, negate
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     COMPARISONS,
@@ -125,7 +126,7 @@ class Facts:
         return self._simplify(index(expr), keep_type=False)
 
     def prove(self, condition: Expr) -> bool:
-        return self._prove(condition, True)
+        return bool(condition.value) if type(condition) is Const else self._prove(condition, True)
 
     def equal(self, a: Expr | int, b: Expr | int) -> bool:
         """Whether `a` and `b` are proved to have the same value."""
@@ -142,6 +143,8 @@ class Facts:
         expr = index(expr)
         if not expr.dtype.is_index:
             return (None, None) if expr.dtype.is_float else (int(expr.dtype.lowest), int(expr.dtype.highest))
+        if type(expr) is Const:
+            return int(expr.value), int(expr.value)
         facts = self.knowing(expr)
         cases = facts._cases(facts.poly(expr))
         low = min(lower_bound(case.ranges, poly) for case, poly in cases)
@@ -179,12 +182,15 @@ class Facts:
 
     def knowing(self, *exprs: Expr) -> Facts:
         """The same facts, with a place in the order of terms for each variable of `exprs`."""
-        order = self.ranges.order
-        new = tuple([var for expr in exprs for var in expr.summary.variables if var not in order])
+        new: tuple[Var, ...] = ()
+        for expr in exprs:
+            new += tuple(filterfalse(self.ranges.order.__contains__, expr.summary.variables))
         return self._extensions.get(new) or self._extend(new, self._meet(new)) if new else self
 
     def poly(self, expr: Expr) -> Poly:
         """The normal form of an integer, all of whose variables must be known: see `knowing`."""
+        if type(expr) is Const:
+            return Poly({}, int(expr.value))
         poly = self._polys.get(expr)
         if poly is None:
             poly = self._polys[expr] = to_poly(expr, self.ranges, self._data, self._simplify_operands)
@@ -213,6 +219,10 @@ class Facts:
     def _enter(self, var: Var, extent: Expr) -> Facts:
         if loads(extent):  # memory may change while the loop runs
             return self.knowing(extent, var).assuming(var >= 0)
+        if var not in self.ranges.order and (count := as_int(extent) or 0) > 0:
+            facts = Facts(self)
+            facts.ranges.add_box(self.ranges, leaf(var), var, count)
+            return facts
         outside = self.knowing(extent)
         facts = outside._meet((var,))
         learn_loop(facts.ranges, var, outside.poly(extent))
@@ -283,6 +293,10 @@ class Facts:
     def _simplify(self, expr: Expr, keep_type: bool) -> Expr:
         if type(expr) is Const and (keep_type or expr.dtype is DType.INT32):
             return expr
+        if type(expr) is Var and expr.dtype.is_index and expr in self.ranges.order:
+            low, high = self.ranges.atom_interval(leaf(expr))
+            if low != high:
+                return expr
         result = self._simplified.get((expr, keep_type))
         if result is None:
             if self.is_index(expr):

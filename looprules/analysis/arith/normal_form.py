@@ -30,36 +30,34 @@ def is_index_or_condition(expr: Expr, data: Collection[Var] = ()) -> bool:
 def to_poly(expr: Expr, ranges: Ranges, data: Collection[Var], opaque: Callable[[Expr], Expr]) -> Poly:
     """The value of an integer expression. `opaque` simplifies the parts that have no normal form."""
 
-    def normal(node: Expr) -> Poly:
-        return recombine(ranges, convert(node, exact))
-
     def convert(node: Expr, exact: bool) -> Poly:
         """`exact` says that `node` is already known not to wrap."""
-        match node:
-            case Var():
-                return atom_value(ranges, leaf(node))
-            case Const():
-                return Poly({}, int(node.value))
-            case Cast(dtype=DType.INT64) if node.value.dtype.is_index:
-                return convert(node.value, exact)
-            case Cast() if is_index(node, data) and node.value.dtype.is_index:
-                return convert(node.value, True)
-            case Binary(op="+" | "-" | "*") if exact or is_index(node, data):
+        if isinstance(node, Binary):
+            if node.op in ("+", "-", "*") and (exact or is_index(node, data)):
                 a, b = convert(node.a, True), convert(node.b, True)
                 return a + b if node.op == "+" else a - b if node.op == "-" else a * b
-            case Binary(op="//" | "%" | "min" | "max" | "truncdiv" | "truncmod" | ">>" | "&"):
-                a, b = normal(node.a), normal(node.b)
+            if node.op in ("//", "%", "min", "max", "truncdiv", "truncmod", ">>", "&"):
+                a, b = recombine(ranges, convert(node.a, whole)), recombine(ranges, convert(node.b, whole))
                 # Of these only a division by -1 can wrap.
                 safe = exact or node.op in ("min", "max") or at_least(ranges, b) or is_index(node, data)
                 if safe and (result := _apply(ranges, node.op, a, b)) is not None:
                     return result
+        elif isinstance(node, Const):
+            return Poly({}, int(node.value))
+        elif isinstance(node, Var):
+            return atom_value(ranges, leaf(node))
+        elif isinstance(node, Cast) and node.value.dtype.is_index:
+            if node.dtype is DType.INT64:
+                return convert(node.value, exact)
+            if is_index(node, data):
+                return convert(node.value, True)
         simpler = opaque(node)
         if simpler == node or not (isinstance(node, Select) or isinstance(simpler, Const)):
             return atom_value(ranges, leaf(simpler))
         return Poly.of(leaf(simpler)) if isinstance(simpler, Select) else convert(simpler, exact)
 
-    exact = is_index(expr, data)
-    return normal(expr)
+    whole = is_index(expr, data)
+    return recombine(ranges, convert(expr, whole))
 
 
 def _apply(ranges: Ranges, op: str, a: Poly, b: Poly) -> Poly | None:
@@ -108,6 +106,9 @@ def ordered_terms(poly: Poly, ranges: Ranges) -> list[tuple[Monomial, int]]:
 
 
 def monomial_expr(monomial: Monomial, ranges: Ranges, dtype: DType = DType.INT32) -> Expr:
+    if len(monomial) == 1:
+        return _atom_expr(monomial[0], ranges, dtype)
+
     def key(atom: Atom) -> Rank:
         return not ranges.varies(atom), isinstance(atom, Leaf), ranges.rank(atom)
 

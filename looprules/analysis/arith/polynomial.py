@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -17,7 +18,7 @@ from looprules.tir.visit import variables
 AtomOp: TypeAlias = Literal["//", "%", "min", "max"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Leaf:
     """A variable, or an expression that we do not look into, such as a load."""
 
@@ -25,7 +26,7 @@ class Leaf:
     variables: frozenset[Var]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Compound:
     """`a op b`."""
 
@@ -45,6 +46,7 @@ _LEAVES: WeakValueDictionary[Expr, Leaf] = WeakValueDictionary()
 _COMPOUNDS: WeakValueDictionary[tuple[AtomOp, object], Compound] = WeakValueDictionary()
 
 
+@lru_cache(maxsize=4096)  # It is quicker than the weak table, which keeps leaves unique.
 def leaf(expr: Expr) -> Leaf:
     return _LEAVES.get(expr) or _LEAVES.setdefault(expr, Leaf(expr, frozenset(variables(expr))))
 
@@ -148,13 +150,10 @@ class Poly:
                 quotient.append((others, coefficient // scale))
         return Poly.sum(quotient), Poly.sum(rest)
 
-    def __add__(self, other: Poly | int) -> Poly:
-        return self._plus(other, 1)
-
     def __sub__(self, other: Poly | int) -> Poly:
-        return self._plus(other, -1)
+        return self.__add__(other, -1)
 
-    def _plus(self, other: Poly | int, sign: int) -> Poly:
+    def __add__(self, other: Poly | int, sign: int = 1) -> Poly:
         if isinstance(other, int):
             return Poly(self.terms, self.constant + sign * other)
         if not other.terms:

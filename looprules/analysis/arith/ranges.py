@@ -36,6 +36,12 @@ class Ranges:
         self.ceilings: dict[Atom, list[Poly]] = {}
         self.divisions: dict[tuple[Poly, Poly], tuple[Poly, Poly]] = {}
 
+    def add_box(self, old: Ranges, atom: Leaf, var: Var, extent: int) -> None:
+        """Adds to a copy of `old` a new variable with a constant extent, which changes no other's interval."""
+        self.order[var], self.extents[var], self.limits[atom] = len(self.order), Poly({}, extent), (0, inf)
+        self._ranks[atom] = (self.order[var], 0)
+        self._intervals = {**old._intervals, atom: (0, extent - 1)}
+
     def rank(self, atom: Atom) -> Rank:
         """Sorts atoms by their latest variable, and an atom after its parts. Alike in every run."""
         rank = self._ranks.get(atom)
@@ -53,6 +59,8 @@ class Ranges:
         return rank
 
     def monomial_rank(self, monomial: Monomial) -> Rank:
+        if len(monomial) == 1:
+            return (self.rank(monomial[0]),)
         return tuple(sorted(map(self.rank, monomial), reverse=True))
 
     def poly_rank(self, poly: Poly) -> Rank:
@@ -128,7 +136,9 @@ class Ranges:
 
     def product_interval(self, monomial: Monomial) -> Interval:
         known = self._product_intervals.get(monomial)
-        if known is None:
+        if known is None and len(monomial) == 1:
+            known = self._product_intervals[monomial] = self.atom_interval(monomial[0])
+        elif known is None:
             low: float = 1
             high: float = 1
             for atom in monomial:

@@ -14,12 +14,14 @@ from looprules.analysis.arith.division import exact_quotient, floor_divmod
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.polynomial import ONE, ZERO, Compound, Leaf, Poly
 from looprules.analysis.index_maps.mixed_radix import Solver
-from looprules.tir.build import conjuncts, index
+from looprules.tir.build import as_int, conjuncts, index
 from looprules.tir.nodes import TRUE, Binary, Expr, Var
 from looprules.tir.visit import substitute, variables
 
 Loops: TypeAlias = tuple[tuple[Var, Expr], ...]
 Digit: TypeAlias = tuple[Expr, Expr]  # a value and its extent
+
+_NO_FACTS = Facts()
 
 
 def invert(
@@ -48,6 +50,8 @@ def covers(
 ) -> bool:
     """Whether the iterations that `predicate` lets run hit each point of the box once, and no other."""
     loops = _loops(ranges)
+    if predicate == TRUE and _are_digits(indices, dict(loops), extents, facts):
+        return True
     if _is_empty((extent for _, extent in loops), facts):
         return _is_empty(extents, facts)
     results, inverse = _inverse(tuple(indices), loops, facts, predicate)
@@ -55,6 +59,28 @@ def covers(
         return False
     box = _inside(zip(results, extents, strict=True), facts)
     return _reaches(indices, results, inverse, loops, box, predicate)
+
+
+def _are_digits(
+    indices: Sequence[Expr], ranges: dict[Var, Expr], extents: Sequence[Expr], facts: Facts
+) -> bool:
+    """Whether each loop is one digit of one index, as after exact splits. This needs no inverse."""
+    if any(not ranges.keys().isdisjoint(variables(extent)) for extent in ranges.values()):
+        return False
+    for value, extent in zip(indices, map(index, extents), strict=True):
+        if isinstance(value, Var) and ranges.get(value) == extent:
+            del ranges[value]
+            continue
+        terms, constant = _NO_FACTS.terms(value) if facts.is_index(value) else ({}, 1)
+        reach = 1
+        for digit, weight in sorted(terms.items(), key=lambda term: term[1]):
+            count = as_int(ranges.pop(digit, -1)) if isinstance(digit, Var) else None
+            if weight != reach or count is None or count < 1:
+                return False
+            reach *= count
+        if constant or as_int(extent) != reach:
+            return False
+    return all(as_int(extent) == 1 for extent in ranges.values())
 
 
 def complete(indices: Sequence[Expr], ranges: Mapping[Var, Expr], facts: Facts) -> list[Digit] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import inf
 
 from looprules.analysis.arith.facts import Facts
@@ -32,7 +32,7 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import loads, operands, own_exprs, substitute, variables
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class AccessScope:
     """Where an access stands within the statement that was searched.
 
@@ -54,6 +54,12 @@ class AccessScope:
     in_init: bool = False
     repeats: bool = False  # inside a `while`
 
+    def but(self, **changes: object) -> AccessScope:
+        """Like `dataclasses.replace`, but much quicker."""
+        changed = object.__new__(AccessScope)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
     def resolve(self, expr: Expr) -> Expr:
         return substitute(expr, self.values) if self.values else expr
 
@@ -66,10 +72,10 @@ class AccessScope:
             return self
         parts = conjuncts(self.resolve(condition))
         static = [part for part in parts if self.is_static(part)]
-        return replace(self, guards=(*self.guards, *static), exact=self.exact and len(static) == len(parts))
+        return self.but(guards=(*self.guards, *static), exact=self.exact and len(static) == len(parts))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Access:
     """A load or a store. `indices` are over loop variables, and `written` over block iterators."""
 
@@ -136,7 +142,7 @@ def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
             _in_block(stmt, context, found)
             continue
         if isinstance(stmt, While):
-            repeated = replace(context, exact=False, repeats=True)
+            repeated = context.but(exact=False, repeats=True)
             _in_expr(stmt.condition, repeated, found)
             _in_body(stmt.body, repeated, found)
             continue
@@ -149,13 +155,13 @@ def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
                 context = _define(context, stmt.var, stmt.value, MAX_LOCAL_SIZE)
                 if stmt.var not in context.opaque:
                     lets = {**context.lets, stmt.var: substitute(stmt.value, context.lets)}
-                    context = replace(context, lets=lets)
+                    context = context.but(lets=lets)
             case Alloc():
-                context = replace(context, private=context.private | {stmt.buffer})
+                context = context.but(private=context.private | {stmt.buffer})
             case Loop():
                 exact = context.exact and context.is_static(context.resolve(stmt.extent))
                 local = {**context.local, stmt.var: substitute(stmt.extent, context.lets)}
-                inside = replace(context, loops=(*context.loops, stmt), local=local, exact=exact)
+                inside = context.but(loops=(*context.loops, stmt), local=local, exact=exact)
                 _in_body(stmt.body, inside, found)
             case If():
                 _in_body(stmt.then, context.under(stmt.condition), found)
@@ -165,24 +171,26 @@ def _in_body(body: Body, context: AccessScope, found: list[Access]) -> None:
 def _define(context: AccessScope, var: Var, value: Expr, largest: float = inf) -> AccessScope:
     value = context.resolve(value)
     if is_index(value) and value.summary.size <= largest and context.is_static(value):
-        return replace(context, values={**context.values, var: value})
-    return replace(context, opaque=context.opaque | {var})
+        return context.but(values={**context.values, var: value})
+    return context.but(opaque=context.opaque | {var})
 
 
 def _in_block(block: Block, context: AccessScope, found: list[Access]) -> None:
     _in_expr(block.predicate, context, found)
     local = {it.var: it.extent for it in block.iters}
-    context = replace(context.under(block.predicate), blocks=(*context.blocks, block), local=local)
+    context = context.under(block.predicate).but(blocks=(*context.blocks, block), local=local)
     for it in block.iters:
         _in_expr(it.value, context, found)
         context = _define(context, it.var, it.value)
     if block.init:
         first = all_of(eq(it.var, 0) for it in block.iters if it.kind == "reduce")
-        _in_body(block.init, replace(context.under(first), in_init=True), found)
+        _in_body(block.init, context.under(first).but(in_init=True), found)
     _in_body(block.body, context, found)
 
 
 def _in_expr(expr: Expr, context: AccessScope, found: list[Access]) -> None:
+    if expr.summary.loads == ():
+        return
     if isinstance(expr, Select):
         _in_expr(expr.condition, context, found)
         for arm, condition in ((expr.then, expr.condition), (expr.otherwise, negate(expr.condition))):

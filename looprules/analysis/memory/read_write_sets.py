@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from looprules.analysis.memo import by_identity
-from looprules.tir.nodes import Buffer, Stmt, Store
+from looprules.tir.nodes import Buffer, Loop, Stmt, Store
 from looprules.tir.visit import bodies, loads, own_exprs
 
 
-@dataclass(frozen=True, slots=True)
-class Footprint:
+class Footprint(NamedTuple):
     """The buffers that a statement may read and write."""
 
     reads: frozenset[Buffer]
@@ -22,20 +21,25 @@ class Footprint:
 
     def clashes(self, other: Footprint) -> list[Buffer]:
         """The buffers that one writes and the other touches."""
+        if self.writes.isdisjoint(other.reads) and other.writes.isdisjoint(self.reads | self.writes):
+            return []
         shared = (self.writes & (other.reads | other.writes)) | (self.reads & other.writes)
         return sorted(shared, key=lambda buffer: buffer.name)
 
 
 @by_identity
 def footprint(stmt: Stmt) -> Footprint:
-    inner = joint_footprint(child for body in bodies(stmt) for child in body)
-    reads = {load.buffer for expr in own_exprs(stmt) for load in loads(expr)}
-    return Footprint(
-        inner.reads | reads, frozenset({stmt.buffer}) if isinstance(stmt, Store) else inner.writes
-    )
+    if isinstance(stmt, Loop) and len(stmt.body) == 1 and not loads(stmt.extent):
+        return footprint(stmt.body[0])
+    inner = joint_footprint([child for body in bodies(stmt) for child in body])
+    reads = inner.reads.union([load.buffer for expr in own_exprs(stmt) for load in loads(expr)])
+    return Footprint(reads, frozenset({stmt.buffer}) if isinstance(stmt, Store) else inner.writes)
 
 
 def joint_footprint(stmts: Iterable[Stmt]) -> Footprint:
-    parts = [footprint(stmt) for stmt in stmts]
-    reads, writes = (part.reads for part in parts), (part.writes for part in parts)
-    return Footprint(frozenset().union(*reads), frozenset().union(*writes))
+    reads: set[Buffer] = set()
+    writes: set[Buffer] = set()
+    for part in map(footprint, stmts):
+        reads |= part.reads
+        writes |= part.writes
+    return Footprint(frozenset(reads), frozenset(writes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from looprules.analysis.memo import by_identity
 from looprules.tir.build import all_of, cast
 from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Store, Var
@@ -30,6 +31,12 @@ def net_updates(body: Body) -> dict[Load, Expr] | None:
 
     None unless `body` holds only locals, stores and `if`s, and touches each written buffer at one index.
     """
+    updates = _net_updates(body)
+    return None if updates is None else dict(updates)
+
+
+@by_identity
+def _net_updates(body: Body) -> dict[Load, Expr] | None:
     try:
         return _Run(body).updates
     except _Unreadable:

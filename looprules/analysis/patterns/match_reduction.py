@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
@@ -18,6 +20,8 @@ from looprules.tir.visit import buffers_read, loads, substitute, variables
 
 EXPONENTIALS = ("exp", "fast_exp")
 _EXTREMES: tuple[Kind, ...] = ("min", "max", "nan_min", "nan_max")
+
+_Assignments: TypeAlias = tuple[tuple[Load, Expr], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +52,18 @@ def match_reduction(block: Block, facts: Facts | None = None) -> Reduction | Non
     if block.init and init is None:
         return None
     found = match_updates(updates, dict(zip(updates, init or updates, strict=True)))
-    return found and replace(found, init=init)
+    return found and Reduction(found.reducer, found.targets, found.values, init, found.ordered)
 
 
 def match_updates(updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> Reduction | None:
     """`updates` as a step of a reduction. An accumulator that has no init `starts` from itself."""
-    matcher = _Matcher(updates, starts)
+    return _match_updates(tuple(updates.items()), tuple(starts.items()))
+
+
+@lru_cache(maxsize=256)
+def _match_updates(steps: _Assignments, starts: _Assignments) -> Reduction | None:
+    """Every rule and most primitives ask again, while only the loops around the block change."""
+    matcher = _Matcher(updates := dict(steps), dict(starts))
     if not matcher.match_all():
         return None
     slots, values = zip(*(matcher.found[target] for target in updates), strict=True)

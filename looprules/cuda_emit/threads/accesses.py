@@ -11,10 +11,10 @@ from looprules.cuda_emit.kernel_ir import ATOMIC_PREFIX, facts_in
 from looprules.tir.build import all_of, negate
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import Body, Call, Effect, Expr, If, Load, Loop, Stmt, Store, Var
-from looprules.tir.visit import bodies, own_exprs, subexprs
+from looprules.tir.visit import bodies, loads, own_exprs, subexprs
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class LoweredAccess:
     """An access in lowered code, with the statement that makes it and those around that, outermost first."""
 
@@ -52,7 +52,7 @@ class LoweredAccess:
 
 def own_touches(stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> Iterator[LoweredAccess]:
     """The accesses of `stmt` itself, reads first."""
-    exprs = [expr for own in own_exprs(stmt) for expr in subexprs(own)]
+    exprs = [expr for own in own_exprs(stmt) if loads(own) for expr in subexprs(own)]
     written = [expr.args[0] for expr in exprs if isinstance(expr, Call) and expr.op == "write_to"]
     for expr in exprs:
         if isinstance(expr, Load):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Generic, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar, cast
 
 from looprules.analysis.arith.facts import Facts, facts_in_body, function_facts
 from looprules.errors import ScheduleError
@@ -80,7 +80,8 @@ class Site(Generic[S_co]):
     def with_siblings(self, body: Body) -> PrimFunc:
         """The function with `body` in place of the body that holds this statement."""
         if not self.parents:
-            return replace(self.func, body=body)
+            func = self.func
+            return PrimFunc(func.name, func.params, body, func.temps, func.assumptions, func.attrs)
         parent = self.ancestor(len(self.parents) - 1)
         if not body and isinstance(parent.stmt, Loop):
             return parent.replace()
@@ -147,7 +148,7 @@ def find_block(func: PrimFunc, name: str) -> Site[Block]:
     if site is None or not isinstance(site.stmt, Block):
         known = ", ".join(f"`{name}`" for name in block_names(func)) or "none"
         raise ScheduleError(f"`{func.name}` has no block `{name}`; its blocks are: {known}")
-    return Site(func, site.stmt, site.parents, site.route)
+    return cast("Site[Block]", site)
 
 
 def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
@@ -160,7 +161,7 @@ def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
             f"`{func.name}` has no loop `{var.name}`: an earlier primitive may have replaced it. "
             "Use the loops that it returned, or ask get_loops again."
         )
-    return Site(func, site.stmt, site.parents, site.route)
+    return cast("Site[Loop]", site)
 
 
 def block_names(func: PrimFunc) -> list[str]:
