@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.memory.read_write_sets import Footprint, footprint
 from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.anchors import first_row_reduction, nest_name, stages_from
 from looprules.rules.engine.loop_helpers import Tiling, stays_parallel
@@ -14,7 +14,7 @@ from looprules.rules.rows.align_iterators import Member, Pair, align, seed_of
 from looprules.target import WARP
 from looprules.tir.build import as_int, index, product
 from looprules.tir.nests import wrap
-from looprules.tir.nodes import Expr, Loop, PrimFunc, Stmt
+from looprules.tir.nodes import Expr, Loop, PrimFunc
 from looprules.tir.visit import variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
@@ -84,14 +84,14 @@ def group_around(
         i for i, (_, other) in enumerate(nests) if isinstance(other, Stage) and other.block is stage.block
     )
     members = {at: seed}
-    left_out: list[Stmt] = []
+    passed = Footprint(frozenset(), frozenset())  # of the blocks that are left out
     reasons: list[str] = []
     # Leading blocks are placed backwards from the seed, since what they write is what ties them to it.
     for i in (*reversed(range(at)), *range(at + 1, len(nests))):
         nest, other = nests[i]
         if isinstance(other, str):
             member: Member | str = other
-        elif any(footprint(nest).clashes(footprint(skipped)) for skipped in left_out):
+        elif footprint(nest).clashes(passed):
             member = "it cannot move past a block that is left out"
         elif len(members) == MAX_MEMBERS:
             member = f"a kernel holds at most {MAX_MEMBERS} blocks"
@@ -108,9 +108,9 @@ def group_around(
         is_tied = any(footprint(nest).clashes(footprint(nests[j][0])) for j in members)
         if i < at and (i == 0 or is_tied):
             return Declined(f"{nest_name(nest)} does not work on the rows of `{stage.name}`: {member}")
-        if is_tied or not left_out:
+        if is_tied or not reasons:
             reasons.append(f"{nest_name(nest)}: {member}")
-        left_out.append(nest)
+        passed = Footprint(passed.reads | footprint(nest).reads, passed.writes | footprint(nest).writes)
     return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows, tuple(reasons))
 
 
