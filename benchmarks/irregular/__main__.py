@@ -7,10 +7,10 @@ from statistics import geometric_mean
 from benchmarks import harness, results
 from benchmarks.case import Case
 from benchmarks.contenders import COPY, Contender
-from benchmarks.irregular import scatters
+from benchmarks.irregular import scans, scatters
 from benchmarks.results import Record, Table, cell, lowest, speedup, speedups, time_cell
 
-CASES = [*scatters.CASES]
+CASES = [*scans.CASES, *scatters.CASES]
 PEERS = ("eager", "compile")
 
 

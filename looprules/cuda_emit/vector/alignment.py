@@ -136,6 +136,10 @@ class VectorLoop:
         start, offset = self.facts.simplify_index(start + low), self.inside.simplify_index(offset - low)
         return Run(element.buffer, substitute(start, data), offset, high - low + 1, offset is self.var)
 
+    def fills(self, run: Run) -> bool:
+        """Whether the iterations reach every element of `run`, forwards or backwards."""
+        return run.is_dense or self.inside.equal(run.offset, self.count - 1 - self.var)
+
     def _address(self, position: Expr, loaded: dict[Expr, Var]) -> Expr:
         """`position` with an unknown for each part that is data. Sums and products in an address never wrap."""
         match position:

@@ -220,7 +220,7 @@ def _through_registers(loop: Loop, body: Body, vector_loop: VectorLoop, needs: l
         later = {*(load.buffer for load in loads(body[i + 1 :])), *buffers_written(body[i + 1 :])}
         if isinstance(stmt, Store) and stmt.buffer.scope != "local" and stmt.buffer not in tangled | later:
             run = vector_loop.run(stmt.target)
-            vector = run.vector(f"{stmt.buffer.name}_result") if run and run.is_dense else None
+            vector = run.vector(f"{stmt.buffer.name}_result") if run and vector_loop.fills(run) else None
             if run and vector and (copy := vector_loop.copy(run, vector)) is not None:
                 before.append(Alloc(vector.buffer))
                 after.extend(copy)
