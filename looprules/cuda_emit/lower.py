@@ -13,6 +13,7 @@ from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
 from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
 from looprules.cuda_emit.scalar.cse import share_values
+from looprules.cuda_emit.scalar.if_conversion import join_tests
 from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
 from looprules.cuda_emit.scalar.simplify import simplify
 from looprules.cuda_emit.scalar.unswitch_selects import unswitch_selects
@@ -48,6 +49,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     name_loaded_bounds,
     share_values,
     convert_bit_fields,
+    join_tests,
 )
 
 

@@ -134,6 +134,7 @@ class Expressions:
             code = self._infix(expr)
         # C computes narrow integers as `int`; the IR wraps each result.
         promoted = expr.dtype.bits < 32 and op not in (*COMPARISONS, "and", "or")
+        promoted &= not (dtype is DType.BOOL and op in ("&", "|"))
         return _converted(dtype, code) if promoted else code
 
     def _infix(self, expr: Binary) -> Code:

@@ -10,6 +10,7 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.patterns.assignments import always_stored
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.scalar.simplify import simplify_body
 from looprules.cuda_emit.vector.alignment import Run, VectorLoop
@@ -36,11 +37,13 @@ from looprules.tir.nodes import (
 from looprules.tir.strides import span_of
 from looprules.tir.visit import (
     always_computed,
+    buffers_read,
     buffers_written,
     loads,
     map_accesses,
     map_operands,
     map_own_exprs,
+    rewrite_stmts,
     stores,
     variables,
 )
@@ -218,12 +221,20 @@ def _through_registers(loop: Loop, body: Body, vector_loop: VectorLoop, needs: l
             stale = tangled | set(buffers_written(body[:i]))
             stmt = map_own_exprs(stmt, partial(fetch, guards=[], stale=stale))
         later = {*(load.buffer for load in loads(body[i + 1 :])), *buffers_written(body[i + 1 :])}
-        if isinstance(stmt, Store) and stmt.buffer.scope != "local" and stmt.buffer not in tangled | later:
-            run = vector_loop.run(stmt.target)
-            vector = run.vector(f"{stmt.buffer.name}_result") if run and vector_loop.fills(run) else None
+        later |= set() if isinstance(stmt, Store) else set(buffers_read(stmt))
+        for target in dict.fromkeys(always_stored((stmt,))):
+            is_last = target.buffer.scope != "local" and target.buffer not in tangled | later
+            run = vector_loop.run(target) if is_last else None
+            vector = run.vector(f"{target.buffer.name}_result") if run and vector_loop.fills(run) else None
             if run and vector and (copy := vector_loop.copy(run, vector)) is not None:
                 before.append(Alloc(vector.buffer))
                 after.extend(copy)
-                stmt = Store(vector.buffer, vector.element.indices, stmt.value)
+                (stmt,) = rewrite_stmts((stmt,), partial(_redirected, target.buffer, vector.element))
         inner.append(stmt)
     return (*before, *_unrolled(loop, tuple(inner)), *after)
+
+
+def _redirected(buffer: Buffer, element: Load, stmt: Stmt) -> Body:
+    if isinstance(stmt, Store) and stmt.buffer is buffer:
+        return (Store(element.buffer, element.indices, stmt.value),)
+    return (stmt,)

@@ -125,7 +125,10 @@ class AlignedGroup:
         return offset_of(element)
 
     def is_dense(self, element: Load, width: int) -> bool:
-        """Whether each `width` steps along the vector's direction give consecutive elements."""
+        """Whether each `width` steps along the vector's direction give consecutive elements.
+
+        A scan sets the direction of its group, which may then be backwards.
+        """
         var, extent = (self.row[0], self.rows[0]) if self.across else (self.column, self.length)
         if extent is None or var not in variables(element):
             return False
@@ -139,7 +142,8 @@ class AlignedGroup:
             return False
         # Subscripts that a vector's elements share cancel here, even those that are loaded from memory.
         moves = [index(0) if a == b else b - a for a, b in zip(first.indices, later.indices, strict=True)]
-        return facts.equal(offset_of(Load(element.buffer, tuple(moves))), offset)
+        move = offset_of(Load(element.buffer, tuple(moves)))
+        return facts.equal(move, offset) or (bool(self.scans) and facts.equal(move + offset, 0))
 
     def traffic(self, steps: Sequence[Step] | None = None) -> tuple[list[Load], list[Load]]:
         """The full-size elements that `steps`, by default all, store, and those that they load from before."""
@@ -159,6 +163,10 @@ class AlignedGroup:
         facts = self.facts(self.length)
         for element in (e for e in (*stored, *loaded) if self.is_dense(e, width)):
             start = facts.simplify_index(self.position(element) - self.column)
+            if self.scans and self.column in variables(
+                start
+            ):  # Backwards, a vector ends at an aligned address.
+                start = facts.simplify_index(-1 - self.position(element) - self.column)
             return start if is_index(start) and {*variables(start)} <= {self.row[0], *self._sizes} else None
         return None
 

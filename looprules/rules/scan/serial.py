@@ -8,9 +8,10 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.primitives.checks import why_not_reindex_cache_read
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.loop_helpers import split
+from looprules.rules.engine.loop_helpers import split, unroll
 from looprules.rules.engine.rule import Claim
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.scan.planner import block_size
@@ -19,12 +20,12 @@ from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.build import as_int, index, product
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, loads, statements, stores, substitute, variables
+from looprules.tir.visit import blocks, declared_variables, loads, statements, stores, substitute, variables
 
 # The most state that a thread can keep in registers.
 MAX_STATE = 128
-# This many steps are unrolled together, so that the loads of one overlap the arithmetic of another.
-UNROLLED_STEPS = 4
+# A thread loads for this many steps at once, since few others hide its latency.
+STEPS = 8
 
 
 def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: Target) -> Claim | None:
@@ -39,7 +40,7 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
     owners = [_rows(start, state)[: len(rows)] for start in starts]
     shapes = {tuple(loop.extent for loop in each) for each in (rows, *owners)}
     steps = [loop for loop in loops if all(loop is not row for row in rows)]
-    if not rows or not steps or len(shapes) > 1 or any(as_int(row.extent) is None for row in rows[1:]):
+    if not rows or len(steps) != 1 or len(shapes) > 1 or any(as_int(row.extent) is None for row in rows[1:]):
         return None
     if not facts.prove(sum((product(b.shape[len(rows) :]) for b in state), index(0)) <= MAX_STATE):
         return None
@@ -66,7 +67,7 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
     for start in starts:
         for buffer in sorted(footprint(start).writes, key=lambda buffer: buffer.name):
             sch.set_scope(blocks(start)[0].name, buffer.name, "local")
-    sch.annotate(LoopRef(steps[-1].var), UNROLL_FACTOR, UNROLLED_STEPS)
+    _prefetch(sch, body[0].name, steps[0].var)
     sch.bind(tile, "blockIdx.x")
     sch.bind(team, "threadIdx.x")
     names = tuple(block.name for block in blocks((*starts, nest)))
@@ -75,6 +76,24 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
         RowPlan(rows=threads, hold="stream"),
         ("gives each row to one thread, with its state in registers",),
     )
+
+
+def _prefetch(sch: Schedule, name: str, time: Var) -> None:
+    """Runs the steps a chunk at a time, with each element that a step loads once already in a register."""
+    block = sch.get(name)
+    moving = {it.var for it in block.iters if it.value is time}
+    inner = set(declared_variables(block.body))
+    chunks, steps = ([loop] for loop in split(sch, LoopRef(time), chunk=None, step=STEPS))
+    for load in dict.fromkeys(loads(block.body)):
+        used = set(variables(load))
+        is_stream = moving <= used and inner.isdisjoint(used) and len(loads(load)) == 1
+        is_input = load.buffer.scope == "global" and load.buffer not in footprint(block).writes
+        if is_stream and is_input and why_not_reindex_cache_read(sch, name, load, "local") is None:
+            *_, chunk, step = sch.get_loops(sch.reindex_cache_read(name, load, "local"))
+            chunks.append(chunk)
+            steps.append(step)
+    sch.annotate(sch.merge(*chunks) if len(chunks) > 1 else chunks[0], UNROLL_FACTOR, 1)
+    unroll(sch, *steps)
 
 
 def _is_private(buffer: Buffer, users: Sequence[Stmt], func: PrimFunc) -> bool:
