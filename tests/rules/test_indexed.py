@@ -133,13 +133,22 @@ def test_groups_of_rows(name, starts):
 
 
 def test_a_grouped_product_runs_on_tensor_cores_with_tma():
-    body = (
-        GROUPS["product"]
-        .replace("8, 8", "64, 64")
-        .replace("X[i, k] * W[s, j, k]", "T.float32(X[i, k]) * T.float32(W[s, j, k])")
-    )
-    text = program(body).script().replace("(300, 8)", "(300, 64)").replace("(7, 8, 8)", "(7, 64, 64)")
-    func = lr.parse(text.replace('64), "float32"', '64), "float16"', 2))
+    func = lr.parse(f"""
+@T.prim_func
+def main(
+    Start: T.Buffer((8,), "int32"),
+    X: T.Buffer((300, 64), "float16"),
+    W: T.Buffer((7, 64, 64), "float16"),
+    Z: T.Buffer((300, 64), "float16"),
+):
+    for s in range(7):
+        {SEGMENT}
+            for j in range(64):
+                total = 0.0
+                for k in range(64):
+                    total += T.float32(X[i, k]) * T.float32(W[s, j, k])
+                Z[i, j] = total
+""")
     explanation = scheduled(func, Grouped(64))
     (plan,) = (kernel.plan for kernel in explanation.kernels if isinstance(kernel.rule, lr.rules.Matmul))
     assert plan.engine == "wgmma" and plan.bulk

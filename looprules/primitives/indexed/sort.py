@@ -15,7 +15,7 @@ from looprules.tir.build import binary, cast, ceildiv, const, index, select
 from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import guarded, unflatten
-from looprules.tir.nodes import Buffer, Call, Expr, IterKind, Let, Load, PrimFunc, Var
+from looprules.tir.nodes import TRUE, Buffer, Call, Expr, IterKind, Let, Load, PrimFunc, Var
 from looprules.tir.visit import substitute, swap
 
 # Items whose digits one word marks.
@@ -52,7 +52,7 @@ def sort_by_key(
         lambda position: substitute(key, iteration(scatter.items, position)), lambda position: position
     )
     if digit_bits:
-        bits = bits_of(scatter.keys, scatter.outside)
+        bits = bits_of(scatter.keys - int(scatter.guard == TRUE), scatter.outside)
         width = -(-bits // -(-bits // digit_bits))
         for shift in range(0, bits, width):
             order = sorter.by_digit(order, shift, min(width, bits - shift))

@@ -16,7 +16,8 @@ from looprules.tir.build import index, product
 from looprules.tir.nodes import Expr
 from looprules.tir.visit import loads, variables
 
-BLOCK = 256
+# Threads of a block. Segments are uneven, and a block holds its place until its longest one is done.
+BLOCK = 128
 # Plans take a size with no bound to be this large.
 TYPICAL_SIZE = 1 << 16
 # Comparing all pairs of this many items takes about as long as the launches that it saves.
@@ -32,7 +33,7 @@ TYPICAL_LENGTH = 32
 # A thread takes at least this many steps of a typical segment, and at most this many of any.
 MIN_STEPS, MAX_STEPS = 2, 64
 # Loads that a thread has in flight.
-UNROLL = 8
+MIN_UNROLL, UNROLL = 4, 8
 
 
 def typical(size: Expr, facts: Facts) -> int:
@@ -127,7 +128,7 @@ def plan_segments(shape: SegmentShape, target: Target) -> RowPlan:
     chunk = team * (MAX_STEPS // 2 if is_brief or not shape.across else MAX_STEPS)
     # No segment is worth three more launches unless it can be much longer than a piece.
     is_split = shape.is_placed and shape.steps > 4 * chunk
-    steps = UNROLL if shape.across else min(floor_power(length // team), UNROLL)
+    steps = min(max(floor_power(length // team), MIN_UNROLL if shape.across else 1), UNROLL)
     return replace(_with_team(team, shape.vector), steps=steps, chunk=chunk if is_split else 0)
 
 
@@ -137,7 +138,8 @@ def plan_pieces(plan: RowPlan, shape: SegmentShape, target: Target) -> tuple[int
     team = max(_filling(slots * shape.vectors, target), 1 if shape.across else plan.threads)
     pieces = _with_team(min(team, floor_power(plan.chunk // UNROLL), BLOCK), plan.vector)
     team = min(team, floor_power(slots // UNROLL), WARP)
-    fan = 0 if slots <= team * MAX_STEPS else ceil_power(math.isqrt(slots))
+    fan = 0 if slots <= team * MAX_STEPS else floor_power(math.isqrt(slots))
+    team = min(max(team, 2 * fan // MAX_STEPS), WARP)
     return fan, [pieces, *[_with_team(team, plan.vector)] * (2 if fan else 1)]
 
 

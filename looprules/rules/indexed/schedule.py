@@ -20,7 +20,7 @@ COMPARERS, RANKED_TOGETHER = 128, 8
 
 
 def thread_each(sch: Schedule, block: BlockRef) -> None:
-    tile, thread = split(sch, _fused(sch, block, sch.get_loops(block)), tile=None, thread=BLOCK // 2)
+    tile, thread = split(sch, _fused(sch, block, sch.get_loops(block)), tile=None, thread=BLOCK)
     sch.bind(thread, "threadIdx.x")
     sch.bind(tile, "blockIdx.x")
 
