@@ -236,3 +236,28 @@ def test_a_made_output_that_is_partly_written_warns():
     with pytest.warns(UserWarning, match=r"`Cache`, but writes only a part.*mutates=") as caught:
         operator(torch.ones(2), 1)
     assert len(caught) == 1
+
+
+def test_a_view_reaches_the_kernel_where_it_lies():
+    whole = torch.zeros(5, 3)
+    built = build(append, backend="cpu")
+    custom_op(built, mutates=["Twice", "Cache"])(torch.ones(2), 1, whole[:2, 0], whole[:, 2])
+    assert whole.T.tolist() == [[2, 2, 0, 0, 0], [0] * 5, [0, 1, 1, 0, 0]]
+    (program,) = built.variants.values()
+    assert [bool(getattr(param, "strides", ())) for param in program.func.params] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_an_operator_checks_indices_on_request():
+    take = """
+    @T.prim_func
+    def take(X: T.Buffer((5,)), At: T.Buffer((2,), "int64"), Y: T.Buffer((2,))):
+        for i in range(2):
+            Y[i] = X[At[i]]
+    """
+    with pytest.raises(Error, match="index 5 on axis 0 of `X`"):
+        custom_op(take, backend="cpu", check_indices=True)(torch.ones(5), torch.tensor([0, 5]))
