@@ -24,7 +24,7 @@ from looprules.tir.build import product
 from looprules.tir.visit import blocks, buffers_written
 
 # How many elements a thread searches in each round: where rows are few, where they are many, and at most.
-FEW_ELEMENTS, USUAL_ELEMENTS, MAX_ELEMENTS = 4, 16, 64
+FEW_ELEMENTS, USUAL_ELEMENTS, MAX_ELEMENTS = 4, 32, 64
 # A smaller group would not be a whole sector of memory.
 MIN_GROUP = 8
 # Groups cost a launch and a second run of rounds, so they must save this many elements in all the rounds.
@@ -56,6 +56,8 @@ class TopK(RowRule):
         rows, length = (facts.bounds(product(each.values()))[1] for each in (top_k.rows, top_k.steps))
         vector = VECTOR_BYTES // top_k.floor.dtype.bytes
         plan = self.plan or plan_top_k(rows, length, top_k.k, vector, context.target, distinct=top_k.distinct)
+        if plan.chunk and top_k.distinct:
+            return Declined(f"{plan} has groups, but a value that has won must be skipped in all of them")
         if obstacle := _why_not_fit(plan, length, top_k.k, context.target):
             return Declined(obstacle)
         name, known = blocks(nest)[0].name, set(block_names(sch.func))
@@ -75,10 +77,10 @@ def plan_top_k(
         group = 0
     searched = _searched(length, k, group)
     threads = ceil_power(ceil_div(searched, USUAL_ELEMENTS))
-    idle = 0 if rows is None else target.multiprocessors * USUAL_BLOCK // max(rows, 1)
-    threads = max(threads, min(floor_power(idle), ceil_power(ceil_div(searched, FEW_ELEMENTS)), USUAL_BLOCK))
+    idle = 0 if rows is None else target.multiprocessors * MIN_BLOCK // max(rows, 1)
+    threads = max(threads, min(floor_power(idle), ceil_power(ceil_div(searched, FEW_ELEMENTS)), MIN_BLOCK))
     block = min(threads, MAX_BLOCK)
-    cluster = min(ceil_power(ceil_div(threads, 2 * block)), PORTABLE_CLUSTER, target.max_cluster)
+    cluster = min(ceil_power(ceil_div(threads, block)), PORTABLE_CLUSTER, target.max_cluster)
     fits = searched <= block * cluster * MAX_ELEMENTS
     return RowPlan(
         threads=block,

@@ -5,13 +5,14 @@ import subprocess
 from functools import cache
 
 import pytest
-from programs.row_kinds import KINDS
+from programs import row_kinds, scan_kinds
 from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules.primitives.trace.trace import Trace
 from looprules.runtime.cpu import CpuBackend
 
+KINDS = row_kinds.KINDS | scan_kinds.KINDS
 every_kind = pytest.mark.parametrize("name", KINDS)
 
 

@@ -83,6 +83,7 @@ class _Run:
         self._buffers = buffers_written(body)
         self._targets: dict[Buffer, Load] = {}
         self._locals: dict[Var, Expr] = {}
+        self._conditions: set[Expr] = set()
         state = self._run(body, {})
         self.updates = {self._targets[buffer]: state[buffer] for buffer in self._buffers}
 
@@ -100,7 +101,10 @@ class _Run:
                     arms = self._run(stmt.then, state), self._run(stmt.otherwise, state)
                     for buffer in arms[0] | arms[1]:
                         a, b = (arm.get(buffer, self._targets[buffer]) for arm in arms)
+                        if a is not b and condition in self._conditions:
+                            a, b = _given(a, condition, truth=True), _given(b, condition, truth=False)
                         state[buffer] = a if a is b else _limited(Select(condition, a, b))
+                    self._conditions.add(condition)
                 case _:
                     raise _Unreadable
         return state
@@ -119,6 +123,13 @@ class _Run:
             if expr.buffer in state:
                 return state[expr.buffer]
         return _limited(expr)
+
+
+def _given(expr: Expr, condition: Expr, *, truth: bool) -> Expr:
+    """`expr` under an `if` whose `condition` has been tested before."""
+    if isinstance(expr, Select) and expr.condition == condition:
+        return _given(expr.then if truth else expr.otherwise, condition, truth=truth)
+    return map_operands(expr, lambda operand: _given(operand, condition, truth=truth))
 
 
 def _limited(expr: Expr) -> Expr:

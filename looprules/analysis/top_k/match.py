@@ -43,6 +43,8 @@ def match_top_k(nest: Stmt, earlier: Body, facts: Facts) -> TopK | None:
     top_k = match_rounds(block, earlier, facts) or match_insertion(block, earlier, facts)
     if top_k is None or not all(facts.prove(extent >= 0) for extent in top_k.steps.values()):
         return None
+    if any(facts.prove(extent <= 0) for extent in (*top_k.rows.values(), *top_k.steps.values())):
+        return None
     rows = [it.value for it in block.iters if it.var in top_k.rows and isinstance(it.value, Var)]
     found = accesses(nest)
     return top_k if isinstance(dependence_between(found, found, rows, facts), Independent) else None

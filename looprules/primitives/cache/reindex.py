@@ -10,6 +10,7 @@ from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.assignments import always_stored
 from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.reduction_loops import may_be_empty
 from looprules.primitives.cache.cache import (
@@ -105,6 +106,9 @@ def reindex_cache_write(
         inverse = inverse_of(target.indices, {it.var: it.extent for it in spatial}, whole_nest(site).facts)
         if any(it.var not in inverse.values and as_int(it.extent) != 1 for it in spatial):
             raise Obstacle(f"`{target}` is not proved to be a different element at each spatial point.")
+        is_sure = any(e.buffer is target.buffer for e in always_stored(old.init + old.body))
+        if not is_sure and not block_facts(old, func, in_init=True).prove(within_shape(target)):
+            raise Obstacle(f"`{target}` is stored under a condition, and may not exist where that fails.")
         func, cache = _by_iterators(func, target, scope, spatial)
 
         def locate(load: Load) -> Load:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from looprules.analysis.patterns.assignments import assign_together, reads_any
-from looprules.analysis.patterns.match_scan import find_merge
+from looprules.analysis.patterns.match_scan import Scan, find_merge
+from looprules.analysis.patterns.merge import Merge
 from looprules.primitives.recurrence.scan_stage import given_state, scan_at
 from looprules.primitives.support.names import fresh_nest, new_block_name, new_buffer_name
 from looprules.primitives.support.refusals import Obstacle, refusing
@@ -29,7 +30,9 @@ def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
         if not all(top.facts.prove(it.extent >= 0) for it in old.iters):
             raise Obstacle("An extent may be negative, so the values of its steps would have no shape.")
         starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
-        leading, *_ = _layers(dict(zip(scan.targets, scan.updates, strict=True)), starts)
+        if not (layers := layers_of(scan)):
+            raise Obstacle("Some of its state has no known associative merge, even if the rest is known.")
+        leading = layers[0][0]
 
     kept: dict[Load, Load] = {}
     for target in leading:
@@ -53,16 +56,23 @@ def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
     return replace(top, func=func).replace(fresh_nest(first), fresh_nest(second)), first.name
 
 
-def _layers(updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> list[dict[Load, Expr]]:
-    """The updates in groups, each of which has a merge once the groups before it are known."""
-    if find_merge(updates, {target: starts[target] for target in updates}):
-        return [dict(updates)]
-    closures = [_needed_by(target, updates) for target in updates]
-    for layer in sorted(closures, key=len, reverse=True):
-        if len(layer) < len(updates) and find_merge(layer, {target: starts[target] for target in layer}):
-            return [layer, *_layers({t: new for t, new in updates.items() if t not in layer}, starts)]
-    names = ", ".join(f"`{target.buffer.name}`" for target in updates)
-    raise Obstacle(f"The update of {names} has no known associative merge.")
+def layers_of(scan: Scan) -> list[tuple[dict[Load, Expr], Merge]]:
+    """The updates in groups, each with the merge that it has once those before it are known, if all have one."""
+    updates = dict(zip(scan.targets, scan.updates, strict=True))
+    starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+    layers = []
+    while updates:
+        closed = sorted(
+            (updates, *(_needed_by(target, updates) for target in updates)), key=len, reverse=True
+        )
+        merges = (
+            (layer, find_merge(layer, {target: starts[target] for target in layer})) for layer in closed
+        )
+        if (found := next(((layer, merge[0]) for layer, merge in merges if merge), None)) is None:
+            return []
+        layers.append(found)
+        updates = {target: new for target, new in updates.items() if target not in found[0]}
+    return layers
 
 
 def _needed_by(target: Load, updates: Mapping[Load, Expr]) -> dict[Load, Expr]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import TypeAlias
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
@@ -31,6 +32,7 @@ from looprules.tir.nodes import (
     Buffer,
     Expr,
     IterKind,
+    Let,
     Load,
     Loop,
     PrimFunc,
@@ -46,6 +48,9 @@ from looprules.tir.visit import (
     substitute,
     substitute_body,
 )
+
+# Some locals, and then an element's value and its position.
+_Offer: TypeAlias = tuple[Body, Sequence[Expr]]
 
 
 @lru_cache(maxsize=8)
@@ -135,13 +140,15 @@ class _Builder:
         top_k, facts = self.top_k, self.facts
         self.rows = new_loop("row", facts.simplify_index(product(top_k.rows.values())))
         self.length = facts.simplify_index(product(top_k.steps.values()))
-        narrow = facts.prove(self.length < int(DType.INT32.highest))
+        narrow = self.length.dtype is DType.INT32 or facts.prove(self.length < int(DType.INT32.highest))
         best = Slot("arg_value", top_k.floor.dtype, 1, top_k.largest)
         at = Slot("arg_index", DType.INT32 if narrow else DType.INT64, 0, top_k.last_ties)
         self.reducer = Reducer((best, at))
 
     def whole(self) -> Body:
-        return wrap([self.rows], self._rounds(self.stem, self.length, self._offer, self._store))
+        return wrap(
+            [self.rows], self._rounds(self.stem, self.length, lambda *at: ((), self._offer(*at)), self._store)
+        )
 
     def in_groups(self, size: int) -> Body:
         count, k = self.facts.simplify_index(ceildiv(self.length, size)), index(self.top_k.k)
@@ -160,12 +167,18 @@ class _Builder:
                 ),
             )
 
-        def member(row: Var, n: Expr) -> Sequence[Expr]:
-            return self._offer(row, Load(chosen, (row, n // size)) * size + n % size, checked=True)
+        def member(row: Var, n: Var) -> _Offer:
+            position = Let(
+                Var("position", chosen.dtype),
+                cast(chosen.dtype, Load(chosen, (row, n // size)) * size + n % size),
+            )
+            return (position,), self._offer(row, position.var, checked=True)
 
         loops = [new_loop("row", self.rows.extent), new_loop("group", count), new_loop("member", index(size))]
         groups = self._block(f"{self.stem}_group", loops, ("spatial", "spatial", "reduce"), best_of_group)
-        first = self._rounds(f"{self.stem}_groups", count, lambda *at: [Load(b, at) for b in bests], choose)
+        first = self._rounds(
+            f"{self.stem}_groups", count, lambda *at: ((), [Load(b, at) for b in bests]), choose
+        )
         second = self._rounds(self.stem, k * size, member, self._store)
         return (*wrap(loops, (groups,)), *wrap([self.rows], first + second))
 
@@ -173,7 +186,7 @@ class _Builder:
         self,
         stem: str,
         length: Expr,
-        offer: Callable[[Var, Var], Sequence[Expr]],
+        offer: Callable[[Var, Var], _Offer],
         store: Callable[[Var, Var, Expr, Expr], Body],
     ) -> Body:
         keys, best, last = self._pair("key", length), self._pair("best"), self._pair("last")
@@ -186,6 +199,10 @@ class _Builder:
 
         def of(buffers: Sequence[Buffer], *indices: Expr) -> list[Load]:
             return [Load(buffer, indices) for buffer in buffers]
+
+        def load(part: int, row: Var, n: Var) -> tuple[Body, Body]:
+            lets, offered = offer(row, n)
+            return (*lets, Store(keys[part], (row, n), offered[part])), ()
 
         def search(row: Var, n: Var) -> tuple[Body, Body]:
             (x, at), (last_x, last_at) = of(keys, row, n), of(last, row)
@@ -207,10 +224,7 @@ class _Builder:
         nests: list[Stmt] = []
         for n, name in enumerate(("values", "positions")):
             loop = new_loop("column", length)
-            load = over(
-                f"{stem}_{name}", loop, "spatial", lambda *at, n=n: ((Store(keys[n], at, offer(*at)[n]),), ())
-            )
-            nests += wrap([loop], (load,))
+            nests += wrap([loop], (over(f"{stem}_{name}", loop, "spatial", partial(load, n)),))
         columns, ranks = new_loop("column", length), new_loop("round", index(self.top_k.k))
         searching = over(f"{stem}_search", columns, "reduce", search)
         self.names += [block.name for block in blocks((*nests, searching))]
@@ -243,9 +257,10 @@ class _Builder:
         top_k, slot = self.top_k, self.reducer.slots[0]
         wins = slot.beats(best, top_k.floor)
         wins = binary("or", wins, slot.ties(best, top_k.floor)) if top_k.last_ties else wins
-        found = all_of((in_range(at, self.length), wins))
+        position = Let(Var("position", at.dtype), at)
+        found = all_of((in_range(position.var, self.length), wins))
         results = {top_k.rank: rank, top_k.found: found, top_k.winner: best}
-        return substitute_body(top_k.store, self._iterators(row, at) | results)
+        return position, *substitute_body(top_k.store, self._iterators(row, position.var) | results)
 
     def _iterators(self, row: Expr, position: Expr) -> dict[Var, Expr]:
         return _digits(row, self.top_k.rows) | _digits(position, self.top_k.steps)

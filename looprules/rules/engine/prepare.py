@@ -17,7 +17,11 @@ from looprules.primitives.checks import (
     why_not_order_ties,
     why_not_split_passes,
 )
+from looprules.primitives.recurrence.distribute_scan import layers_of
+from looprules.primitives.recurrence.scan_stage import scan_at
+from looprules.primitives.recurrence.select_top_k import top_k_at
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.inlining import is_costly, is_worth_inlining
 from looprules.tir.nodes import Block, Loop
 from looprules.tir.visit import blocks, statements, subexprs
@@ -66,10 +70,17 @@ def _find_merges(sch: Schedule, *, exact: bool) -> None:
     for name in [block.name for block in _free_blocks(sch) if match_scan(block, facts)]:
         if not exact and why_not_merge_moments(sch, name) is None:
             sch.merge_moments(name)
-        while why_not_distribute_scan(sch, name) is None:
+        while why_not_distribute_scan(sch, name) is None and _is_worth_distributing(sch, name, exact=exact):
             sch.distribute_scan(name)
     if sch.func is not before:
         _order_ties(sch)
+
+
+def _is_worth_distributing(sch: Schedule, name: str, *, exact: bool) -> bool:
+    """Whether threads may then share every part, and the whole is no top-k, which has a better rule."""
+    site = find_block(sch.func, name)
+    is_allowed = not exact or all(merge.only_reorders for _, merge in layers_of(scan_at(site)))
+    return is_allowed and top_k_at(sch.func, site.ancestor(0).position) is None
 
 
 def _free_blocks(sch: Schedule) -> list[Block]:

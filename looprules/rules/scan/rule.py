@@ -61,6 +61,8 @@ class Scan(RowRule):
 def _why_serial(stage: Stage, context: Context) -> str | None:
     if stage.scan is None:
         return None
+    if not stage.moving(stage.reduce):
+        return f"the rows of `{stage.name}` have one step"
     if stage.scan.merge is None:
         return f"the update of `{stage.name}` has no known associative merge"
     if context.fast_math is False and not stage.scan.merge.only_reorders:

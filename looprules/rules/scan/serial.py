@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.primitives.checks import why_not_reindex_cache_read
+from looprules.primitives.checks import why_not_cache_read, why_not_reindex_cache_read
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import split, unroll
@@ -20,7 +21,16 @@ from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.build import as_int, index, product
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, declared_variables, loads, statements, stores, substitute, variables
+from looprules.tir.visit import (
+    blocks,
+    buffers_read,
+    declared_variables,
+    loads,
+    statements,
+    stores,
+    substitute,
+    variables,
+)
 
 # The most state that a thread can keep in registers.
 MAX_STATE = 128
@@ -67,9 +77,11 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
     for start in starts:
         for buffer in sorted(footprint(start).writes, key=lambda buffer: buffer.name):
             sch.set_scope(blocks(start)[0].name, buffer.name, "local")
-    _prefetch(sch, body[0].name, steps[0].var)
+    chunk = None if facts.prove(steps[0].extent <= STEPS) else _prefetch(sch, body[0].name, steps[0].var)
     sch.bind(tile, "blockIdx.x")
     sch.bind(team, "threadIdx.x")
+    if chunk and facts.divides(threads, rows[-1].extent):
+        _share_inputs(sch, body[0], chunk, rows[-1].var, steps[0].var, threads)
     names = tuple(block.name for block in blocks((*starts, nest)))
     return Claim(
         names,
@@ -78,7 +90,7 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
     )
 
 
-def _prefetch(sch: Schedule, name: str, time: Var) -> None:
+def _prefetch(sch: Schedule, name: str, time: Var) -> LoopRef:
     """Runs the steps a chunk at a time, with each element that a step loads once already in a register."""
     block = sch.get(name)
     moving = {it.var for it in block.iters if it.value is time}
@@ -92,8 +104,29 @@ def _prefetch(sch: Schedule, name: str, time: Var) -> None:
             *_, chunk, step = sch.get_loops(sch.reindex_cache_read(name, load, "local"))
             chunks.append(chunk)
             steps.append(step)
-    sch.annotate(sch.merge(*chunks) if len(chunks) > 1 else chunks[0], UNROLL_FACTOR, 1)
+    chunk = sch.merge(*chunks) if len(chunks) > 1 else chunks[0]
+    sch.annotate(chunk, UNROLL_FACTOR, 1)
     unroll(sch, *steps)
+    return chunk
+
+
+def _share_inputs(sch: Schedule, written: Block, chunk: LoopRef, row: Var, time: Var, threads: int) -> None:
+    """The threads fetch together, to shared memory, what all their rows read in a chunk."""
+    iterators = {it.value: it.var for it in written.iters}
+    inner: dict[Expr, int | None] = {
+        s.var: as_int(s.extent) for s in statements(written) if isinstance(s, Loop)
+    }
+    for buffer in buffers_read(sch.get(written.name).body):
+        load, *others = {load for load in loads(sch.get(written.name).body) if load.buffer is buffer}
+        sizes = [1 if at in iterators.values() else inner.get(at) for at in load.indices]
+        is_small = not others and None not in sizes and math.prod(filter(None, sizes)) <= MAX_STATE
+        is_common = is_small and iterators[time] in load.indices and iterators[row] not in load.indices
+        is_input = buffer.scope == "global" and buffer not in footprint(written).writes
+        if is_common and is_input and why_not_cache_read(sch, written.name, buffer, "shared") is None:
+            copy = sch.cache_read(written.name, buffer, "shared")
+            sch.compute_at(copy, chunk)
+            flat = sch.fuse(*sch.get_loops(copy)[3:])
+            sch.bind(split(sch, flat, turn=None, thread=threads)[1], "threadIdx.x")
 
 
 def _is_private(buffer: Buffer, users: Sequence[Stmt], func: PrimFunc) -> bool:
