@@ -76,6 +76,8 @@ def _converted(array: Any, param: Buffer | Var, path: Path) -> Any:
     """Any byte order or layout will do, and another dtype if that changes no value. A scalar may be rounded."""
     if array.dtype == np.dtype("V2"):  # how NumPy saves a bfloat16
         array = array.view(DType.BFLOAT16.numpy).astype(np.float32)
+    if array.dtype == np.dtype("V1") and param.dtype is DType.FLOAT8_E4M3FN:
+        array = array.view(param.dtype.numpy).astype(np.float32)
     if array.dtype.kind not in "biuf":
         raise Error(f"`{param.name}` must be {param.dtype}, but {path} has {array.dtype}")
     if isinstance(param, Var):
@@ -117,10 +119,12 @@ def plan_outputs(
 
 
 def save_outputs(planned: Mapping[Path, Sequence[Buffer]], arguments: Mapping[Buffer | Var, Any]) -> None:
-    """The format has no bfloat16, so that is saved as float32, which holds it exactly."""
+    """The format has no bfloat16 or 8-bit floats, so those are saved as float32, which holds them exactly."""
     for path, buffers in planned.items():
         arrays = {
-            b.name: arguments[b].astype(np.float32) if b.dtype is DType.BFLOAT16 else arguments[b]
+            b.name: arguments[b].astype(np.float32)
+            if b.dtype is DType.BFLOAT16 or b.dtype.is_float8
+            else arguments[b]
             for b in buffers
         }
         if path.suffix.lower() == ".npy":

@@ -15,7 +15,14 @@ from looprules.tir.signature import outputs
 from looprules.tir.visit import loads, stores, subexprs
 
 # A few roundings of each type. A wide one is allowed more of them, since its sums are not kept any wider.
-TOLERANCES = {DType.BFLOAT16: 4e-2, DType.FLOAT16: 5e-3, DType.FLOAT32: 5e-5, DType.FLOAT64: 1e-12}
+TOLERANCES = {
+    DType.FLOAT8_E5M2: 0.25,
+    DType.FLOAT8_E4M3FN: 0.125,
+    DType.BFLOAT16: 4e-2,
+    DType.FLOAT16: 5e-3,
+    DType.FLOAT32: 5e-5,
+    DType.FLOAT64: 1e-12,
+}
 # The share of integers made from floats that may round to the other side.
 STRAYS = 0.1
 # Arrays are compared in float64, this many elements at a time.
@@ -95,8 +102,7 @@ def _typical_size(values: Any, dtype: DType) -> float:
     """The median size in a sample, without zeros and masks. Below the least normal, rounding is absolute."""
     sizes = np.abs(values[:: values.size // _PIECE | 1].astype(np.float64))
     sizes = sizes[(sizes > 0) & (sizes < dtype.highest / 2)]
-    least = np.finfo(np.float32 if dtype is DType.BFLOAT16 else dtype.numpy).tiny
-    return max(float(np.median(sizes)) if sizes.size else 0.0, float(least))
+    return max(float(np.median(sizes)) if sizes.size else 0.0, dtype.least_normal)
 
 
 def _float_errors(got: Any, expected: Any, typical: float) -> Any:

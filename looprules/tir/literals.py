@@ -31,6 +31,9 @@ def literal(number: Number, beside: DType | None = None, compared: bool = False)
     """`number` as the operand of an operation whose other operands have the type `beside`."""
     if isinstance(number, bool):
         return const(number, DType.BOOL)
+    if beside is not None and beside.is_float8:
+        is_held = fits(number, beside) and beside.rounded(number) == number
+        return const(number, beside) if is_held else literal(number, DType.FLOAT32)
     if isinstance(number, float):
         adopts = beside is not None and beside.is_float and (compared or beside is DType.FLOAT64)
         choices = [DType.FLOAT32]
@@ -60,6 +63,11 @@ def unify(operands: Sequence[Expr | Number], compared: bool = False) -> tuple[Ex
     exprs = [literal(x, beside, compared) if isinstance(x, Number) else x for x in operands]
     dtype = reduce(promote, (expr.dtype for expr in exprs))
     return tuple(cast(dtype, expr) for expr in exprs)
+
+
+def computable(operands: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Unified `operands` for anything but a choice between them: 8-bit floats become float32."""
+    return tuple(cast(DType.FLOAT32, x) if x.dtype.is_float8 else x for x in operands)
 
 
 def convert(dtype: DType, value: Expr | Number) -> Expr:

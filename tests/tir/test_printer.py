@@ -123,7 +123,7 @@ def expression(draw, dtype, scope, depth=3):
     def inner(dtype):
         return expression(draw, dtype, scope, depth - 1)
 
-    kind = draw(st.sampled_from("lnnbbbcsf" if depth else "lnn"))
+    kind = draw(st.sampled_from(("lnncs" if dtype.is_float8 else "lnnbbbcsf") if depth else "lnn"))
     owners = [owner for owner in scope if owner.dtype is dtype]
     if kind == "n" and owners:
         owner = draw(st.sampled_from(owners))
@@ -135,7 +135,7 @@ def expression(draw, dtype, scope, depth=3):
         if dtype.is_integer:
             ops[-1:] = ["//", "%", "truncdiv", "truncmod", "<<", ">>", "&", "|", "^"]
         elif dtype is DType.BOOL:
-            operands = draw(st.just(dtype) | DTYPES)
+            operands = draw(st.just(dtype) | DTYPES.filter(lambda dtype: not dtype.is_float8))
             ops = sorted(ir.COMPARISONS) + ["and", "or"] * 3 * (operands is dtype)
         return ir.Binary(draw(st.sampled_from(ops)), inner(operands), inner(operands))
     if kind == "c":

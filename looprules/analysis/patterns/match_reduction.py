@@ -64,7 +64,8 @@ def match_updates(updates: Mapping[Load, Expr], starts: Mapping[Load, Expr]) -> 
 def _match_updates(steps: _Assignments, starts: _Assignments) -> Reduction | None:
     """Every rule and most primitives ask again, while only the loops around the block change."""
     matcher = _Matcher(updates := dict(steps), dict(starts))
-    if not matcher.match_all():
+    # 8-bit floats have no arithmetic to merge with, and one of them has no infinity to start from.
+    if any(target.dtype.is_float8 for target in updates) or not matcher.match_all():
         return None
     slots, values = zip(*(matcher.found[target] for target in updates), strict=True)
     return Reduction(Reducer(slots, matcher.exp), tuple(updates), values, None, matcher.ordered)

@@ -39,6 +39,8 @@ def match_top_k(nest: Stmt, earlier: Body, facts: Facts) -> TopK | None:
             return None
     if not footprint(nest).reads & footprint(nest).writes:
         return None
+    if any(buffer.dtype.is_float8 for buffer in footprint(nest).writes):  # No reduction is made of them.
+        return None
     block = replace(block, iters=tuple(iters[loop.var] for loop in loops))
     top_k = match_rounds(block, earlier, facts) or match_insertion(block, earlier, facts)
     if top_k is None or not all(facts.prove(extent >= 0) for extent in top_k.steps.values()):

@@ -28,6 +28,7 @@ def lanes_along(axis: ThreadAxis, kernel: KernelIR) -> tuple[int, int]:
 
 def shuffle(value: Expr, distance: Expr) -> Expr:
     carrier = DType.INT32 if value.dtype.bits < 32 and not value.dtype.is_float else value.dtype
+    carrier = DType.FLOAT32 if carrier.is_float8 else carrier
     everyone = const(0xFFFFFFFF, DType.UINT32)
     return cast(value.dtype, Call("__shfl_xor_sync", (everyone, cast(carrier, value), distance), carrier))
 

@@ -23,6 +23,8 @@ C_TYPES = {
     DType.UINT16: "unsigned short",
     DType.UINT32: "unsigned",
     DType.UINT64: "unsigned long long",
+    DType.FLOAT8_E4M3FN: "__nv_fp8_e4m3",
+    DType.FLOAT8_E5M2: "__nv_fp8_e5m2",
     DType.FLOAT16: "half",
     DType.BFLOAT16: "__nv_bfloat16",
     DType.FLOAT32: "float",
@@ -100,6 +102,12 @@ class Expressions:
         return Code(f"{function}({', '.join(map(self.text, args))})")
 
     def _cast(self, dtype: DType, value: Expr) -> Code:
+        if dtype.is_float8:
+            wide = value if value.dtype is DType.FLOAT64 else cast(DType.FLOAT32, value)
+            return self._apply(f"lr_float8<{C_TYPES[dtype]}>", wide)
+        if value.dtype.is_float8:
+            is_direct = dtype in (DType.FLOAT16, DType.FLOAT32)
+            return _converted(dtype, self.code(value if is_direct else Cast(DType.FLOAT32, value)))
         # 16 bits are reached by way of float32, except where that would round twice.
         rounds_twice = value.dtype is DType.FLOAT64 or (dtype is DType.BFLOAT16 and value.dtype.bits >= 32)
         is_direct = DType.FLOAT32 in (dtype, value.dtype) or rounds_twice
@@ -108,11 +116,10 @@ class Expressions:
         return _converted(dtype, self.code(value))
 
     def _in_float32(self, expr: Binary | Call) -> Code:
-        """A 16-bit operation that the hardware lacks: done in float32, and rounded once."""
+        """An operation on narrow floats that the hardware lacks: done in float32, and rounded once."""
         if isinstance(expr, Binary):
-            return self._cast(
-                expr.dtype, Binary(expr.op, cast(DType.FLOAT32, expr.a), cast(DType.FLOAT32, expr.b))
-            )
+            wide = Binary(expr.op, cast(DType.FLOAT32, expr.a), cast(DType.FLOAT32, expr.b))
+            return self.code(cast(expr.dtype, wide))
         args = tuple(cast(DType.FLOAT32, arg) for arg in expr.args)
         if expr.dtype is DType.BOOL:
             return self.code(Call(expr.op, args, DType.BOOL))
@@ -120,6 +127,8 @@ class Expressions:
 
     def _binary(self, expr: Binary) -> Code:
         op, dtype = expr.op, expr.a.dtype
+        if dtype.is_float8:
+            return self._in_float32(expr)
         if dtype.is_half and op == "!=":
             # CUDA's own operator may call two NaNs equal.
             return Code(f"!({self.text(Binary('==', expr.a, expr.b))})", UNARY)
@@ -160,7 +169,7 @@ class Expressions:
         if op == "reinterpret":
             return self._apply(f"lr_reinterpret<{C_TYPES[expr.dtype]}>", *args)
         if op in FLOAT_FUNCTIONS or op in FLOAT_TESTS or (op == "abs" and expr.dtype.is_float):
-            if args[0].dtype.is_half:
+            if args[0].dtype.bits <= 16:
                 return self._in_float32(expr)
             if op == "abs" or op not in _HELPERS:
                 name = "fabs" if op == "abs" else op
@@ -196,6 +205,8 @@ def _literal(constant: Const) -> Code:
         return Code("true" if value else "false")
     if dtype.is_float and not math.isfinite(value):
         code = Code("lr_nan()") if math.isnan(value) else Code(f"{'-' * (value < 0)}lr_infinity()", UNARY)
+        if dtype.is_float8:
+            return Code(f"lr_float8<{C_TYPES[dtype]}>({code.text})")
         return code if dtype is DType.FLOAT32 else _converted(dtype, code)
     if dtype.is_float:
         text = repr(value) if dtype is DType.FLOAT64 else f"{np.float32(value)!s}f"

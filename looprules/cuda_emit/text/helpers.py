@@ -13,7 +13,7 @@ from pathlib import Path
 from looprules.cuda_emit.text.wgmma import wgmma_helpers
 
 _NAME = re.compile(r"\blr_\w+")
-_HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h"}
+_HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", r"__nv_fp8_\w+": "cuda_fp8.h"}
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 # Device types. Pinned host memory counts as the host's, managed memory as the GPU's.
 _HOST, _GPU = (1, 3), (2, 13)
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BOOL = 6
+_FIXED_TYPES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _READ_ONLY_OR_COPIED = 0b11
 
 
@@ -76,7 +76,7 @@ def export(array: Any) -> Exported:
         (tensor.data or 0) + tensor.byte_offset,
         tuple(tensor.shape[: tensor.ndim]),
         tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None,
-        ("bool" if tensor.code == _BOOL else name) + (f"x{tensor.lanes}" if tensor.lanes != 1 else ""),
+        _FIXED_TYPES.get(tensor.code, name) + (f"x{tensor.lanes}" if tensor.lanes != 1 else ""),
         itemsize,
         tensor.device_id if tensor.device_type in _GPU else None,
         writable,

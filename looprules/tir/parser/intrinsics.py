@@ -10,7 +10,7 @@ from functools import reduce
 from looprules.tir import build
 from looprules.tir.dtypes import DType
 from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS, FLOAT_TESTS
-from looprules.tir.literals import Number, fits, unify
+from looprules.tir.literals import Number, computable, fits, unify
 from looprules.tir.nodes import BinaryOp, Call, Const, Expr, Select, Var
 from looprules.tir.parser.source import Refusal
 from looprules.tir.parser.values import (
@@ -75,7 +75,7 @@ def _float_function(name: str, arity: int) -> Callable[..., Value]:
     def call(*args: object, dtype: object = None) -> Value:
         if len(args) != arity:
             raise Refusal(f"T.{name} takes {arity} operand{'s' * (arity > 1)}, but is given {len(args)}")
-        exprs = unify([operand(arg) for arg in args])
+        exprs = computable(unify([operand(arg) for arg in args]))
         if not exprs[0].dtype.is_float:
             if name in ROUNDINGS:
                 return Value(exprs[0], *args)
@@ -100,7 +100,7 @@ def _clz(x: object, *, dtype: object = None) -> Value:
 
 
 def _abs(x: object, *, dtype: object = None) -> Value:
-    expr = value(x).expr
+    (expr,) = computable([value(x).expr])
     return Value(expr if expr.dtype is DType.BOOL else Call("abs", (expr,), expr.dtype), x)
 
 
@@ -135,7 +135,7 @@ def _reinterpret(*args: object, dtype: object = None) -> Value:
 
 
 def _infinity(dtype: object) -> Value:
-    if not dtype_of(dtype).is_float:
+    if not dtype_of(dtype).is_float or dtype_of(dtype) is DType.FLOAT8_E4M3FN:
         raise Refusal(f"{dtype_of(dtype)} has no infinity: use T.max_value")
     return Value(Const(math.inf, dtype_of(dtype)))
 

@@ -15,7 +15,7 @@ import numpy as np
 from looprules.tir import build
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, Measure, measure
-from looprules.tir.literals import Number, bit_operand, convert, literal, unify
+from looprules.tir.literals import Number, bit_operand, computable, convert, literal, unify
 from looprules.tir.nodes import COMPARISONS, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
 from looprules.tir.operators import Operators
 from looprules.tir.parser.source import Refusal
@@ -265,7 +265,7 @@ def binary(op: BinaryOp, a: object, b: object, fold: bool = True) -> Value:
     left, right = operand(a), operand(b)
     if op in BIT_OPERATIONS:
         left, right = bit_operand(left, right), bit_operand(right, left, is_count=op in ("<<", ">>"))
-    x, y = unify([left, right], compared=op in COMPARISONS)
+    x, y = computable(unify([left, right], compared=op in COMPARISONS))
     if x.dtype is DType.BOOL:
         op = ON_BOOLS.get(op, op)
         if op not in COMPARISONS and op not in ("and", "or"):
