@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks import harness, results
+from benchmarks import harness, product_layouts, results
 from benchmarks.case import Case, Tensors, as_tensors
 from benchmarks.contenders import COMPILE, EAGER, LOOPRULES, Contender, calling, looprules
 from looprules import ops
@@ -126,6 +127,48 @@ def gated(x: torch.Tensor, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor
     return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
 
+def head(rows: int, width: int, depth: int) -> Case:
+    shape = {"rows": rows, "out_features": width, "in_features": depth}
+    make = partial(ops.linear, dtype="bfloat16")
+    return ProductCase(f"head {rows}x{width}x{depth}", make, shape, F.linear, tags=("awkward",))
+
+
+def awkward(make: Callable[..., Any], torch_op: Callable[..., Any], **shape: int) -> Case:
+    return replace(combined(make, torch_op, **shape), tags=("awkward",))
+
+
+def gradients(rows: int, width: int, depth: int) -> Case:
+    return awkward(
+        product_layouts.gradients, lambda g, w, x: (g @ w, g.T @ x), rows=rows, width=width, depth=depth
+    )
+
+
+def transposed(batch: int, length: int, width: int, depth: int) -> Case:
+    def torch_op(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, w).unflatten(0, (min(batch, len(x)), -1)).mT.contiguous()
+
+    return awkward(product_layouts.transposed, torch_op, batch=batch, length=length, width=width, depth=depth)
+
+
+def resnet(
+    batch: int, side: int, channels: int, filters: int, window: int, stride: int = 1, layout: str = "NHWC"
+) -> Case:
+    options = {"stride": stride, "planar": layout == "NCHW"}
+    return ProductCase(
+        f"{layout} norm {batch}x{side}x{side} {channels}>{filters} {window}x{window}/{stride}",
+        partial(product_layouts.normalized, window=window, **options),
+        {"batch": batch, "side": side, "channels": channels, "filters": filters},
+        partial(product_layouts.normalized_in_torch, **options),
+        adjust={"Variance": lambda variance, _: variance.abs() + 0.5},
+        tags=("resnet",),
+    )
+
+
+def held_out(*cases: Case) -> list[Case]:
+    """Shapes to which nothing in the planner has been fitted."""
+    return [replace(case, name=f"{case.name} *", tags=(*case.tags, "held out")) for case in cases]
+
+
 _BERT_UP = linear("BERT up", 4096, 3072, 768, "gelu")
 CASES = [
     linear("square", 4096, 4096, 4096),
@@ -158,11 +201,38 @@ CASES = [
     combined(qkv, three_products, rows=512, queries=4096, keys=1024, depth=4096),
     combined(qkv, three_products, rows=1001, queries=1000, keys=200, depth=1096),
     combined(swiglu, gated, rows=2048, width=11008, depth=4096),
+    linear("Whisper up", 1500, 5120, 1280, "gelu"),
+    linear("large up", 16384, 6144, 4096, "gelu"),
+    head(8192, 50257, 768),
+    head(8192, 50304, 768),
+    gradients(4096, 50257, 768),
+    transposed(8, 512, 768, 768),
+    resnet(32, 56, 64, 256, 1),
+    resnet(32, 14, 256, 1024, 1),
+    resnet(32, 7, 512, 2048, 1),
+    resnet(32, 14, 1024, 2048, 1, stride=2),
+    resnet(32, 56, 64, 64, 3, layout="NCHW"),
+    resnet(32, 14, 256, 256, 3, layout="NCHW"),
+    resnet(32, 56, 64, 256, 1, layout="NCHW"),
+    resnet(32, 224, 3, 64, 7, stride=2, layout="NCHW"),
+    *held_out(
+        linear("ViT up", 6304, 4096, 1024, "gelu", "bf16"),
+        head(4096, 30522, 1024),
+        gradients(2048, 32001, 2048),
+        transposed(4, 1024, 2048, 2048),
+        resnet(64, 28, 128, 512, 1),
+        resnet(16, 28, 128, 128, 3, layout="NCHW"),
+        resnet(8, 64, 320, 640, 3, stride=2, layout="NCHW"),
+    ),
 ]
 
 
 def _prepare_library(case: Case, device: str) -> Any:
     """The product or the convolution alone."""
+    if "resnet" in case.tags:
+        return calling(partial(case.torch_op, alone=True))
+    if case.make is product_layouts.gradients:
+        return calling(case.torch_op)
     if "conv" in case.tags:
         stride = case.make.keywords["stride"]
         return calling(lambda x, w, *_: convolve(x, w, None, stride))

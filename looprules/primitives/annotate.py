@@ -67,7 +67,7 @@ def set_scope(func: PrimFunc, block: str, buffer: BufferArg, scope: Scope) -> Pr
     if old.scope == scope:
         return func
     name = new_buffer_name(func, f"{old.name.removesuffix(f'_{old.scope}')}_{scope}")
-    change: dict[Buffer, Buffer] = {old: replace(old, name=name, scope=scope)}
+    change: dict[Buffer, Buffer] = {old: replace(old, name=name, scope=scope, strides=())}
     body = list(func.body)
     for position in candidates(func.body, old):
         if footprint(body[position]).touches(old):

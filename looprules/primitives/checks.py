@@ -66,6 +66,7 @@ why_not_cache_read = _check(Schedule.cache_read)
 why_not_cache_write = _check(Schedule.cache_write)
 why_not_reindex_cache_read = _check(Schedule.reindex_cache_read)
 why_not_reindex_cache_write = _check(Schedule.reindex_cache_write)
+why_not_set_layout = _check(Schedule.set_layout)
 why_not_set_scope = _check(Schedule.set_scope)
 
 why_not_rfactor = _check(Schedule.rfactor)
@@ -100,6 +101,7 @@ why_not_split_scan = _check(Schedule.split_scan)
 why_not_cache_operands = _check(Schedule.cache_operands)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
 why_not_cache_loads = _check(Schedule.cache_loads)
+why_not_cache_invariants = _check(Schedule.cache_invariants)
 why_not_fuse_epilogue = _check(Schedule.fuse_epilogue, fuse_epilogue.why_not_fuse_epilogue)
 why_not_concatenate_products = _check(
     Schedule.concatenate_products, horizontal_fusion.why_not_concatenate_products
@@ -127,6 +129,7 @@ __all__ = [
     "why_not_bound_loop",
     "why_not_cache_accumulator",
     "why_not_cache_atomics",
+    "why_not_cache_invariants",
     "why_not_cache_loads",
     "why_not_cache_operands",
     "why_not_cache_read",
@@ -171,6 +174,7 @@ __all__ = [
     "why_not_roll",
     "why_not_round_weights",
     "why_not_select_top_k",
+    "why_not_set_layout",
     "why_not_set_scope",
     "why_not_sort_by_key",
     "why_not_split",

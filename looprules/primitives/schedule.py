@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, overload
 from looprules.errors import ScheduleError
 from looprules.primitives import annotate
 from looprules.primitives.cache.at_loop import cache_loads
+from looprules.primitives.cache.invariants import cache_invariants
+from looprules.primitives.cache.layout import set_layout
 from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
 from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
@@ -351,6 +353,12 @@ class Schedule:
         """Moves a temporary that a block writes to global, shared or local memory."""
         self._apply(annotate.set_scope, block, buffer_index, _scope(storage_scope))
 
+    def set_layout(
+        self, block: BlockArg, buffer_index: BufferArg, order: Sequence[int], multiple: int = 1
+    ) -> None:
+        """Reorders the dimensions of a temporary that a block writes, and pads its rows to a `multiple`."""
+        self._apply(set_layout, block, buffer_index, order, multiple)
+
     # Reductions
 
     def rfactor(self, loop: LoopRef, factor_axis: int) -> BlockRef:
@@ -489,6 +497,10 @@ class Schedule:
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
         return cast(list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope)))
+
+    def cache_invariants(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
+        """Computes what a tile's rows or columns share once, in shared memory. Returns the blocks that do."""
+        return cast(list[BlockRef], self._apply(cache_invariants, block, loop))
 
     def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
         """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""

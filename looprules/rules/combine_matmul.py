@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import is_bound
-from looprules.errors import ScheduleError
 from looprules.primitives.checks import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined
-from looprules.rules.gemm.match import Product, as_product, shape_of
+from looprules.rules.gemm.match import Product, as_product, product_again, shape_of
 from looprules.rules.gemm.rule import ProductRule, choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.matmul import as_matmul
@@ -36,7 +35,7 @@ class CombineParallelBatchMatmul(ProductRule):
         pairs = ([anchor, other.stage.name] for other in partners if _meet(sch.func, first, other))
         if pair := next((pair for pair in pairs if why_not_pair_products(sch, pair) is None), None):
             sch.pair_products(pair)
-            return _with_blocks(claim_product(sch, _product(sch.func, anchor), self.plan, context), pair)
+            return _with_blocks(claim_product(sch, product_again(sch.func, anchor), self.plan, context), pair)
 
         branches, why = [first], "no other product shares its left operand"
         for other in partners[: MAX_BRANCHES - 1]:
@@ -53,7 +52,7 @@ class CombineParallelBatchMatmul(ProductRule):
         if isinstance(plan, Declined):
             return plan
         combined = sch.concatenate_products(names, plan.columns)
-        fused = schedule_product(sch, _product(sch.func, combined.name), plan, context.target)
+        fused = schedule_product(sch, product_again(sch.func, combined.name), shape, plan, context.target)
         return Claim(tuple(dict.fromkeys([*names, *fused])), plan)
 
 
@@ -89,13 +88,6 @@ def _meet(func: PrimFunc, first: Product, second: Product) -> bool:
             for buffers in fed:
                 buffers |= footprint(block).writes
     return False
-
-
-def _product(func: PrimFunc, block: str) -> Product:
-    product = as_product(func, block)
-    if isinstance(product, str):
-        raise ScheduleError(f"cannot tile the combined block `{block}`: {product}")
-    return product
 
 
 def _with_blocks(claim: Claim | Declined, names: list[str]) -> Claim | Declined:

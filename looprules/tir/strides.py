@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from looprules.tir.build import flat_index, index, product
+from looprules.tir.build import as_int, ceildiv, flat_index, index, product
 from looprules.tir.nodes import Buffer, Expr, Load
+
+PITCH_MULTIPLES = tuple(1 << n for n in range(8))
 
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
@@ -24,3 +26,12 @@ def span_of(buffer: Buffer) -> Expr:
     if not buffer.strides:
         return product(buffer.shape)
     return offset_of(Load(buffer, tuple(extent - 1 for extent in buffer.shape))) + 1
+
+
+def padded_strides(shape: tuple[Expr, ...], multiple: int) -> tuple[Expr, ...]:
+    """The strides with which each row starts at a `multiple` of elements, or none if it does anyway."""
+    length = as_int(shape[-1]) if shape else None
+    if len(shape) < 2 or multiple == 1 or (length is not None and length % multiple == 0):
+        return ()
+    pitch = ceildiv(shape[-1], multiple) * multiple
+    return (*(product((*shape[axis + 1 : -1], pitch)) for axis in range(len(shape) - 1)), index(1))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from programs.gemms import branches, conv2d, dequantized, gate_and_up, matmul
+from programs.gemms import branches, conv2d, dequantized, gate_and_up, matmul, projection
 from programs.kinds import Kind
 
 from looprules.rules import CombineParallelBatchMatmul, Conv2d, Matmul, ProductPlan
@@ -36,6 +36,25 @@ KINDS = {
     "wgmma_teams": product(matmul("m", 136, 200), Matmul(replace(BULK, teams=2)), "turn[", {"m": 150}),
     "wgmma_odd_pitch": product(
         matmul(67, 45, 133), Matmul(replace(BULK, bulk=False)), "lr_wgmma; lr_fence_async"
+    ),
+    "packed_odd_pitch": product(matmul(67, 45, 133), Matmul(BULK), "A_global_map; B_global_map", launches=3),
+    "packed_heads": product(
+        projection("b", "s", 2, 40), Matmul(BULK), "X_global_map", {"b": 3, "s": 37}, launches=2
+    ),
+    "packed_planes": product(
+        conv2d(2, 9, 16, 32, 40, layout="nchw", weights="fcrs"),
+        Conv2d(replace(BULK, depth=32, patch=(1, 8, 8))),
+        "X_global_map; W_global_map",
+        launches=3,
+    ),
+    "one_pixel_window": product(
+        projection(2, 49, 1, 72, window=True),
+        Matmul(replace(BULK, depth=32)),
+        "W_map; Spread_shared",
+        launches=2,
+    ),
+    "transposed_store": product(
+        projection(2, 64, 2, 72, keys_last=True), Matmul(BULK), "lr_copy<8, 16>(&Y[", launches=2
     ),
     "dequantized": product(dequantized(70, 72, 128), None, "Codes_local"),
     "split": product(

@@ -119,6 +119,21 @@ def conv2d(n, h, w, c, k, window=3, stride=1, dilation=1, pad=1, dtype="float16"
     )
 
 
+def projection(b, s, heads, n, keys_last=False, window=False):
+    """`[b, heads, s, 32]` times `[n, heads * 32]`, then a batch norm. With `keys_last` the result is `[b, n, s]`."""
+    weights, w = ([n, heads * 32, 1, 1], "j, r, 0, 0") if window else ([n, heads * 32], "j, r")
+    shape, at = ([b, n, s], "p, j, i") if keys_last else ([b, s, n], "p, i, j")
+    points, term = {"p": b, "i": s, "j": n}, f"T.float32(X[p, r // 32, i, r % 32]) * T.float32(W[{w}])"
+    norm = "(C[p, i, j] - T.float32(Mean[j])) / T.sqrt(T.abs(T.float32(Spread[j])) + 1.0)"
+    params = {"X": [b, heads, s, 32], "W": weights, "Mean": [n], "Spread": [n], "Skip": shape, "Y": shape}
+    return program(
+        {name: (extents, "float16") for name, extents in params.items()},
+        {"C": ([b, s, n], "float32")},
+        ("product", points | {"r": heads * 32}, f"C[p, i, j] += {term}"),
+        ("norm", points, f"Y[{at}] = {norm.replace(' / ', ' * (1.0 / ')}) + T.float32(Skip[{at}])"),
+    )
+
+
 def branches(m, widths, k, dtype="float16", batch=None, activations=("none", "relu", "silu")):
     """A linear layer for each of `widths`, all of one input."""
     lead, b = ([batch], "b, ") if batch else ([], "")

@@ -31,7 +31,18 @@ def test_kernels_are_right(name, backend):
 
 
 @pytest.mark.parametrize(
-    "name", ["mma", "wgmma_teams", "split", "fma_any_size", "conv_boxes", "concatenated"]
+    "name",
+    [
+        "mma",
+        "wgmma_teams",
+        "split",
+        "fma_any_size",
+        "conv_boxes",
+        "concatenated",
+        "packed_odd_pitch",
+        "packed_heads",
+        "one_pixel_window",
+    ],
 )
 def test_a_schedule_is_still_a_program(name):
     kind = KINDS[name]
@@ -212,3 +223,26 @@ def test_a_small_output_splits_its_long_sum():
     target = lr.Target("sm_90")
     assert plan_product(shape, target).splits > 1
     assert plan_product(replace(shape, rows=4096, columns=4096), target).splits == 1
+
+
+def test_what_an_epilogue_waits_for_goes_before_the_product():
+    points, shape = {"i": 70, "j": 72}, [70, 72]
+    func = program(
+        {
+            "A": ([70, 64], "float16"),
+            "B": ([72, 64], "float16"),
+            "Keep": (shape, "bool"),
+            "Y": (shape, "float16"),
+        },
+        {"C": (shape, "float32")},
+        ("product", points | {"r": 64}, "C[i, j] += T.float32(A[i, r]) * T.float32(B[j, r])"),
+        ("mask", points, "Keep[i, j] = (i * 7 + j) % 3 > 0"),
+        ("drop", points, "Y[i, j] = T.Select(Keep[i, j], C[i, j], 0.0)"),
+    )
+    assert not lr.emit_cuda(lr.schedule(func, target=HOPPER), HOPPER).workspace
+
+
+def test_large_awkward_operands_are_packed_and_small_ones_are_not():
+    assert [k.plan.bulk for k in lr.explain(matmul(67, 45, 133), target=HOPPER).kernels] == [False]
+    large = lr.explain(matmul(2048, 768, 1001, layout="nn"), target=HOPPER).kernels
+    assert len(large) == 2 and large[1].plan.bulk

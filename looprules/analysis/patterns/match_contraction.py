@@ -115,7 +115,7 @@ class _Matcher:
         """A left and a right operand; failing that two tiles that are cached already, or any two factors."""
         summed = [load for load in dict.fromkeys(loads(value)) if self._is_summed(load)]
         everything = {var for load in summed for var in self._outputs(load)}
-        largest = list(dict.fromkeys(map(_as_stored, self._parts(value, everything))))
+        largest = list(dict.fromkeys(map(as_stored, self._parts(value, everything))))
         for parts in (largest, summed):
             sides = [x for x in parts if not all(self._outputs(x) <= self._outputs(other) for other in parts)]
             if len(sides) == 2 and all(self._outputs(x) - self._outputs(y) for x, y in (sides, sides[::-1])):
@@ -125,7 +125,7 @@ class _Matcher:
         while isinstance(value, Cast):
             value = value.value
         if isinstance(value, Binary) and value.op == "*" and loads(value.a) and loads(value.b):
-            return _as_stored(value.a), _as_stored(value.b)
+            return as_stored(value.a), as_stored(value.b)
         if len(sides) > 2:
             return f"its terms have {len(sides)} operands, and tiles are for two"
         return "what it sums is no product of two tensors"
@@ -199,7 +199,7 @@ def _vanishes(expr: Expr, zeros: tuple[Expr, ...]) -> bool:
     return False
 
 
-def _as_stored(factor: Expr) -> Expr:
+def as_stored(factor: Expr) -> Expr:
     """`factor` without the casts that widen it, which cost least when they come last."""
     while isinstance(factor, Cast) and factor.dtype.bits > factor.value.dtype.bits:
         if factor.dtype.is_float != factor.value.dtype.is_float:

@@ -156,7 +156,7 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
     if any(facts.prove(axis.extent >= 2**31) for axis in axes):
         raise Mismatch(f"a dimension of `{name}` is too long for coordinates of 32 bits")
     corner = tuple(replace(axis, index=nest.at_start(axis.index)) for axis in axes)
-    aligned = (corner[0].index, corner[0].extent, index(counts[0]), *(axis.stride for axis in corner[1:]))
+    aligned = (corner[0].index, index(counts[0]), *(axis.stride for axis in corner[1:]))
     if load.buffer.align % 16 or not all(facts.divides(16, n * item) for n in aligned):
         raise Mismatch(f"the rows of `{name}` may not start at multiples of 16 bytes")
     inside = facts.assuming(all_of(bound for axis in axes for bound in axis.bounds))

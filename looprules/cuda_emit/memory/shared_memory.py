@@ -16,8 +16,8 @@ def lay_out_shared(kernel: KernelIR) -> tuple[dict[Buffer, Expr], Expr]:
     declared = (stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Alloc))
     lengths = {b: facts.simplify_index(product(b.shape)) for b in declared if b.scope == "shared"}
     offsets, end = {}, index(0)
-    # Buffers of constant size go first, so that their offsets are constant too.
-    for buffer in sorted(lengths, key=lambda b: as_int(lengths[b]) is None):
+    # Buffers of constant size go first, so that their offsets are constant too, and of those the most aligned.
+    for buffer in sorted(lengths, key=lambda b: (as_int(lengths[b]) is None, -b.align)):
         align = max(buffer.align, VECTOR_BYTES)
         offsets[buffer] = facts.simplify_index(ceildiv(end, align) * align)
         end = facts.simplify_index(offsets[buffer] + lengths[buffer] * buffer.dtype.bytes)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.cache.at_loop import AtLoop
-from looprules.primitives.checks import why_not_fuse_epilogue
+from looprules.primitives.cache.invariants import invariants
+from looprules.primitives.checks import why_not_fuse_epilogue, why_not_move_before
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names, find_block
+from looprules.rules.engine.loop_helpers import bind_warps, split
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select
+from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select, Var
+from looprules.tir.strides import strides_of
 from looprules.tir.visit import subexprs
 
 # Instructions for one call of a function, roughly. Any other operation on floats takes one.
@@ -32,7 +39,10 @@ def epilogues(func: PrimFunc, block: str) -> list[Block]:
 
 def epilogue_work(func: PrimFunc, block: str) -> int:
     """About how many instructions the epilogues take for each output."""
+    return _work(tuple(epilogues(func, block)))
 
+
+def _work(code: tuple[Block, ...] | Expr) -> int:
     def cost(expr: Expr) -> int:
         if isinstance(expr, Call):
             return FAST_CALL if expr.op.startswith("fast_") or expr.op in ("abs", "fma") else EXACT_CALL
@@ -42,7 +52,7 @@ def epilogue_work(func: PrimFunc, block: str) -> int:
             else isinstance(expr, Binary | Select)
         )
 
-    return sum(cost(expr) for expr in set(subexprs(tuple(epilogues(func, block)))) if expr.dtype.is_float)
+    return sum(cost(expr) for expr in set(subexprs(code)) if expr.dtype.is_float)
 
 
 def _later_stages(func: PrimFunc, block: str) -> list[Stage]:
@@ -51,13 +61,53 @@ def _later_stages(func: PrimFunc, block: str) -> list[Stage]:
     return [stage for stage in stages if isinstance(stage, Stage) and not stage.reduce]
 
 
-def fuse_epilogues(sch: Schedule, store: BlockRef) -> tuple[list[BlockRef], list[str]]:
-    """Fuses each elementwise consumer that keeps the stores coalesced. Returns their holders and names."""
-    holders, fused = [store], []
+def clear_the_way(sch: Schedule, block: str) -> None:
+    """Moves what the epilogues wait for, such as a dropout's mask, before the product, if it does not need that."""
+    after = epilogues(sch.func, block)
+    needed = {buffer for each in after for buffer in footprint(each).reads}
+    for stage in _later_stages(sch.func, block):
+        is_input = stage.block not in after and footprint(stage.block).writes & needed
+        if is_input and why_not_move_before(sch, stage.name, block) is None:
+            sch.move_before(stage.name, block)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """How results are stored: `length` neighbours at a time, which lie `down` a tile's rows or else across it."""
+
+    down: bool
+    length: int
+    step: float  # between the sums of such neighbours, in their own buffer
+
+
+def store_runs(func: PrimFunc, stage: Stage, row: Var | None, with_epilogues: bool) -> Runs:
+    """The runs that suit what finally comes of the sums of `stage`, whose tiles have `row` down their rows."""
+    after = epilogues(func, stage.name) if with_epilogues else []
+    first, sums = [s for s in _later_stages(func, stage.name) if s.block in after], stage.writes[0]
+    passed_on = {b for block in after for b in footprint(block).reads} & set(func.temps)
+    results = {b for block in (stage.block, *after) for b in footprint(block).writes} - passed_on
+    steps = {_step(each, {sums.buffer}) for each in first} - {None} if sums.buffer in passed_on else {1}
+    step = None if row is None else stage.stride(sums, row)
+    length = VECTOR_BYTES // max(2, min((b.dtype.bytes for b in results), default=4))
+    for buffer in results:
+        # Where rows start at odd addresses, neighbouring lanes store neighbouring elements.
+        pitches = [n for n in strides_of(buffer) if as_int(n) != 1]
+        while not all(stage.outside.divides(length, n) for n in pitches):
+            length //= 2
+    return Runs(True, length, step) if step and steps == {step} else Runs(False, length, 1)
+
+
+def fuse_epilogues(sch: Schedule, store: BlockRef, step: float = 1) -> tuple[list[BlockRef], list[str]]:
+    """Fuses each elementwise consumer that keeps the stores coalesced. Returns their holders and names.
+
+    Neighbouring lanes hold sums that lie `step` elements apart.
+    """
+    holders, fused, sums = [store], [], footprint(sch.get(store)).writes
     for stage in _later_stages(sch.func, store.name):
         for holder in holders:
             results = footprint(sch.get(holder)).writes
-            if _keeps_order(stage, results) and not why_not_fuse_epilogue(sch, holder, stage.name):
+            keeps_order = _step(stage, results) in (0, 1, step if footprint(stage.block).reads & sums else 1)
+            if keeps_order and not why_not_fuse_epilogue(sch, holder, stage.name):
                 holders = list(dict.fromkeys([*holders, sch.fuse_epilogue(holder, stage.name)]))
                 holders = [each for each in holders if each.name in block_names(sch.func)]
                 fused.append(stage.name)
@@ -65,21 +115,47 @@ def fuse_epilogues(sch: Schedule, store: BlockRef) -> tuple[list[BlockRef], list
     return holders, fused
 
 
-def _keeps_order(stage: Stage, results: frozenset[Buffer]) -> bool:
-    """Whether `stage` reads one of `results`, and neighbours there stay neighbours in what it writes."""
+def _step(stage: Stage, results: Collection[Buffer]) -> float | None:
+    """How far apart `stage` reads in one of `results` for neighbours in what it writes, or 0 if it has no choice."""
     read = next((load for load in stage.reads if load.buffer in results), None)
     if read is None:
-        return False
-    last = [var for var in stage.spatial if stage.stride(read, var) == 1]
-    return all(stage.stride(write, var) == 1 for write in stage.writes for var in last[-1:])
+        return None
+    last = [var for var in stage.spatial if stage.stride(read, var) == 1][-1:]
+    if all(stage.stride(write, var) == 1 for write in stage.writes for var in last):
+        return len(last)
+    across = [
+        var for var in stage.moving(stage.spatial) if all(stage.stride(x, var) == 1 for x in stage.writes)
+    ]
+    return stage.stride(read, across[-1]) if across else math.inf
 
 
-def prefetch(sch: Schedule, holders: list[BlockRef], tile: LoopRef, spare: int) -> None:
-    """Loads biases and residuals before the products start, if they fit in `spare` registers."""
-    registers = sum(
-        math.prod(as_int(loop.extent) or 1 for loop in loops if not loop.thread) * cached.dtype.bytes // 4
-        for holder in holders
-        for cached, _, loops in AtLoop(find_block(sch.func, holder.name), tile.var).early_loads("global")
-    )
-    for holder in holders if 0 < registers <= spare else ():
+def prefetch(
+    sch: Schedule, holders: list[BlockRef], tile: LoopRef, plan: ProductPlan, spare: int, room: int
+) -> None:
+    """Starts an epilogue's loads before the products, and computes once what a tile's rows or columns share.
+
+    It may use `spare` registers, and `room` bytes of shared memory.
+    """
+
+    def seen(block: BlockRef) -> AtLoop:
+        return AtLoop(find_block(sch.func, block.name), tile.var)
+
+    def registers() -> int:
+        return sum(
+            math.prod(as_int(loop.extent) or 1 for loop in loops if not loop.thread) * cached.dtype.bytes // 4
+            for holder in holders
+            for cached, _, loops in seen(holder).early_loads("global")
+        )
+
+    shared = [found for holder in holders for found in invariants(seen(holder))]
+    size = sum(-(-x.count * x.value.dtype.bytes // VECTOR_BYTES) * VECTOR_BYTES for x in shared)
+    is_computed = any(_work(found.value) > 1 for found in shared)
+    if 0 < size * plan.teams <= room and (is_computed or registers() > spare):
+        for fill in [fill for holder in holders for fill in sch.cache_invariants(holder, tile)]:
+            turn, warp, lane = split(sch, sch.get_loops(fill)[-1], turn=None, warp=plan.warp_count, lane=WARP)
+            sch.reorder(warp, lane, turn)
+            bind_warps(sch, warp, lane)
+            sch.unroll(turn)
+            sch.cache_loads(fill, tile, "global", "local")
+    for holder in holders if 0 < registers() <= spare else ():
         sch.cache_loads(holder, tile, "global", "local")

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
 from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.epilogues import epilogue_work
 from looprules.rules.gemm.plan import Shape
 from looprules.target import CACHE_LINE, VECTOR_BYTES
-from looprules.tir.build import as_int, cast, const
+from looprules.tir.build import as_int, cast, const, index
 from looprules.tir.build import product as product_of
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Expr, Load, PrimFunc, Select, Var
+from looprules.tir.nodes import Binary, Buffer, Expr, Load, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
 from looprules.tir.visit import loads, swap, variables
 
@@ -131,7 +132,21 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         return "its sums have one term"
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
     depth = stage.in_memory_order(depth, principal_load(guide.value))
-    return Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
+    found = Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
+    image = next((x for x in operands if not x.is_left), operands[0])
+    if len(columns) > len(rows) == 1 and image.along_sum and found.slides:
+        # The pixels of a channels-last image are rows, of which TMA loads boxes, whatever the output's layout.
+        swapped = tuple(replace(x, is_left=not x.is_left) for x in operands)
+        return replace(found, operands=swapped, rows=found.columns, columns=found.rows)
+    return found
+
+
+def product_again(func: PrimFunc, block: str) -> Product:
+    """Block `block`, after a step that left it a product."""
+    product = as_product(func, block)
+    if isinstance(product, str):
+        raise ScheduleError(f"cannot tile block `{block}`: {product}")
+    return product
 
 
 def principal_load(value: Expr) -> Load:
@@ -154,10 +169,10 @@ def _is_plain(value: Expr, within: set[Var]) -> bool:
 def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
     plain = all(
-        operand.is_plain and _has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
+        operand.is_plain and has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
     )
     bulk = plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
-    by_registers = not all(x.is_plain and _has_aligned_rows(x, product, 4) for x in product.operands)
+    by_registers = not all(x.is_plain and has_aligned_rows(x, product, 4) for x in product.operands)
     is_bulk = bulk and product.suits_tensor_cores and context.target.sm == 90
     window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
     is_long = not product.slides and product.stage.outside.prove(
@@ -182,7 +197,8 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=by_registers,
         work=epilogue_work(func, product.stage.name),
-        straddles=not all(_has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
+        straddles=not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
+        planar=boxed and product.stage.stride(product.terms[0].target, product.rows[-1]) == 1,
         window=tuple(product.size([var]) for var in window),
     )
 
@@ -216,18 +232,18 @@ def _side(product: Product, var: Var) -> int:
     return size if product.is_constant([var]) or size < 16 else (size // 8 - 1 | 1) * 8
 
 
-def _has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
+def has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
     summed = (
         load
         for load in loads(operand.value)
         if {*product.stage.ranges}.difference(product.batch) & {*variables(load)}
     )
-    buffers = [load.buffer for load in summed]
     facts = product.stage.outside
-    return all(
-        b.align % VECTOR_BYTES == 0
-        and b.shape
-        and as_int(strides_of(b)[-1]) == 1
-        and all(facts.divides(size, n * b.dtype.bytes) for n in (b.shape[-1], *b.strides[:-1]))
-        for b in buffers
-    )
+
+    def is_aligned(buffer: Buffer) -> bool:
+        axes = zip(buffer.shape, strides_of(buffer), strict=True)
+        *outer, last = [stride for extent, stride in axes if as_int(extent) != 1] or [index(0)]
+        pitches = outer or [product_of(buffer.shape)]
+        return as_int(last) == 1 and all(facts.divides(size, n * buffer.dtype.bytes) for n in pitches)
+
+    return all(load.buffer.align % VECTOR_BYTES == 0 and is_aligned(load.buffer) for load in summed)

@@ -73,6 +73,7 @@ class Shape:
     work: int = 0  # instructions of the epilogue, for each output
     straddles: bool = False  # the operands' rows start in the middle of cache lines
     widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
+    planar: bool = False  # neighbouring pixels are neighbours in the output
 
 
 def step_bytes(plan: ProductPlan, shape: Shape) -> int:

@@ -53,6 +53,8 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
     ),
 }
 # fmt: on
+# Pixels that are stored side by side, at least, where they are contiguous in the output.
+_PLANAR_RUN = 8
 _MAX_SPLITS = 16
 _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
 # A smaller step of TMA loads spends more time starting than moving.
@@ -99,7 +101,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
         for rows, columns, warps, teams in _TILES[engine, bulk]:
             if bulk and engine == "mma" and rows < shape.rows:
                 continue
-            patch = _patch(shape.pixels, rows) if bulk and shape.pixels else None
+            patch = _patch(shape, rows) if bulk and shape.pixels else None
             plan = ProductPlan(
                 engine, rows, columns, 16, warps, 2, bulk, teams, patch, window=len(shape.window)
             )
@@ -149,7 +151,9 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
     return replace(plan, stages=max(2, min(stages, most)))
 
 
-def _patch(pixels: tuple[int, ...], rows: int) -> tuple[int, ...]:
+def _patch(shape: Shape, rows: int) -> tuple[int, ...]:
     """The box of `rows` pixels that wastes least at the edges, and then has the longest runs."""
-    boxes = (box for box in product([1 << n for n in range(8)], repeat=len(pixels)) if math.prod(box) == rows)
+    pixels, run = shape.pixels, min(_PLANAR_RUN, shape.pixels[-1]) if shape.planar else 1
+    sides = product([1 << n for n in range(8)], repeat=len(pixels))
+    boxes = (box for box in sides if math.prod(box) == rows and box[-1] >= run)
     return min(boxes, key=lambda box: (box_count(pixels, box), box), default=(rows,))

@@ -9,6 +9,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, shape_of
 from looprules.rules.gemm.operand_loads import why_not_tma
+from looprules.rules.gemm.packing import pack_operands
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.rules.gemm.schedule import schedule_product
@@ -34,10 +35,12 @@ class ProductRule(Rule):
 def claim_product(
     sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
-    plan = choose_plan([product], shape_of(sch.func, product, context), given, context.target)
+    product = pack_operands(sch, product, given, context)
+    shape = shape_of(sch.func, product, context)
+    plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):
         return plan
-    return Claim((product.stage.name, *schedule_product(sch, product, plan, context.target)), plan)
+    return Claim((product.stage.name, *schedule_product(sch, product, shape, plan, context.target)), plan)
 
 
 def choose_plan(

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
-from looprules.rules.gemm.epilogues import fuse_epilogues, prefetch
+from looprules.rules.gemm.epilogues import clear_the_way, fuse_epilogues, prefetch, store_runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
-from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.plan import ProductPlan, Shape, shared_bytes, shared_room
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
 from looprules.target import Target
 from looprules.tir.annotations import MIN_BLOCKS
@@ -22,24 +23,33 @@ BAND = 2048
 WORKING_REGISTERS = (72, 20)
 
 
-def schedule_product(sch: Schedule, product: Product, plan: ProductPlan, target: Target) -> list[str]:
+def schedule_product(
+    sch: Schedule, product: Product, shape: Shape, plan: ProductPlan, target: Target
+) -> list[str]:
     """Returns the epilogues that it fused."""
+    stage, row = product.stage, product.rows[-1] if product.rows and plan.chunk else None
+    clear_the_way(sch, stage.name)
+    runs = store_runs(sch.func, stage, row, with_epilogues=plan.splits == 1)
+    if runs.down and plan.patch:
+        runs = replace(runs, length=min(runs.length, plan.patch[-1]))
     tiles = _cut_into_tiles(sch, product, plan)
     for copy, operand in zip(tiles.copies, product.operands, strict=True):
         if plan.bulk:
             sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
         else:
             copy_by_threads(sch, copy, tiles.step, plan.warp_count, target)
-    share = share_among_lanes if plan.engine == "fma" else share_among_tensor_cores
-    store = share(sch, tiles, product, plan)
+    if plan.engine == "fma":
+        store = share_among_lanes(sch, tiles, product, plan)
+    else:
+        store = share_among_tensor_cores(sch, tiles, runs, plan)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
-    holders, fused = fuse_epilogues(sch, store)
+    holders, fused = fuse_epilogues(sch, store, runs.step)
     if plan.engine == "wgmma" or plan.bulk:
         working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
-        prefetch(
-            sch, holders, tiles.tile, plan.registers - plan.sums_per_thread * len(product.terms) - working
-        )
+        spare = plan.registers - plan.sums_per_thread * shape.terms - working
+        room = shared_room(plan, target) - shared_bytes(plan, shape) if plan.bulk else 0
+        prefetch(sch, holders, tiles.tile, plan, spare, room)
     if plan.bulk:
         sch.persist(tiles.tile, target.multiprocessors * plan.resident, plan.teams)
     if plan.resident > 1:

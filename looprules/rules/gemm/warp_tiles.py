@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_intrinsic import DEPTH, MMA, WARPGROUP, WGMMA
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll
-from looprules.rules.gemm.epilogues import epilogues
+from looprules.rules.gemm.epilogues import Runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP
@@ -32,7 +31,7 @@ class Tiles:
     copies: list[BlockRef]
 
 
-def share_among_tensor_cores(sch: Schedule, tiles: Tiles, product: Product, plan: ProductPlan) -> BlockRef:
+def share_among_tensor_cores(sch: Schedule, tiles: Tiles, runs: Runs, plan: ProductPlan) -> BlockRef:
     """Lays the sums out as the instructions have them. Returns the block that stores them."""
     group = WARPGROUP if plan.engine == "wgmma" else 1
     warp_row, i, member, half, lane_row = split(
@@ -53,7 +52,7 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, product: Product, plan
     sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
     _by_each_thread(sch, clear)
     if plan.chunk:
-        _store_through_shared(sch, store, plan.chunk)
+        _store_through_shared(sch, store, plan.chunk, runs)
     else:
         _by_each_thread(sch, store, vectorized=True)
     return store
@@ -103,17 +102,13 @@ def _by_each_thread(sch: Schedule, block: BlockRef, vectorized: bool = False) ->
     (sch.vectorize if vectorized else sch.unroll)(last)
 
 
-def _store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
+def _store_through_shared(sch: Schedule, store: BlockRef, chunk: int, runs: Runs) -> None:
     """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
     _, warp, lane, *_, i, j, half, pair = sch.get_loops(store)
     lane_row, lane_column = sch.split(lane, [8, 4])
     part, j = split(sch, j, chunk=None, j=chunk // 8)
     sch.reorder(part, i, half, lane_row, j, lane_column, pair)
     row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
-    results = (
-        b for block in (sch.get(store), *epilogues(sch.func, store.name)) for b in footprint(block).writes
-    )
-    vector = VECTOR_BYTES // max(2, min(buffer.dtype.bytes for buffer in results))
     for copy in sch.cache_loads(store, i, "local", "shared"):
         own_row, own_column = sch.get_loops(copy)[-2:]
         half, lane_row = split(sch, own_row, h=2, lane_row=8)
@@ -122,8 +117,16 @@ def _store_through_shared(sch: Schedule, store: BlockRef, chunk: int) -> None:
         sch.bind(sch.fuse(lane_row, lane_column, name="lane"), "threadIdx.x")
         unroll(sch, j, half)
         sch.vectorize(pair)
-    turn, lane, element = split(sch, sch.fuse(row, column), turn=None, lane=WARP, element=vector)
-    sch.reorder(lane, turn)
+    if runs.down:
+        sch.reorder(column, row)
+    if not runs.down and chunk > WARP * runs.length:
+        turn, lane, element = split(sch, column, turn=None, lane=WARP, element=runs.length)
+        sch.reorder(lane, row, turn)
+        sch.unroll(row)
+    else:
+        both = sch.fuse(column, row) if runs.down else sch.fuse(row, column)
+        turn, lane, element = split(sch, both, turn=None, lane=WARP, element=runs.length)
+        sch.reorder(lane, turn)
     bind_warps(sch, warp, lane)
     unroll(sch, part, i, turn)
     sch.vectorize(element)

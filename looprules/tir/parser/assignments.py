@@ -18,6 +18,7 @@ from looprules.tir.parser.intrinsics import ScalarType
 from looprules.tir.parser.scope import Mutable
 from looprules.tir.parser.source import Refusal
 from looprules.tir.parser.values import Alias, Value, View, cast, value
+from looprules.tir.strides import PITCH_MULTIPLES, padded_strides
 from looprules.tir.visit import loads, variables
 
 # A larger expression stays a local, so that a chain of them does not grow exponentially.
@@ -192,6 +193,11 @@ def _buffer(body: BodyDraft, name: str, spec: BufferSpec) -> View:
             raise Refusal(f"`{spec.source.node.arg}` is already matched to `{spec.source.buffer.name}`")
         spec.source.buffer = buffer = with_strides(buffer, spec, body.python, body.hoisted)
     elif lasts_whole_call and spec.construct == "alloc_buffer":
+        # Only padded rows are kept. Other strides could make elements overlap, and nobody sees a temporary.
+        if spec.strides and buffer.scope == "global":
+            padded = with_strides(buffer, spec, body.python, body.hoisted)
+            if any(padded.strides == padded_strides(buffer.shape, n) for n in PITCH_MULTIPLES):
+                buffer = padded
         body.function.temps.append(buffer)
     else:
         body.emit(Alloc(buffer))

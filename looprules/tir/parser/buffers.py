@@ -84,7 +84,6 @@ def make_buffer(name: str, spec: BufferSpec, shape: list[Expr]) -> Buffer:
 def with_strides(
     buffer: Buffer, spec: BufferSpec, python: Interpreter, hoisted: Callable[[Expr], Expr]
 ) -> Buffer:
-    """Only a parameter keeps its strides: nobody sees how a temporary lies in memory."""
     given = (
         _read_extent(s, python) if isinstance(s, str) else index_typed(s, "a stride") for s in spec.strides
     )

@@ -1,0 +1,149 @@
+"""Packing: an operand that TMA cannot load is first copied, by a kernel of its own, to a layout that it can."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from looprules.analysis.arith.normal_form import is_index
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.stage import is_bound
+from looprules.primitives.checks import why_not_cache_read, why_not_reindex_cache_read
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.rule import Context
+from looprules.rules.gemm.match import (
+    MIN_CHANNELS,
+    Operand,
+    Product,
+    as_product,
+    has_aligned_rows,
+    principal_load,
+    product_again,
+    shape_of,
+    typical_size,
+)
+from looprules.rules.gemm.operand_loads import why_not_tma
+from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.planner import plan_product
+from looprules.target import CACHE_LINE, VECTOR_BYTES
+from looprules.tir.build import as_int
+from looprules.tir.nodes import Expr, Load
+from looprules.tir.visit import blocks, variables
+
+# A copy pays if each element then serves this many outputs, in a product that outlasts a launch.
+MIN_USES, MIN_MULTIPLICATIONS = 64, 1 << 27
+# A copy has the whole buffer's shape, so the product must read a good part of that.
+MAX_UNREAD = 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The dimensions of the buffer that `load` reads, in a better `order`, with rows at a `multiple` of elements."""
+
+    load: Load
+    order: tuple[int, ...]
+    multiple: int
+
+
+def pack_operands(sch: Schedule, product: Product, given: ProductPlan | None, context: Context) -> Product:
+    """Packs what it pays to, or what a `given` plan with TMA needs. Returns the product as it then is."""
+    name, forced = product.stage.name, given is not None
+    # The copies are left to later rules.
+    if context.last_resort or (given and not given.bulk) or not product.suits_tensor_cores:
+        return product
+    if not context.target.has_async_copy or not all(operand.is_plain for operand in product.operands):
+        return product
+    for layout in _layouts(product, forced):
+        readers = [name, *_fellows(sch, name, layout)]
+        readers = (
+            readers[:1] if why_not_cache_read(sch, name, layout.load.buffer, "global", readers) else readers
+        )
+        if why_not_cache_read(sch, name, layout.load.buffer, "global", readers) is None:
+            copy = sch.cache_read(name, layout.load.buffer, "global", readers)
+            sch.set_layout(copy, 0, layout.order, layout.multiple)
+            product = product_again(sch.func, name)
+    shape = shape_of(sch.func, product, context)
+    if shape.bulk and not product.slides and (plan := given or plan_product(shape, context.target)).bulk:
+        # Rows or terms that are no run in memory, as after a split into heads, are gathered into one.
+        for operand in product.operands:
+            load = peel_zeros(operand.value)[1]
+            if (
+                isinstance(load, Load)
+                and (forced or _pays(product, operand))
+                and why_not_tma(replace(product, operands=(operand,)), plan)
+                and why_not_reindex_cache_read(sch, name, load, "global") is None
+            ):
+                sch.reindex_cache_read(name, load, "global")
+                return product_again(sch.func, name)
+    return product
+
+
+def _layouts(product: Product, forced: bool) -> list[Layout]:
+    """One for each awkward operand, or none if one of them would stay awkward."""
+    layouts = []
+    for operand in product.operands:
+        load = peel_zeros(operand.value)[1]
+        if not isinstance(load, Load):
+            return []
+        moving = [n for n, extent in enumerate(load.buffer.shape) if as_int(extent) != 1]
+        last = _channels(product, load, or_last=True) if product.slides else max(moving, default=None)
+        # A window of one pixel does not slide, but tiles of planar images would still span several.
+        if len(product.columns) > 1 and not (operand.is_left or product.slides):
+            last = _channels(product, load, or_last=False) or last
+        if last is None:
+            return []
+        if last == moving[-1] and has_aligned_rows(operand, product, VECTOR_BYTES):
+            continue
+        facts, used = product.stage.outside, [var for var in variables(load) if var in product.stage.ranges]
+        is_read = typical_size(facts, load.buffer.shape) <= MAX_UNREAD * product.size(used)
+        if not (all(map(is_index, load.indices)) and is_read and (forced or _pays(product, operand))):
+            return []
+        row = typical_size(facts, [load.buffer.shape[last]]) * load.dtype.bytes
+        # Long rows start at cache lines, since TMA is twice as slow on rows that straddle them.
+        multiple = (CACHE_LINE if row > 4 * CACHE_LINE else VECTOR_BYTES) // load.dtype.bytes
+        order = (*(n for n in range(len(load.indices)) if n != last), last)
+        multiple = 1 if facts.divides(multiple, load.buffer.shape[last]) else multiple
+        layouts.append(Layout(load, order, multiple))
+    return layouts if len({x.load.buffer for x in layouts}) == len(layouts) else []
+
+
+def _channels(product: Product, load: Load, or_last: bool) -> int | None:
+    """The dimension to make contiguous: one that a long iterator has to itself, the last or else a summed one."""
+    shared = {
+        var for x in product.operands for i in _subscripts(x) if len(variables(i)) > 1 for var in variables(i)
+    }
+    own = [
+        n
+        for n, i in enumerate(load.indices)
+        if i in product.stage.ranges and i not in shared and product.size(variables(i)) >= MIN_CHANNELS
+    ]
+    if own and all(as_int(extent) == 1 for extent in load.buffer.shape[own[-1] + 1 :]) and or_last:
+        return own[-1]
+    return max((n for n in own if load.indices[n] in product.depth), default=None)
+
+
+def _subscripts(operand: Operand) -> tuple[Expr, ...]:
+    return principal_load(operand.value).indices
+
+
+def _pays(product: Product, operand: Operand) -> bool:
+    multiplications = product.size(product.stage.ranges)
+    elements = typical_size(product.stage.outside, principal_load(operand.value).buffer.shape)
+    uses = max(
+        product.size(product.columns if operand.is_left else product.rows), multiplications // elements
+    )
+    return multiplications >= MIN_MULTIPLICATIONS and uses >= MIN_USES
+
+
+def _fellows(sch: Schedule, block: str, layout: Layout) -> list[str]:
+    """The other products that want the same copy, as the two gradients of a layer do."""
+    source = layout.load.buffer
+    free = (nest for nest in sch.func.body if source in footprint(nest).reads and not is_bound(nest))
+    others = (as_product(sch.func, x.name) for nest in free for x in blocks(nest)[:1] if x.name != block)
+    return [
+        other.stage.name
+        for other in others
+        if isinstance(other, Product) and other.suits_tensor_cores
+        for wanted in _layouts(other, forced=False)
+        if wanted.load.buffer is source and replace(wanted, load=layout.load) == layout
+    ]
