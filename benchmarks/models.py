@@ -80,7 +80,7 @@ def _measure(work: Any, model: Any) -> dict[str, Any]:
     kernels: Counter[str] = Counter()
     for event in profile.events():
         kernels[event.name] += event.device_time
-    own = sum(spent for name, spent in kernels.items() if re.match(r"(lr_)?(region_)?kernel", name))
+    own = sum(spent for name, spent in kernels.items() if name.startswith("looprules_"))
     return {
         "ms": microseconds / 1e3,
         "peak_mib": peak / 2**20,

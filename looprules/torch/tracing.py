@@ -15,7 +15,7 @@ from looprules.errors import Error
 from looprules.tir.nodes import PrimFunc
 from looprules.torch.compiler.decompositions import decompositions
 from looprules.torch.compiler.placement import place
-from looprules.torch.compiler.plan import constants_of
+from looprules.torch.lowering.dataflow import is_recomputed
 from looprules.torch.lowering.region import lower_function
 
 
@@ -49,8 +49,7 @@ def trace(function: Callable[..., Any], *args: Any) -> PrimFunc:
     ]
     names = _names(function, args) if module is not function else {}
     inputs = {node: names.get(node.name, re.sub("^[pbc]_", "", node.name)) for node in given}
-    constants = constants_of(reasons)
-    func = lower_function(inputs, [node for node in reasons if node not in constants], results, constants)
+    func = lower_function(inputs, [node for node in reasons if not is_recomputed(node)], results)
     return replace(func, name="main" if name == "<lambda>" else name)
 
 

@@ -174,8 +174,24 @@ def test_repeated_layers_are_one_kernel_each():
     with torch.no_grad():
         (graph,) = explain(model, randn(128, 64, dtype=torch.float16), target="sm_90").graphs
     product, norm = graph.kernels
-    assert (product.rule, product.ops[:2], product.count, norm.count) == ("Matmul", ("addmm", "gelu"), 5, 5)
-    assert "var_mean" in norm.ops and norm.bytes == 2 * (2 * 128 * 64 + 2 * 64)
+    assert (product.rule, product.ops, product.count, norm.count) == ("Matmul", ("addmm",), 5, 5)
+    assert norm.ops[:2] == ("gelu", "var_mean") and norm.bytes == 2 * (2 * 128 * 64 + 2 * 64)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "built", "bias"])
+def test_attention_is_one_kernel(mask):
+    def function(packed, lengths, bias):
+        q, k, v = (x.transpose(1, 2) for x in packed.split([4, 2, 2], 2))
+        position = torch.arange(70, device=DEVICE)
+        built = (position <= position[:, None]) & (position < lengths[:, None, None, None])
+        given = {"built": built, "bias": bias}.get(mask)
+        return F.scaled_dot_product_attention(q, k, v, given, is_causal=mask == "causal", enable_gqa=True)
+
+    args = randn(2, 70, 8, 32).half(), torch.tensor([0, 50], device=DEVICE), randn(70, 70).half()
+    expected = function(args[0].float(), args[1], args[2].float())
+    torch.testing.assert_close(compiled(function)(*args).float(), expected, rtol=2e-3, atol=2e-3)
+    (graph,) = explain(function, *args, target="sm_90").graphs
+    assert [kernel.rule for kernel in graph.kernels] == ["Attention"] and not graph.left
 
 
 def test_regions_compile_in_other_processes(monkeypatch):

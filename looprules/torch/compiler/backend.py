@@ -10,6 +10,7 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
 
+from looprules.torch.compiler.attention import keep_attention_whole
 from looprules.torch.compiler.compiled_graph import CompiledGraph
 from looprules.torch.compiler.decompositions import decompositions
 from looprules.torch.compiler.options import Options
@@ -38,6 +39,7 @@ def compile_module(
 
 def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:
     """Has AOTAutograd make pure ATen graphs of Dynamo's, forward and backward, and `compile_graph` compile them."""
+    keep_attention_whole(module)
     backend = aot_autograd(
         fw_compiler=compile_graph,
         decompositions=decompositions(),

@@ -11,7 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from looprules.torch.compiler.placement import operands_of, readers
+from looprules.torch.compiler.placement import operands_of
+from looprules.torch.lowering.dataflow import is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of
 from looprules.torch.lowering.views import base_of, is_view
 
@@ -32,14 +33,14 @@ class Region:
 
 
 def partition(graph: Any, reasons: dict[Any, str | None]) -> list[Any]:
-    """Regions and PyTorch's nodes, in an order in which they can run. Views and constants are left out."""
+    """Regions and PyTorch's nodes, in an order in which they can run. Views and recomputed values are left out."""
     cutter = _Cutter({node: position for position, node in enumerate(graph.nodes)})
     for node in graph.nodes:
         if is_view(node):
             continue
         if reasons.get(node, "") is not None:
             cutter.leave(node)
-        elif kind_of(node) != "constant" and node.target is not operator.getitem:
+        elif not is_recomputed(node) and node.target is not operator.getitem:
             cutter.add(node)
     return cutter.steps
 
@@ -78,7 +79,7 @@ class _Cutter:
             self._close([region])
 
     def _regions(self, nodes: Iterable[Any]) -> list[Region]:
-        return list(dict.fromkeys(self._open[base] for base in map(base_of, nodes) if base in self._open))
+        return list(dict.fromkeys(self._open[base] for base in sources(nodes) if base in self._open))
 
     def _close(self, regions: Iterable[Region]) -> None:
         for region in regions:

@@ -7,7 +7,7 @@ from typing import Any
 
 from looprules.torch.compiler.partition import Region, partition
 from looprules.torch.compiler.placement import input_symbols, place
-from looprules.torch.lowering.region import Lowered, kind_of, lower_region
+from looprules.torch.lowering.region import Lowered, lower_region
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,8 @@ class GraphPlan:
 
 def plan_graph(module: Any, *, library: bool) -> GraphPlan:
     reasons, symbols = place(module.graph, library=library), input_symbols(module.graph)
-    constants = constants_of(reasons)
     steps = partition(module.graph, reasons)
     lowered = {
-        step: lower_region(step.nodes, step.results, constants, symbols)
-        for step in steps
-        if isinstance(step, Region)
+        step: lower_region(step.nodes, step.results, symbols) for step in steps if isinstance(step, Region)
     }
     return GraphPlan(module, steps, lowered, reasons, symbols)
-
-
-def constants_of(reasons: dict[Any, str | None]) -> set[Any]:
-    return {node for node, reason in reasons.items() if reason is None and kind_of(node) == "constant"}

@@ -26,7 +26,7 @@ def stitch(plan: GraphPlan, calls: Mapping[Region, RegionCall]) -> Callable[[lis
     }
 
     def value_of(node: Any) -> Any:
-        """Views and constants are in no step, so they are made only where PyTorch needs them."""
+        """Views and recomputed values are in no step, so they are made only where PyTorch needs them."""
         if node not in made:
             made[node] = graph.node_copy(node, value_of)
         return made[node]

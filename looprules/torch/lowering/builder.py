@@ -6,9 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from looprules.tir.build import as_int, cast, index
+from looprules.tir.build import as_int, cast, const, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, BlockIter, Body, Buffer, Expr, IterKind, Load, Loop, Stmt, Store, Var
+from looprules.tir.nodes import (
+    Assert,
+    Block,
+    BlockIter,
+    Body,
+    Buffer,
+    Expr,
+    IterKind,
+    Load,
+    Loop,
+    Stmt,
+    Store,
+    Var,
+)
 from looprules.tir.visit import map_accesses
 from looprules.torch.lowering.sizes import Sizes
 
@@ -57,13 +70,37 @@ class Builder:
 
     def store(self, name: str, value: Tensor, order: tuple[int, ...], dtype: DType) -> Buffer:
         """A block that puts `value` in a new buffer, dense in this order of its dimensions."""
-        buffer = self._buffer(name, value.shape, order, dtype)
+        buffer = self.buffer(name, value.shape, order, dtype)
 
         def body(i: Index, _: Index) -> tuple[Body, Body]:
-            return (), (_assign(in_buffer(buffer, order).at(i), value.at(i)),)
+            return (), (assign(in_buffer(buffer, order).at(i), value.at(i)),)
 
         self.nest(name, value.shape, order, (), body)
         return buffer
+
+    def sum(
+        self,
+        name: str,
+        shape: Shape,
+        order: tuple[int, ...],
+        over: Shape,
+        term: Callable[[Index, Index], Expr],
+        dtype: DType,
+    ) -> Tensor:
+        return self.fold(name, shape, order, over, const(0, dtype), lambda total, i, k: total + term(i, k))
+
+    def fold(
+        self,
+        name: str,
+        shape: Shape,
+        order: tuple[int, ...],
+        over: Shape,
+        start: Expr,
+        update: Callable[[Expr, Index, Index], Expr],
+    ) -> Tensor:
+        return self.reduce(name, shape, order, over, [start], lambda totals, i, k: [update(totals[0], i, k)])[
+            0
+        ]
 
     def reduce(
         self,
@@ -78,11 +115,11 @@ class Builder:
 
         The accumulators are stored in order, so an update may read only its own and the later ones.
         """
-        made = [in_buffer(self._buffer(name, shape, order, start.dtype), order) for start in starts]
+        made = [in_buffer(self.buffer(name, shape, order, start.dtype), order) for start in starts]
 
         def body(i: Index, k: Index) -> tuple[Body, Body]:
             totals = [tensor.at(i) for tensor in made]
-            return tuple(map(_assign, totals, starts)), tuple(map(_assign, totals, update(totals, i, k)))
+            return tuple(map(assign, totals, starts)), tuple(map(assign, totals, update(totals, i, k)))
 
         self.nest(name, shape, order, over, body)
         return made
@@ -112,18 +149,21 @@ class Builder:
         def tidy(element: Load) -> Load:
             return Load(element.buffer, tuple(map(facts.simplify, element.indices)))
 
+        # A check that the iterators' ranges settle needs no block.
+        if all(isinstance(stmt, Assert) and facts.prove(stmt.condition) for stmt in body):
+            return
         stmt: Stmt = Block(f"{name}_{len(self.body)}", tuple(iters), map_accesses(body, tidy), init)
         for it in reversed(iters):
             assert isinstance(it.value, Var)
             stmt = Loop(it.value, it.extent, (stmt,))
         self.body.append(stmt)
 
-    def _buffer(self, name: str, shape: Shape, order: tuple[int, ...], dtype: DType) -> Buffer:
+    def buffer(self, name: str, shape: Shape, order: tuple[int, ...], dtype: DType) -> Buffer:
         physical = tuple(shape[dim] for dim in order)
         self.buffers.append(Buffer(f"{name.title().replace('_', '')}{len(self.buffers)}", physical, dtype))
         return self.buffers[-1]
 
 
-def _assign(target: Expr, value: Expr) -> Store:
+def assign(target: Expr, value: Expr) -> Store:
     assert isinstance(target, Load)
     return Store(target.buffer, target.indices, cast(target.dtype, value))

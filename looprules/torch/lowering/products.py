@@ -27,19 +27,10 @@ from looprules.torch.lowering.sizes import Unsupported
 from looprules.torch.lowering.table import Scalar, Site, lowers, number, static
 
 
-def _fold(
-    site: Site, name: str, over: Shape, start: Expr, update: Callable[[Expr, Index, Index], Expr]
-) -> Tensor:
-    """A reduction for each element of the result."""
-    shape, order = site.result.shape, site.result.order
-    return site.builder.reduce(
-        name, shape, order, over, [start], lambda totals, i, k: [update(totals[0], i, k)]
-    )[0]
-
-
 def _sum(site: Site, name: str, over: Shape, term: Callable[[Index, Index], Expr]) -> Tensor:
-    return _fold(
-        site, name, over, const(0, computed_in(site.result.dtype)), lambda total, i, k: total + term(i, k)
+    """A sum for each element of the result."""
+    return site.builder.sum(
+        name, site.result.shape, site.result.order, over, term, computed_in(site.result.dtype)
     )
 
 
@@ -150,8 +141,14 @@ def _max_pool(
 ) -> tuple[Tensor, Tensor]:
     """The indices have a reduction of their own, which is dead code in inference."""
     window, lowest = _pool_window(x, size, stride, padding, dilation), worst(">", computed_in(x.dtype))
-    best = _fold(
-        site, "max", window.size, lowest, lambda top, i, k: maximum(top, window.at(i[:-2], i, k, lowest))
+    result = site.result
+    best = site.builder.fold(
+        "max",
+        result.shape,
+        result.order,
+        window.size,
+        lowest,
+        lambda top, i, k: maximum(top, window.at(i[:-2], i, k, lowest)),
     )
 
     def step(totals: Sequence[Expr], i: Index, k: Index) -> list[Expr]:
@@ -162,7 +159,6 @@ def _max_pool(
         rank = cast(DType.INT32, binary("and", window.holds(window.pixel(i, taps)), is_best))
         return take_better(">", totals[0], totals[1], k[0], rank)
 
-    result = site.result
     tap, _ = site.builder.reduce(
         "tap", result.shape, result.order, (product(window.size),), [ZERO, ZERO], step
     )

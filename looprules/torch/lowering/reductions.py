@@ -9,8 +9,8 @@ from typing import Any
 
 from looprules.tir.build import as_int, binary, cast, const, flat_index, negate, product, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, BinaryOp, Expr
-from looprules.torch.lowering.builder import ZERO, Index, Shape, Tensor, computed_in
+from looprules.tir.nodes import Binary, BinaryOp, Body, Expr
+from looprules.torch.lowering.builder import ZERO, Index, Shape, Tensor, assign, computed_in, in_buffer
 from looprules.torch.lowering.elementwise import arithmetic, call, is_nan, maximum, truth
 from looprules.torch.lowering.sizes import Unsupported
 from looprules.torch.lowering.table import Scalar, Site, lowers, number, wrap_dim
@@ -30,6 +30,13 @@ class _Axes:
             min(chosen)
         ]
         self._over = tuple(x.shape[dim] for dim in self._reduced)
+        # Of the results.
+        self.shape: Shape = tuple(x.shape[dim] for dim in self._kept)
+        self.order = tuple(self._kept.index(dim) for dim in x.order if dim in self._kept)
+
+    def element(self, row: Index, steps: Index) -> list[Expr]:
+        at = dict(zip((*self._kept, *self._reduced), (*row, *steps), strict=True))
+        return [at.get(dim, ZERO) for dim in range(self._x.rank)]
 
     def count(self, dtype: DType) -> Expr:
         return cast(dtype, product(self._over))
@@ -41,13 +48,14 @@ class _Axes:
     def folds(
         self, name: str, starts: Sequence[Expr], update: Callable[[Sequence[Expr], Index], Sequence[Expr]]
     ) -> list[Tensor]:
-        def step(totals: Sequence[Expr], i: Index, k: Index) -> Sequence[Expr]:
-            at = dict(zip((*self._kept, *self._reduced), (*i, *k), strict=True))
-            return update(totals, [at.get(dim, ZERO) for dim in range(self._x.rank)])
-
-        shape: Shape = tuple(self._x.shape[dim] for dim in self._kept)
-        order = tuple(self._kept.index(dim) for dim in self._x.order if dim in self._kept)
-        return self._site.builder.reduce(name, shape, order, self._over, starts, step)
+        return self._site.builder.reduce(
+            name,
+            self.shape,
+            self.order,
+            self._over,
+            starts,
+            lambda totals, i, k: update(totals, self.element(i, k)),
+        )
 
     def sum(self, name: str, dtype: DType, term: Callable[[Index], Expr]) -> Tensor:
         return self.fold(name, const(0, dtype), lambda total, i: arithmetic("+", total, cast(dtype, term(i))))
@@ -168,6 +176,26 @@ def _var_mean(
 @lowers("reduction", "var.correction")
 def _var(site: Site, x: Tensor, dims: Dims = None, **options: Any) -> Tensor:
     return _var_mean(site, x, dims, **options)[0]
+
+
+@lowers("reduction", "cumsum")
+def _cumsum(site: Site, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """A sum that also stores its running total, which is what the `Scan` rule looks for."""
+    if site.result.dtype is DType.BOOL:
+        raise Unsupported("it sums bools")
+    axes, wide = _Axes(site, x, dim), computed_in(site.result.dtype)
+    total = in_buffer(site.builder.buffer("total", axes.shape, axes.order, wide), axes.order)
+    running = in_buffer(
+        site.builder.buffer("running", x.shape, site.result.order, site.result.dtype), site.result.order
+    )
+
+    def body(i: Index, k: Index) -> tuple[Body, Body]:
+        at, so_far = axes.element(i, k), total.at(i)
+        step = assign(so_far, so_far + _as_result(site, x, at))
+        return (assign(so_far, const(0, wide)),), (step, assign(running.at(at), so_far))
+
+    site.builder.nest("scan", axes.shape, axes.order, (x.shape[dim],), body)
+    return running
 
 
 def _softmax(is_log: bool, site: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:

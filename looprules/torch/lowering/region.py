@@ -11,12 +11,16 @@ import torch
 from torch.fx.node import map_arg
 
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Buffer, Expr, PrimFunc, Var
-from looprules.tir.visit import blocks, buffers_read
+from looprules.tir.nodes import Body, Buffer, Expr, PrimFunc, Var
+from looprules.tir.visit import blocks, buffers_read, buffers_written
 from looprules.torch.lowering.builder import Builder, Index, Tensor, computed_in, in_buffer
+from looprules.torch.lowering.dataflow import is_recomputed
 from looprules.torch.lowering.sizes import Layout, Sizes, Unsupported
 from looprules.torch.lowering.table import LOWERINGS, Kind, Site
 from looprules.torch.lowering.views import base_of, span, view_of
+
+# So many of its operators go into a function's name.
+MAX_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ def why_not_lowered(node: Any, symbols: Collection[Any]) -> str | None:
     if kind_of(node) is None:
         return "it has no lowering"
     try:
-        lowering = _Lowering(symbols, ())
+        lowering = _Lowering(symbols)
         made = lowering.apply(node)
         # An element is built only when it is asked for.
         for tensor in made if isinstance(made, tuple) else [made]:
@@ -63,33 +67,28 @@ def why_not_lowered(node: Any, symbols: Collection[Any]) -> str | None:
     return None
 
 
-def lower_region(
-    nodes: Sequence[Any], results: Sequence[Any], constants: Collection[Any], symbols: Collection[Any]
-) -> Lowered:
-    """`nodes` are in order, and `results` are those that others need. `constants` are computed where used."""
-    lowering = _Lowering(symbols, constants)
+def lower_region(nodes: Sequence[Any], results: Sequence[Any], symbols: Collection[Any]) -> Lowered:
+    """`nodes` are in order, and `results` are those that others need."""
+    lowering = _Lowering(symbols)
     for node in nodes:
         lowering.add(node, is_result=node in results)
     return lowering.finish(results)
 
 
-def lower_function(
-    inputs: Mapping[Any, str], nodes: Sequence[Any], results: Sequence[Any], constants: Collection[Any]
-) -> PrimFunc:
+def lower_function(inputs: Mapping[Any, str], nodes: Sequence[Any], results: Sequence[Any]) -> PrimFunc:
     """A whole graph of constant sizes, with a row-major parameter for each named input and each result."""
-    lowering = _Lowering((), constants)
+    lowering = _Lowering(())
     params = [lowering.declare(node, name) for node, name in inputs.items()]
     direct = [node for node in results if results.count(node) == 1 and node.meta["val"].is_contiguous()]
     for node in nodes:
         lowering.add(node, is_result=any(node is base_of(result) for result in results))
-    return lowering.function(
-        [*params, *(lowering.row_major(node, node in direct and node in nodes) for node in results)]
-    )
+    written = [lowering.row_major(node, node in direct and node in nodes) for node in results]
+    return lowering.function([*params, *written], lowering.live(written))
 
 
 class _Lowering:
-    def __init__(self, symbols: Collection[Any], constants: Collection[Any]) -> None:
-        self._sizes, self._constants = Sizes(symbols), constants
+    def __init__(self, symbols: Collection[Any]) -> None:
+        self._sizes = Sizes(symbols)
         self._builder = Builder(self._sizes)
         self._values: dict[Any, Any] = {}
         self._buffers: dict[Any, Buffer] = {}
@@ -134,22 +133,33 @@ class _Lowering:
         assert isinstance(value, Tensor)
         return self._builder.store("result", value, tuple(range(value.rank)), value.dtype)
 
-    def function(self, params: Sequence[Buffer | Var]) -> PrimFunc:
-        temps = tuple(buffer for buffer in self._builder.buffers if buffer not in params)
-        return PrimFunc(
-            "region", tuple(params), tuple(self._builder.body), temps, tuple(self._sizes.assumptions)
+    def function(self, params: Sequence[Buffer | Var], body: Body) -> PrimFunc:
+        temps = tuple(buffer for buffer in buffers_written(body) if buffer not in params)
+        # What a profiler shows. The operators that cost most come first.
+        origins = sorted(
+            (self._origins[block.name] for block in blocks(body) if block.name in self._origins),
+            key=lambda node: kind_of(node) == "elementwise",
         )
+        name = "_".join(["looprules", *list(dict.fromkeys(map(_name, origins)))[:MAX_NAMED]])
+        return PrimFunc(name, tuple(params), body, temps, tuple(self._sizes.assumptions))
+
+    def live(self, results: Sequence[Buffer]) -> Body:
+        """The nests that `results` need, and the checks of indices."""
+        needed, kept = set(results), []
+        for nest in reversed(self._builder.body):
+            if not (written := buffers_written(nest)) or not needed.isdisjoint(written):
+                needed.update(buffers_read(nest))
+                kept.append(nest)
+        return tuple(reversed(kept))
 
     def finish(self, results: Sequence[Any]) -> Lowered:
-        read = set(buffers_read(tuple(self._builder.body)))
-        inputs = tuple(operand for operand in self._inputs.values() if operand.buffer in read)
         outputs = tuple(
             Operand(node, self._layout(node.meta["val"]), self._buffers[node]) for node in results
         )
-        symbols = self._sizes.variables
-        func = self.function(
-            [*(one.buffer for one in inputs), *symbols.values(), *(one.buffer for one in outputs)]
-        )
+        written, symbols = [operand.buffer for operand in outputs], self._sizes.variables
+        read = set(buffers_read(body := self.live(written)))
+        inputs = tuple(operand for operand in self._inputs.values() if operand.buffer in read)
+        func = self.function([*(operand.buffer for operand in inputs), *symbols.values(), *written], body)
         return Lowered(func, inputs, symbols, outputs, self._origins)
 
     def _argument(self, node: Any) -> Tensor | Expr:
@@ -159,7 +169,7 @@ class _Lowering:
         layout, base = self._layout(traced), base_of(node)
         if 0 in map(as_int, layout.shape):
             return Tensor(layout.shape, layout.dtype, _no_element, layout.order)
-        if base in self._constants and base not in self._values:
+        if is_recomputed(base) and base not in self._values:
             self._values[base] = self.apply(base)
         if node is base and base in self._values:
             tensor: Tensor = self._values[base]

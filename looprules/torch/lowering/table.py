@@ -46,7 +46,9 @@ LOWERINGS: dict[str, Lowering] = {}
 
 def full_names(names: str) -> list[str]:
     """Spaces part the names. "aten." and ".default" may be left out."""
-    qualified = (name if name.startswith("prims.") else f"aten.{name}" for name in names.split())
+    qualified = (
+        name if name.startswith(("prims.", "looprules.")) else f"aten.{name}" for name in names.split()
+    )
     return [name if name.count(".") == 2 else f"{name}.default" for name in qualified]
 
 
