@@ -48,3 +48,15 @@ def test_a_prologue_gets_a_kernel_only_before_a_large_product_that_reuses_it(row
     )
     kernels = lr.explain(func, target="sm_90").kernels
     assert (kernels[0].blocks == ("add",)) == is_kept == kernels[is_kept].plan.bulk
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1 << 16, 2), (64, 1)])
+def test_a_costly_value_for_each_column_is_computed_once_for_a_large_reader(rows, launches):
+    matrix, vector = ([rows, 64], "float32"), ([64], "float32")
+    func = program(
+        {"X": matrix, "Variance": vector, "Y": matrix},
+        {"Scale": vector},
+        ("scale", {"j": 64}, "Scale[j] = 1 / T.sqrt(Variance[j])"),
+        ("apply", {"i": rows, "j": 64}, "Y[i, j] = X[i, j] * Scale[j]"),
+    )
+    assert len(lr.explain(func, target="sm_90").kernels) == launches

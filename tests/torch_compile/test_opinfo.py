@@ -32,7 +32,8 @@ COMPUTED = """add sub rsub mul div.no_rounding_mode div.floor_rounding div.trunc
     masked_fill clone to bool half long tril triu lerp addcmul nn.functional.relu nn.functional.gelu
     nn.functional.silu nn.functional.hardtanh nn.functional.leaky_relu nn.functional.elu nn.functional.hardswish
     cat stack constant_pad_nd slice_scatter select_scatter flip repeat gather index_select __getitem__ scatter
-    nn.functional.embedding cumsum sum mean prod any all amax amin argmax argmin max.reduction_with_dim max.reduction_no_dim
+    nn.functional.embedding cumsum sum mean prod any all amax amin argmax argmin
+    max.reduction_with_dim max.reduction_no_dim
     min.reduction_with_dim min.reduction_no_dim var var_mean std softmax log_softmax logsumexp
     nn.functional.layer_norm nn.functional.group_norm nn.functional.rms_norm nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d

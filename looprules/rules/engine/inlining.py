@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import peel_zeros
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
-from looprules.primitives.support.def_use import writers
+from looprules.primitives.checks import why_not_compute_inline, why_not_move_before
+from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.sites import find_block
+from looprules.tir.build import product
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
-from looprules.tir.nodes import Binary, Call, Expr, Let, Load, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import Binary, Buffer, Call, Expr, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, statements, stores, subexprs, variables
 
 # Inlining copies a producer into each use, so a chain of them could grow exponentially. Past this many
@@ -20,22 +23,37 @@ from looprules.tir.visit import blocks, loads, statements, stores, subexprs, var
 MAX_INLINED_NODES = 600
 # From this many multiply-adds, and this many uses of each element, an operand is worth a kernel of its own.
 LARGE_PRODUCT, MANY_USES = 1 << 28, 256
+# The points over which saving a few instructions pays for a launch.
+LARGE_READER = 1 << 21
 
 
-def is_worth_inlining(func: PrimFunc, name: str) -> bool:
+def inline_by_cost(sch: Schedule, names: Sequence[str]) -> None:
+    """Inlines those of these blocks that are worth it, in order."""
+    first = None
+    for name in names:
+        if _is_a_table(sch.func, find_block(sch.func, name).ancestor(0).stmt):
+            # Between a product and its epilogue, it would keep the two apart.
+            if first and why_not_move_before(sch, name, first) is None:
+                sch.move_before(name, first)
+        elif _is_worth_inlining(sch.func, name) and why_not_compute_inline(sch, name) is None:
+            sch.compute_inline(name)
+        else:
+            first = first or name
+
+
+def _is_worth_inlining(func: PrimFunc, name: str) -> bool:
     nest = find_block(func, name).ancestor(0).stmt
     written = footprint(nest).writes
     if len(written) != 1 or written & {*func.params, *footprint(nest).reads}:
         return False
     if any(it.kind != "spatial" for it in blocks(nest)[0].iters):
         return False
-    readers = [other for other in func.body if other is not nest and footprint(other).reads & written]
     if _narrows_a_product(func, nest):
         return False
     nodes, depth = _size(nest)
     costly = any(map(is_costly, subexprs(nest)))
     follows_a_stage = bool(footprint(nest).reads - set(func.params))
-    for reader in readers:
+    for reader in _reading_nests(func, *written):
         uses = [load for load in loads(reader) if load.buffer in written]
         reader_nodes, reader_depth = _size(reader)
         if is_bound(reader) or reader_nodes + nodes * len(uses) > MAX_INLINED_NODES:
@@ -86,14 +104,43 @@ def _spoils_an_operand(nest: Stmt, reader: Stage, uses: list[Load]) -> bool:
     ):
         return False
 
-    def least(iterators: Iterable[Var]) -> int:
-        """A size that nothing bounds is taken to be small, for which inlining is right."""
-        return math.prod(reader.outside.bounds(reader.ranges[var])[0] or 1 for var in iterators)
-
+    facts = reader.outside
     operands = [set(variables(load)) for load in uses if reader.reduce.keys() & variables(load)]
-    return least(reader.ranges) >= LARGE_PRODUCT and any(
-        least(reader.spatial.keys() - own) >= MANY_USES for own in operands
+    others = ([extent for var, extent in reader.spatial.items() if var not in own] for own in operands)
+    return _least(facts, reader.ranges.values()) >= LARGE_PRODUCT and any(
+        _least(facts, extents) >= MANY_USES for extents in others
     )
+
+
+def _is_a_table(func: PrimFunc, nest: Stmt) -> bool:
+    """Whether `nest` prepares a few values from parameters, such as a batch norm's scales, for a large reader."""
+    facts, touched = function_facts(func), footprint(nest)
+    if len(touched.writes) != 1 or touched.writes & {*func.params, *touched.reads}:
+        return False
+    (result,) = touched.writes
+    count = facts.bounds(product(result.shape))[1] or 0
+    if not (result.dtype.is_float and 1 < count <= LARGE_READER // MANY_USES):
+        return False
+    sources = (store.ancestor(0).stmt for buffer in touched.reads for store in writers(func, buffer))
+    stages = (as_stage(reader, facts) for reader in _reading_nests(func, result))
+    return (
+        any(
+            isinstance(stage, Stage) and _least(facts, stage.spatial.values()) >= LARGE_READER
+            for stage in stages
+        )
+        and (len(touched.reads) > 1 or any(map(is_costly, subexprs(nest))))
+        and all(it.kind == "spatial" for block in blocks((nest, *sources)) for it in block.iters)
+    )
+
+
+def _reading_nests(func: PrimFunc, buffer: Buffer) -> list[Stmt]:
+    nests = (site.ancestor(0).stmt for site in readers(func, buffer))
+    return list({id(nest): nest for nest in nests}.values())
+
+
+def _least(facts: Facts, extents: Iterable[Expr]) -> int:
+    """A size that nothing bounds is taken to be small, for which inlining is right."""
+    return math.prod(facts.bounds(extent)[0] or 1 for extent in extents)
 
 
 def _size(nest: Stmt) -> tuple[int, int]:

@@ -11,7 +11,6 @@ from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.analysis.precision.sensitivity import harmless_approximations
 from looprules.primitives.checks import (
-    why_not_compute_inline,
     why_not_distribute_scan,
     why_not_merge_moments,
     why_not_order_ties,
@@ -22,7 +21,7 @@ from looprules.primitives.recurrence.scan_stage import scan_at
 from looprules.primitives.recurrence.select_top_k import top_k_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
-from looprules.rules.engine.inlining import is_costly, is_worth_inlining
+from looprules.rules.engine.inlining import inline_by_cost, is_costly
 from looprules.tir.nodes import Block, Loop
 from looprules.tir.visit import blocks, statements, subexprs
 
@@ -39,9 +38,7 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
         for block in _free_blocks(sch):
             if (allowed := harmless.get(block.name)) is not None:
                 sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
-    for name in [block.name for block in _free_blocks(sch)]:
-        if is_worth_inlining(sch.func, name) and why_not_compute_inline(sch, name) is None:
-            sch.compute_inline(name)
+    inline_by_cost(sch, [block.name for block in _free_blocks(sch)])
     if fast_math:
         for block in _free_blocks(sch):
             if any(map(is_costly, subexprs(block))):

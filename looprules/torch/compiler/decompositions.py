@@ -27,6 +27,18 @@ _KEPT = """
 """
 
 
+def _frozen_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _: float, eps: float) -> Any:
+    """A scale and a shift for each channel, which leaves a convolution's epilogue one multiply-add."""
+    wide, channels = torch.promote_types(x.dtype, torch.float32), (-1, *[1] * (x.dim() - 2))
+    inverse = torch.rsqrt(variance.to(wide) + eps)
+    scale = inverse if weight is None else inverse * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    result = (x.to(wide) * scale.view(channels) + shift.view(channels)).to(x.dtype)
+    # The backward pass reads the running statistics. Only on a GPU does eager return them too.
+    saved = (mean.to(wide, copy=True), inverse) if x.is_cuda else (x.new_zeros(0), x.new_zeros(0))
+    return result, *saved
+
+
 @cache
 def decompositions() -> dict[Any, Any]:
     def packets(names: str) -> list[Any]:
@@ -34,6 +46,7 @@ def decompositions() -> dict[Any, Any]:
 
     kept = packets(_KEPT)
     table = dict(core_aten_decompositions()) | get_decompositions(packets(_ADDED))
+    table[torch.ops.aten._native_batch_norm_legit_no_training.default] = _frozen_batch_norm
     return {
         op: how for op, how in table.items() if op.overloadpacket not in kept and str(op) not in LOWERINGS
     }
