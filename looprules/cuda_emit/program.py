@@ -25,9 +25,11 @@ class ScalarArg:
 
 @dataclass(frozen=True, slots=True)
 class TensorMapArg:
-    """A tiled tensor map over `buffer`, passed by value. Dimensions run from the innermost outwards.
+    """A tensor map over `buffer`, passed by value. Dimensions run from the innermost outwards.
 
     `strides` are the byte strides of all dimensions but the innermost. Elements out of bounds read as zero.
+    In im2col mode, `edges` has the two ends of the bounding box along each side of an image, counted from its
+    first and its last pixel, and `box` is a number of channels and one of pixels.
     """
 
     buffer: Buffer
@@ -36,6 +38,7 @@ class TensorMapArg:
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     swizzle_bytes: int
+    edges: tuple[tuple[int, Size], ...] = ()
 
 
 # A buffer is passed as a pointer to its first element.

@@ -40,6 +40,7 @@ class TensorMap:
     box: tuple[int, ...]
     element_strides: tuple[int, ...]
     swizzle_bytes: int
+    edges: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +105,7 @@ def _size_launch(
             arg.box,
             arg.element_strides,
             arg.swizzle_bytes,
+            tuple((lower, host_int(upper, values)) for lower, upper in arg.edges),
         )
         if problem := _why_invalid(tensor_map):
             raise too_large(f"cannot have a tensor map over `{arg.buffer.name}`: {problem}")
@@ -131,6 +133,10 @@ def _size_launch(
 def _why_invalid(tensor_map: TensorMap) -> str | None:
     """The driver's rules, checked here so that the cpu back end refuses what a GPU would."""
     shape, strides, box = tensor_map.shape, tensor_map.strides, tensor_map.box
+    if (
+        tensor_map.edges
+    ):  # Its channels are the box's one side, and the matcher has proved its edges in range.
+        box = (box[0], *(1 for _ in strides))
     if not 1 <= len(shape) == len(box) == len(tensor_map.element_strides) == len(strides) + 1 <= 5:
         return "it needs from 1 to 5 dimensions, each with a box size, and strides for all but the first"
     if max(shape) > 2**32:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 from looprules.analysis.arith.facts import Facts
 from looprules.tir.build import all_of, as_int, flat_index, index, negate
 from looprules.tir.nodes import (
@@ -51,6 +53,13 @@ class Nest:
         self.target = Load(store.buffer, tuple(map(self.facts.simplify_index, store.indices)))
         self.value = self.facts.simplify(store.value)
         self.extents = {var: count for var, count in self.extents.items() if count > 1}
+
+    def narrowed(self, extents: dict[Var, int], outer: dict[Var, Expr]) -> Nest:
+        """The same store under other loops, for a matcher that has split off the `outer` ones."""
+        part = copy.copy(self)
+        part.extents, part.outside = extents, self.outside.with_loops(outer)
+        part.facts = self.facts.with_loops(outer | {var: index(count) for var, count in extents.items()})
+        return part
 
     def varies(self, expr: Expr) -> bool:
         return any(var in self.extents for var in variables(expr))

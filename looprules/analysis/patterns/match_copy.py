@@ -10,6 +10,7 @@ from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.merge_dimensions import Dimension, dimensions, separate_dimensions
 from looprules.analysis.patterns.intrinsic_nest import Mismatch, Nest, address
 from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.match_im2col import Side, match_walk
 from looprules.tir.build import all_of, as_int, conjuncts, index, negate, or_zero, within_shape
 from looprules.tir.nodes import (
     TRUE,
@@ -21,10 +22,13 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import (
     loads,
     rewrite,
+    substitute,
     swap,
 )
 
-MAX_BOX, MAX_BOX_RANK, MAX_BOX_STRIDE = 256, 5, 8
+MAX_BOX, MAX_BOX_RANK, MAX_BOX_STRIDE, MAX_PIXELS = 256, 5, 8, 1024
+# The bytes in a row of a swizzled tile's panel: the first of these that divides the tile's row.
+PANEL_WIDTHS = (128, 64, 32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +42,19 @@ class VectorSource:
 
 @dataclass(frozen=True, slots=True)
 class BoxSource:
-    """Where `chosen` holds, the copy is of the box at `corner`. All run from the innermost outwards."""
+    """Where `chosen` holds, the copy is of the box at `corner`. All run from the innermost outwards.
+
+    With `sides` it is in im2col mode. The `counts` are then of channels and of pixels, and `corner` is that of
+    the tile's panel number `panel`.
+    """
 
     chosen: Expr
     first: Load
     corner: tuple[Dimension, ...]
     counts: tuple[int, ...]
     steps: tuple[int, ...]
+    sides: tuple[Side, ...] = ()
+    panel: Var | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +87,8 @@ def match_copy(nest: Nest, is_box: bool) -> Copy:
         if isinstance(source, VectorSource):
             return VectorSource(swap(source.chosen, safe), swap(source.valid, safe), first)
         corner = tuple(replace(axis, index=swap(axis.index, safe)) for axis in source.corner)
-        return replace(source, chosen=swap(source.chosen, safe), first=first, corner=corner)
+        sides = tuple(replace(side, offset=swap(side.offset, safe)) for side in source.sides)
+        return replace(source, chosen=swap(source.chosen, safe), first=first, corner=corner, sides=sides)
 
     return replace(copy, sources=tuple(map(restore, copy.sources)))
 
@@ -131,15 +142,20 @@ def _match_box(nest: Nest) -> Copy:
 
 
 def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:
-    facts, name, item = nest.facts.assuming(chosen), load.buffer.name, load.dtype.bytes
-    axes = [
-        axis
-        for axis in reversed(_affine_dimensions(load, nest, facts))
-        if as_int(axis.extent) != 1 or as_int(axis.index) != 0
-    ]
+    try:
+        return _tiled(nest, chosen, conditions, load)
+    except Mismatch:
+        if len(nest.extents) != 2 or len(load.indices) < 3:
+            raise
+    return _im2col(nest, chosen, conditions, load)
+
+
+def _tiled(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:
+    facts, name = nest.facts.assuming(chosen), load.buffer.name
+    axes = _innermost_first(_affine_dimensions(load, nest, facts))
     waiting, counts, steps = list(nest.extents), [], []
     for axis in axes:
-        moving = {term: step for term, step in facts.terms(axis.index)[0].items() if nest.varies(term)}
+        moving = _moving(axis, nest, facts)
         if moving and (not waiting or list(moving) != [waiting[-1]]):
             raise Mismatch(f"each loop must move along one dimension of `{name}`, in the order of memory")
         steps.append(moving[waiting[-1]] if moving else 1)
@@ -153,17 +169,54 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
         raise Mismatch(f"it must read a box of 2 to {MAX_BOX_RANK} dimensions of `{name}`, row by row")
     if not all(0 < s <= MAX_BOX_STRIDE and n * s <= MAX_BOX for n, s in zip(counts, steps, strict=True)):
         raise Mismatch(f"a box spans at most {MAX_BOX} elements each way, in steps of up to {MAX_BOX_STRIDE}")
-    if any(facts.prove(axis.extent >= 2**31) for axis in axes):
-        raise Mismatch(f"a dimension of `{name}` is too long for coordinates of 32 bits")
     corner = tuple(replace(axis, index=nest.at_start(axis.index)) for axis in axes)
-    aligned = (corner[0].index, index(counts[0]), *(axis.stride for axis in corner[1:]))
-    if load.buffer.align % 16 or not all(facts.divides(16, n * item) for n in aligned):
-        raise Mismatch(f"the rows of `{name}` may not start at multiples of 16 bytes")
+    return _checked(
+        BoxSource(chosen, nest.first(load), corner, tuple(counts), tuple(steps)), axes, conditions, facts
+    )
+
+
+def _im2col(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:
+    """Each panel of the tile is a copy of its own, so each may have another tap of the window."""
+    (row, pixels), (column, columns) = nest.extents.items()
+    sizes = (width // load.dtype.bytes for width in PANEL_WIDTHS)
+    width, panel = next((size for size in sizes if columns % size == 0), columns), Var("panel")
+    first, channel = nest.first(load), Var("channel")
+    values: dict[Var, Expr] = {column: panel * width + channel if width < columns else channel}
+    nest = nest.narrowed({row: pixels, channel: width}, {panel: index(columns // width)})
+    facts = nest.facts.assuming(chosen)
+    load = Load(load.buffer, tuple(substitute(i, values) for i in load.indices))
+    channels, *axes = _innermost_first(separate_dimensions(load, facts))
+    if _moving(channels, nest, facts) != {channel: 1} or as_int(channels.stride) != 1 or not axes:
+        raise Mismatch(f"each row must be a run in the last dimension of `{load.buffer.name}`")
+    walk = match_walk(nest, row, axes, facts)
+    if pixels > MAX_PIXELS or max(walk.steps) > MAX_BOX_STRIDE:
+        raise Mismatch(f"a run has at most {MAX_PIXELS} pixels, in steps of up to {MAX_BOX_STRIDE}")
+    corner = (replace(channels, index=nest.at_start(channels.index)), *walk.axes)
+    source = BoxSource(chosen, first, corner, (columns, pixels), (1, *walk.steps), walk.sides, panel)
+    return _checked(source, [channels, *axes], [substitute(c, values) for c in conditions], facts)
+
+
+def _checked(source: BoxSource, axes: list[Dimension], conditions: list[Expr], facts: Facts) -> BoxSource:
+    """`source`, if its tensor can have a map, and `conditions` fail only outside `axes`."""
+    buffer, corner = source.first.buffer, source.corner
+    if any(facts.prove(axis.extent >= 2**31) for axis in axes):
+        raise Mismatch(f"a dimension of `{buffer.name}` is too long for coordinates of 32 bits")
+    aligned = (corner[0].index, index(source.counts[0]), *(axis.stride for axis in corner[1:]))
+    if buffer.align % 16 or not all(facts.divides(16, n * buffer.dtype.bytes) for n in aligned):
+        raise Mismatch(f"the rows of `{buffer.name}` may not start at multiples of 16 bytes")
     inside = facts.assuming(all_of(bound for axis in axes for bound in axis.bounds))
     for condition in conjuncts(all_of(conditions)):
         if not inside.prove(condition):
-            raise Mismatch(f"`{condition}` may put zeros in place of elements that `{name}` has")
-    return BoxSource(chosen, nest.first(load), corner, tuple(counts), tuple(steps))
+            raise Mismatch(f"`{condition}` may put zeros in place of elements that `{buffer.name}` has")
+    return source
+
+
+def _innermost_first(axes: list[Dimension]) -> list[Dimension]:
+    return [axis for axis in reversed(axes) if as_int(axis.extent) != 1 or as_int(axis.index) != 0]
+
+
+def _moving(axis: Dimension, nest: Nest, facts: Facts) -> dict[Expr, int]:
+    return {term: step for term, step in facts.terms(axis.index)[0].items() if nest.varies(term)}
 
 
 def _affine_dimensions(load: Load, nest: Nest, facts: Facts) -> list[Dimension]:

@@ -221,10 +221,8 @@ class _Selector:
             raise _refusal(loop, f"`{copy.to.buffer.name}` must be swizzled, in rows of 32 bytes or more")
         extents = [axis.extent for axis in source.corner]
         strides = (axis.stride * buffer.dtype.bytes for axis in source.corner[1:])
-        box = (
-            swizzle.columns,
-            *(n * step for n, step in zip(source.counts[1:], source.steps[1:], strict=True)),
-        )
+        steps = (1,) if source.sides else source.steps[1:]
+        box = (swizzle.columns, *(n * step for n, step in zip(source.counts[1:], steps, strict=True)))
         arg = TensorMapArg(
             buffer,
             tuple(map(as_size, extents)),
@@ -232,15 +230,17 @@ class _Selector:
             box,
             source.steps,
             swizzle.width,
+            tuple((side.lower, as_size(side.upper)) for side in source.sides),
         )
         tensor_map = self.maps.setdefault(arg, Var(f"{buffer.name}_map", DType.UINT64))
-        panel = Var("panel")
+        panel = Var("panel") if source.panel is None else source.panel
         to = Load(copy.to.buffer, (*copy.to.indices[:-1], panel * swizzle.columns))
-        corner = (
-            source.corner[0].index + panel * swizzle.columns,
-            *(axis.index for axis in source.corner[1:]),
-        )
-        move = effect(COPY_BOX, write_to(to), tensor_map, *corner)
+        first, *corner = (axis.index for axis in source.corner)
+        if source.sides:
+            offsets = (side.offset for side in source.sides)
+            move = effect(f"{COPY_BOX}_im2col", write_to(to), tensor_map, first, *corner, *offsets)
+        else:
+            move = effect(COPY_BOX, write_to(to), tensor_map, first + panel * swizzle.columns, *corner)
         return (Loop(panel, index(source.counts[0] // swizzle.columns), (move,), "unroll"),)
 
 

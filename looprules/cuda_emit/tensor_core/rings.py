@@ -37,7 +37,7 @@ class Ring:
         full = write_to(Load(self.full, (count % slots,)))
 
         def complete_at_barrier(stmt: Stmt) -> Body:
-            return (effect(COPY_BOX, full, *stmt.call.args) if isinstance(stmt, Effect) else stmt,)
+            return (effect(stmt.call.op, full, *stmt.call.args) if isinstance(stmt, Effect) else stmt,)
 
         size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.tiles)
         return (

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.threads.accesses import touches
@@ -20,7 +21,6 @@ from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import Buffer, Expr, Load, Loop
 from looprules.tir.visit import buffers_written, replace_buffers, statements
 
-WIDTHS = (128, 64, 32)
 PERIOD = 8  # rows after which the permutations repeat
 
 
@@ -61,9 +61,9 @@ def find_swizzles(kernel: KernelIR) -> dict[Buffer, Swizzle]:
     for buffer in buffers_written(loops):
         if buffer.scope == "shared" and len(buffer.shape) > 1:
             rows, columns = (as_int(extent) or 1 for extent in buffer.shape[-2:])
-            width = next((width for width in WIDTHS if columns * buffer.dtype.bytes % width == 0), None)
+            width = next((width for width in PANEL_WIDTHS if columns * buffer.dtype.bytes % width == 0), None)
             if width and rows % PERIOD == 0:
-                reordered = width == WIDTHS[0] and buffer.dtype.bytes == 4 and buffer not in by_hardware
+                reordered = width == PANEL_WIDTHS[0] and buffer.dtype.bytes == 4 and buffer not in by_hardware
                 found[buffer] = Swizzle(width, width // buffer.dtype.bytes, rows, reordered)
     return found
 

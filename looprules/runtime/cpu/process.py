@@ -25,7 +25,7 @@ from looprules.runtime.sized_program import SizedLaunch, TensorMap
 
 # A process never unloads a library, so after this many it is replaced.
 _MAX_LIBRARIES = 256
-_TENSOR_MAP = struct.Struct("8x 5q 4q 5i 5B 3B 20x")
+_TENSOR_MAP = struct.Struct("8x 5q 4q 5i 5B 3B 6h ? 7x")
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,4 +172,6 @@ def _argument(argument: int | bytes | TensorMap) -> bytes:
         len(argument.shape),
         argument.dtype.bytes,
         argument.swizzle_bytes,
+        *padded(tuple(end for edge in argument.edges for end in edge), 6),
+        bool(argument.edges),
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from ctypes import addressof, byref, c_uint, c_uint64, c_void_p
+from ctypes import addressof, byref, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
 from looprules.runtime.gpu import cuda_driver
@@ -38,7 +38,9 @@ class _EncodedMap:
         self.location = addressof(self._memory) + -addressof(self._memory) % _TENSOR_MAP_BYTES
         self._slot = tensor_map.slot
         self._base = c_void_p()
-        self._encode = cuda_driver.library().cuTensorMapEncodeTiled
+        self._name = "cuTensorMapEncodeIm2col" if tensor_map.edges else "cuTensorMapEncodeTiled"
+        self._encode = getattr(cuda_driver.library(), self._name)
+        ends = [(c_int * 3)(*end) for end in zip(*tensor_map.edges, strict=True)]
         # The driver refuses an empty tensor. No kernel copies from one, so its map stays zeros.
         self._is_empty = min(tensor_map.shape) <= 0
         self._arguments = (
@@ -48,7 +50,7 @@ class _EncodedMap:
             self._base,
             (c_uint64 * 5)(*tensor_map.shape),
             (c_uint64 * 5)(*tensor_map.strides),
-            (c_uint * 5)(*tensor_map.box),
+            *([*ends, *tensor_map.box] if ends else [(c_uint * 5)(*tensor_map.box)]),
             (c_uint * 5)(*tensor_map.element_strides),
             _NO_INTERLEAVE,
             _SWIZZLES[tensor_map.swizzle_bytes],
@@ -61,7 +63,7 @@ class _EncodedMap:
             self._base.value = addresses[self._slot]
             if status := self._encode(*self._arguments):
                 self._base.value = None
-                raise cuda_driver.failure("cuTensorMapEncodeTiled", status)
+                raise cuda_driver.failure(self._name, status)
 
 
 class Launcher:

@@ -47,6 +47,25 @@ __device__ __forceinline__ void lr_copy_box(void* barrier, void* shared, const l
 #undef COPY
 }
 
+// Starts to copy one tap of a run of windows. First come the channel and the first window's corner, innermost
+// coordinate first, and then the tap's offset along each side of the image.
+template <class... Coordinates>
+__device__ __forceinline__ void lr_copy_box_im2col(void* barrier, void* shared, const lr_tensor_map& map,
+                                                   Coordinates... coordinates) {
+  constexpr int rank = sizeof...(coordinates) / 2 + 1;
+  const unsigned to = __cvta_generic_to_shared(shared), at = __cvta_generic_to_shared(barrier);
+  const int c[8] = {int(coordinates)...};
+  const short tap[3] = {short(c[rank]), short(c[rank + 1]), short(c[rank + 2])};
+#define COPY(n, corner, offsets)                                                                         \
+  if constexpr (rank == n)                                                                               \
+    asm volatile("cp.async.bulk.tensor." #n "d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes " \
+                 "[%0], [%1, {" corner "}], [%2], {" offsets "};" ::"r"(to), "l"(&map), "r"(at),         \
+                 "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), "h"(tap[0]), "h"(tap[1]),        \
+                 "h"(tap[2]) : "memory");
+  COPY(3, "%3, %4, %5", "%8") COPY(4, "%3, %4, %5, %6", "%8, %9") COPY(5, "%3, %4, %5, %6, %7", "%8, %9, %10")
+#undef COPY
+}
+
 // A barrier for `threads` threads of the block. Number 0 is that of __syncthreads.
 __device__ __forceinline__ void lr_sync_team(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");

@@ -20,6 +20,8 @@ struct alignas(64) lr_tensor_map {
   long long shape[5], strides[4];
   int box[5];
   unsigned char element_strides[5], rank, element_bytes, swizzle_bytes;
+  short edges[3][2];
+  bool is_im2col;
 };
 
 // Fresh memory is filled with this byte, which makes a NaN of every float type.

@@ -21,7 +21,7 @@ struct lr_cpu_box {
   // A copy, since the thread that started the box may have ended by the time that it lands.
   lr_cpu_loose_map map;
   long offset;
-  int corner[5];
+  int corner[8];  // In im2col mode, the tap's offsets follow.
 
   int extent(int axis) const {
     return (map.box[axis] + map.element_strides[axis] - 1) / map.element_strides[axis];
@@ -29,11 +29,41 @@ struct lr_cpu_box {
 
   long bytes() const {
     long total = map.element_bytes;
+    if (map.is_im2col) return total * map.box[0] * map.box[1];
     for (int axis = 0; axis < map.rank; ++axis) total *= extent(axis);
     return total;
   }
 
+  // Whether `at` lies in the bounding box along `axis`, which is a side of the image.
+  bool holds(int axis, long at) const {
+    return map.edges[axis - 1][0] <= at && at < map.shape[axis] + map.edges[axis - 1][1];
+  }
+
+  void land_pixels() const {
+    const int size = map.element_bytes, last = map.rank - 1;
+    long at[5];
+    for (int axis = 1; axis <= last; ++axis) at[axis] = corner[axis];
+    for (long pixel = 0; pixel < map.box[1]; ++pixel) {
+      long from = 0;
+      bool inside = true;
+      for (int axis = 1; axis <= last; ++axis) {
+        const long tap = at[axis] + (axis < last ? corner[last + axis] : 0);
+        inside &= 0 <= tap && tap < map.shape[axis];
+        from += tap * map.strides[axis - 1];
+      }
+      for (long i = 0, channel = corner[0]; i < map.box[0]; ++i, ++channel) {
+        const long place = offset + (pixel * map.box[0] + i) * size;
+        void* to = lr_cpu_here.shared + lr_cpu_swizzle(place, map.swizzle_bytes);
+        const bool exists = inside && 0 <= channel && channel < map.shape[0];
+        exists ? memcpy(to, map.base + from + channel * size, size) : memset(to, 0, size);
+      }
+      for (int axis = 1; at[axis] += map.element_strides[axis], axis < last && !holds(axis, at[axis]); ++axis)
+        at[axis] = map.edges[axis - 1][0];
+    }
+  }
+
   void land() const {
+    if (map.is_im2col) return land_pixels();
     const int size = map.element_bytes;
     for (long element = 0, count = bytes() / size; element < count; ++element) {
       long rest = element, from = 0;
@@ -83,7 +113,10 @@ template <class... Coordinates>
 void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
   auto barrier = (lr_cpu_mbarrier*)address;
   lr_cpu_box box{barrier, barrier->phase, map, 0, {int(corner)...}};
-  if (sizeof...(corner) != map.rank) lr_cpu_fail("a bulk copy and its tensor map differ in rank");
+  if (sizeof...(corner) != (map.is_im2col ? 2 * map.rank - 2 : map.rank))
+    lr_cpu_fail("a bulk copy and its tensor map differ in rank");
+  for (int axis = 1; map.is_im2col && axis < map.rank - 1; ++axis)
+    if (!box.holds(axis, box.corner[axis])) lr_cpu_fail("a run of pixels starts outside its bounding box");
   if (box.corner[0] * map.element_bytes % 16) lr_cpu_fail("a bulk copy starts at a misaligned element");
   box.offset = lr_cpu_shared_offset(shared, box.bytes(), "a bulk copy");
   lr_check_aligned(shared, 128);
@@ -92,6 +125,12 @@ void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordina
   if (boxes.count == boxes.CAPACITY) lr_cpu_fail("too many bulk copies that nobody waits for");
   boxes.in_flight[boxes.count++] = box;
   barrier->count(0, -box.bytes());
+}
+
+template <class... Coordinates>
+void lr_copy_box_im2col(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  if (!map.is_im2col) lr_cpu_fail("a run of pixels needs a tensor map in im2col mode");
+  lr_copy_box(address, shared, map, corner...);
 }
 
 inline void lr_sync_team(int number, int threads) { lr_cpu_named_barrier(number, threads, true); }

@@ -1,0 +1,110 @@
+"""Convolutions in each layout and direction, beside cuDNN under PyTorch eager and torch.compile."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+
+from benchmarks import convolution_programs as programs
+from benchmarks import harness, results
+from benchmarks.case import Case
+from benchmarks.contenders import COMPILE, EAGER, LOOPRULES
+from benchmarks.convolution_programs import Layer
+
+DIRECTIONS = {
+    "forward": (programs.forward, programs.forward_in_torch),
+    "transposed": (programs.transposed, programs.transposed_in_torch),
+    "input gradient": (programs.input_gradient, lambda layer, *t: programs.gradient_in_torch(layer, 0, *t)),
+    "weight gradient": (programs.weight_gradient, lambda layer, *t: programs.gradient_in_torch(layer, 1, *t)),
+}
+LAYOUTS = ("NHWC", "NCHW")
+
+# Batch, side, channels and filters of a group, window, stride, groups.
+Shape = tuple[int, int, int, int, int, int, int]
+
+# For each kind, the shapes that were timed while the planner was written, and then those that were not.
+# fmt: off
+SHAPES: dict[tuple[str, str], tuple[list[Shape], list[Shape]]] = {
+    ("dense", "forward"): (
+        [(64, 56, 64, 64, 3, 1, 1), (64, 56, 64, 256, 1, 1, 1),
+         (64, 28, 256, 256, 3, 2, 1), (64, 7, 512, 512, 3, 1, 1)],
+        [(4, 64, 320, 320, 3, 1, 1), (16, 38, 512, 1024, 1, 2, 1)],
+    ),
+    ("stem", "forward"): ([(64, 224, 3, 64, 7, 2, 1), (64, 224, 3, 96, 4, 4, 1)], [(32, 300, 3, 32, 3, 2, 1)]),
+    ("grouped", "forward"): ([(32, 14, 16, 16, 3, 1, 32), (32, 28, 8, 8, 3, 1, 32)], [(32, 28, 56, 56, 3, 2, 8)]),
+    ("depthwise", "forward"): ([(32, 56, 1, 1, 3, 1, 144), (32, 28, 1, 1, 7, 1, 192)], [(32, 56, 1, 1, 5, 2, 144)]),
+    ("dense", "transposed"): ([(64, 16, 128, 256, 4, 2, 1), (8, 64, 128, 256, 2, 2, 1)], [(16, 40, 96, 192, 3, 2, 1)]),
+    ("dense", "input gradient"): (
+        [(32, 56, 128, 128, 3, 2, 1), (32, 14, 256, 256, 3, 1, 1),
+         (32, 28, 512, 1024, 1, 2, 1), (32, 56, 256, 64, 1, 1, 1)],
+        [(16, 38, 256, 512, 3, 2, 1), (8, 64, 192, 192, 3, 1, 1)],
+    ),
+    ("dense", "weight gradient"): (
+        [(32, 56, 64, 64, 3, 1, 1), (32, 14, 512, 512, 3, 2, 1), (32, 28, 128, 512, 1, 1, 1)],
+        [(8, 64, 320, 320, 3, 1, 1), (48, 20, 96, 192, 3, 1, 1)],
+    ),
+    ("stem", "weight gradient"): ([(32, 224, 3, 64, 7, 2, 1)], []),
+}
+# fmt: on
+
+
+def case(kind: str, direction: str, layout: str, shape: Shape) -> Case:
+    batch, side, channels, filters, window, stride, groups = shape
+    layer, (make, torch_op) = Layer(window, stride, layout == "NCHW"), DIRECTIONS[direction]
+    widths = (filters, channels) if direction == "transposed" else (channels, filters)
+    grouping = f" in {groups} groups" if groups > 1 else ""
+    return Case(
+        f"{layout} {direction} {batch}x{side}x{side} {widths[0] * groups}>{widths[1] * groups} "
+        f"{window}x{window}/{stride}{grouping}",
+        partial(make, layer),
+        {"batch": batch, "side": side, "channels": channels, "filters": filters, "groups": groups},
+        partial(torch_op, layer),
+        tags=(kind, direction, layout),
+    )
+
+
+def held_out(case: Case) -> Case:
+    return replace(case, name=f"{case.name} *", tags=(*case.tags, "held out"))
+
+
+CASES = [
+    each
+    for (kind, direction), (fitted, others) in SHAPES.items()
+    for layout in LAYOUTS
+    for each in (
+        *(case(kind, direction, layout, shape) for shape in fitted),
+        *(held_out(case(kind, direction, layout, shape)) for shape in others),
+    )
+]
+
+
+def report(record: results.Record) -> tuple[results.Table, list[str]]:
+    rows, names = record["cases"], ("looprules", "eager", "compile")
+    table = [["Case", "looprules", "Eager", "Compile", "Compile / ours"]]
+    for row in rows:
+        ratio = results.cell(results.speedup(row, "compile"), ".2f")
+        table.append([row["name"], *(results.time_cell(row, name) for name in names), ratio])
+    kinds = [(), *((layout, direction) for layout in LAYOUTS for direction in DIRECTIONS)]
+    lines = []
+    for tags in (*kinds, ("stem",), ("grouped",), ("depthwise",), ("held out",)):
+        if ratios := results.speedups([row for row in rows if {*tags} <= {*row["tags"]}], "compile"):
+            mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
+            lines.append(
+                f"{' '.join(tags) or 'all'}, against compile: {mean}, {results.lowest(ratios, '.2f')}"
+            )
+    return table, lines
+
+
+def main() -> int:
+    options = harness.option_parser(__doc__, budget=200).parse_args()
+    peers = {"none": [], "copy": [EAGER], "all": [EAGER, *COMPILE]}[options.peers]
+    record = harness.run(
+        "convolutions", harness.select(CASES, options), lambda _: [LOOPRULES, *peers], options
+    )
+    results.show(record, *report(record))
+    return results.has_failed(record)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
