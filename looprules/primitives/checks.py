@@ -75,6 +75,7 @@ why_not_defer_reduction = _check(Schedule.defer_reduction)
 why_not_widen_accumulator = _check(Schedule.widen_accumulator)
 why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
 why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
+why_not_merge_mean_variance = _check(Schedule.merge_mean_variance)
 why_not_approximate = _check(Schedule.approximate)
 why_not_relax = _check(Schedule.relax)
 
@@ -152,6 +153,7 @@ __all__ = [
     "why_not_make_atomic",
     "why_not_merge",
     "why_not_merge_max_sum",
+    "why_not_merge_mean_variance",
     "why_not_merge_moments",
     "why_not_move_before",
     "why_not_operand_from_registers",

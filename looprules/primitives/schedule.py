@@ -43,6 +43,7 @@ from looprules.primitives.reduction.decompose import decompose_reduction
 from looprules.primitives.reduction.defer import defer_reduction
 from looprules.primitives.reduction.gather import gather_by_sum
 from looprules.primitives.reduction.hoist import hoist_factor
+from looprules.primitives.reduction.mean_variance import merge_mean_variance
 from looprules.primitives.reduction.online_softmax import merge_max_sum
 from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.rfactor import rfactor
@@ -384,6 +385,10 @@ class Schedule:
     def merge_max_sum(self, max_block: BlockArg, sum_block: BlockArg) -> BlockRef:
         """Merges a maximum with its sum of exponentials into one pass."""
         return cast(BlockRef, self._apply(merge_max_sum, max_block, sum_block))
+
+    def merge_mean_variance(self, sum_block: BlockArg, squares_block: BlockArg) -> BlockRef:
+        """Merges a sum with the squared deviations from its mean into one pass."""
+        return cast(BlockRef, self._apply(merge_mean_variance, sum_block, squares_block))
 
     def approximate(
         self, block: BlockArg, tanh: bool = False, *, exact_exp: bool = False, rescale: bool = False

@@ -12,6 +12,7 @@ from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.reductions.accumulator import Partial, Registers
 from looprules.cuda_emit.reductions.all_reduce import all_reduce
+from looprules.cuda_emit.reductions.moments import include_chunk, takes_single_terms
 from looprules.cuda_emit.reductions.scan import lower_scan, why_not_lower_scan
 from looprules.cuda_emit.reductions.site import BlockSite, block_sites
 from looprules.errors import EmitError
@@ -113,8 +114,8 @@ def _privatize(site: BlockSite, reduction: Reduction, kernel: KernelIR) -> tuple
     partial = Partial(buffers, site.lanes, reducer, reduction.init)
     values = partial.widen(tuple(substitute(value, site.bindings) for value in reduction.values))
 
-    if partial.is_exp_pair and (chunk := _chunk(site)):
-        loop = site.replacing(chunk, _update_in_two_passes(site, chunk, partial, values))
+    if (partial.is_exp_pair or takes_single_terms(reducer, values)) and (chunk := _chunk(site)):
+        loop = site.replacing(chunk, _update_by_chunk(site, chunk, partial, values))
     else:
         loop = site.replacing(site.block, (If(site.block.predicate, partial.include(values)),))
 
@@ -138,11 +139,12 @@ def _chunk(site: BlockSite) -> Loop | None:
     return chunk
 
 
-def _update_in_two_passes(site: BlockSite, chunk: Loop, partial: Partial, values: tuple[Expr, ...]) -> Body:
+def _update_by_chunk(site: BlockSite, chunk: Loop, partial: Partial, values: tuple[Expr, ...]) -> Body:
     def over_chunk(update: Body) -> Body:
         guarded = (If(site.block.predicate, update),)
         return rewrite_stmts((chunk,), lambda stmt: guarded if isinstance(stmt, Block) else (stmt,))
 
     inside = site.loops[[loop.var for loop in site.loops].index(chunk.var) :]
     lanes = tuple(lane for lane in partial.lanes if any(lane.var is loop.var for loop in inside))
-    return replace(partial, loops=lanes).in_two_passes(values, over_chunk)
+    include = Partial.in_two_passes if partial.is_exp_pair else include_chunk
+    return include(replace(partial, loops=lanes), values, over_chunk)

@@ -8,8 +8,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from looprules.analysis.arith.sympy_bridge import same_extent
-from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import (
     canonical,
@@ -27,7 +25,7 @@ from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.reduction.stand_ins import exponent_stand_in
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
-from looprules.primitives.support.reduction_nest import ReductionNest, accumulate
+from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, why_not_side_by_side
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, cast, const, index, or_zero
@@ -144,7 +142,7 @@ def _match(first: Site[Block], second: Site[Block]) -> _Pair | str:
         return f"Block `{second.stmt.name}` is not a lone sum of floats."
     if total.init is None or not is_literal(total.init[0], 0):
         return "The sum does not start from 0, and the rescaling would change any other init."
-    if why := _why_apart(first, second) or _why_partial(first, maximum) or _why_partial(second, total):
+    if why := why_not_side_by_side(first, maximum, second, total) or _why_stuck(first, second):
         return why
 
     renaming = {
@@ -157,18 +155,9 @@ def _match(first: Site[Block], second: Site[Block]) -> _Pair | str:
     return _match_terms(first, maximum, target, term)
 
 
-def _why_apart(first: Site[Block], second: Site[Block]) -> str | None:
-    """Why the second block cannot run in the loops of the first."""
+def _why_stuck(first: Site[Block], second: Site[Block]) -> str | None:
+    """Why the second block cannot move up into the loops of the first."""
     ours, theirs = first.nest, second.nest
-    if ours.route[:-1] != theirs.route[:-1] or ours.siblings is not theirs.siblings:
-        return "The two blocks must each be alone in a nest, side by side."
-    if ours.position > theirs.position:
-        return "The sum comes before the maximum."
-    a, b = first.stmt.iters, second.stmt.iters
-    if len(a) != len(b) or not all(
-        x.kind == y.kind and same_extent(x.extent, y.extent, ours.facts) for x, y in zip(a, b, strict=True)
-    ):
-        return "Their iterators do not match one for one. Use transform_block_layout to line them up."
     moved = footprint(theirs.stmt)
     clashes = [buffer for buffer in moved.writes if footprint(ours.stmt).touches(buffer)]
     for stmt in ours.siblings[ours.position + 1 : theirs.position]:
@@ -176,14 +165,6 @@ def _why_apart(first: Site[Block], second: Site[Block]) -> str | None:
     if clashes:
         return f"The sum cannot move up past code that uses `{clashes[0].name}`. Inline that code first."
     return None
-
-
-def _why_partial(site: Site[Block], reduction: Reduction) -> str | None:
-    nest, iters = ReductionNest.around(site), site.stmt.iters
-    values, extents = [it.value for it in iters], [it.extent for it in iters]
-    if nest.is_alone and covers(values, ranges_of(nest.loops), extents, nest.top.facts, site.stmt.predicate):
-        return nest.why_irregular(reduction)
-    return f"Block `{site.stmt.name}` is not alone in a nest that covers its domain. Merge before scheduling."
 
 
 def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr) -> _Pair | str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.arith.sympy_bridge import same_extent
 from looprules.analysis.index_maps.iter_map import covers, invert
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.assignments import assign_together
@@ -108,6 +109,31 @@ class ReductionNest(ReductionLoops):
         loops = [replace(loop, var=fresh[loop.var]) for loop in self.spatial_loops]
         (nest,) = substitute_body(wrap([*loops, *(loop for loop, _ in steps)], (block,)), fresh)
         return nest
+
+
+def why_not_side_by_side(
+    first: Site[Block], ours: Reduction, second: Site[Block], theirs: Reduction
+) -> str | None:
+    """None if two reductions come in this order, in sibling nests of their own that cover the same domain."""
+    earlier, later = first.nest, second.nest
+    if earlier.route[:-1] != later.route[:-1] or earlier.siblings is not later.siblings:
+        return "The two blocks must each be alone in a nest, side by side."
+    if earlier.position >= later.position:
+        return f"It does not come after block `{first.stmt.name}`."
+    a, b = first.stmt.iters, second.stmt.iters
+    if len(a) != len(b) or not all(
+        x.kind == y.kind and same_extent(x.extent, y.extent, earlier.facts) for x, y in zip(a, b, strict=True)
+    ):
+        return "Their iterators do not match one for one. Use transform_block_layout to line them up."
+    return _why_partial(first, ours) or _why_partial(second, theirs)
+
+
+def _why_partial(site: Site[Block], reduction: Reduction) -> str | None:
+    nest, iters = ReductionNest.around(site), site.stmt.iters
+    values, extents = [it.value for it in iters], [it.extent for it in iters]
+    if nest.is_alone and covers(values, ranges_of(nest.loops), extents, nest.top.facts, site.stmt.predicate):
+        return nest.why_irregular(reduction)
+    return f"Block `{site.stmt.name}` is not alone in a nest that covers its domain. Merge before scheduling."
 
 
 def accumulate(reducer: Reducer, targets: Sequence[Load], values: Sequence[Expr]) -> Body:
