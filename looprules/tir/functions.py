@@ -1,5 +1,8 @@
 """The functions that a `Call` may name, each with its number of operands."""
 
+# A float32 with its 13 lowest bits cleared, which is what tensor cores make of one.
+TF32 = "tf32"
+
 # fmt: off
 # From floats to the same float type. 16-bit operands are computed in float32 and rounded once.
 FLOAT_FUNCTIONS = dict.fromkeys((
@@ -8,6 +11,7 @@ FLOAT_FUNCTIONS = dict.fromkeys((
     "floor", "ceil", "trunc",
     "round",      # ties away from zero
     "nearbyint",  # ties to even
+    TF32,
     # The hardware's approximations. They evaluate as the exact functions do.
     "fast_exp", "fast_exp2", "fast_reciprocal", "fast_reciprocal_ftz", "fast_tanh",
 ), 1) | {"pow": 2, "fmod": 2, "atan2": 2, "copysign": 2, "hypot": 2, "fma": 3}

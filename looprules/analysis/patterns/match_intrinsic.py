@@ -4,7 +4,7 @@ An intrinsic is one instruction and the layouts of its operands:
 
 | Name | The loops of one thread |
 | --- | --- |
-| `mma.sync` | its 4 elements of a 16 x 8 tile, each summed over 16 products of 16-bit elements in shared memory |
+| `mma.sync` | its 4 elements of a 16 x 8 tile, each summed over 32 bytes of two rows in shared memory |
 | `wgmma` | its N / 2 elements of a 64 x N tile that four warps share, likewise |
 | `cp.async` | a copy of 4, 8 or 16 aligned bytes from global to shared memory, or of as many zeros |
 | `cp.async.bulk.tensor` | a copy of a box of a tensor to a shared tile, with zeros for what lies outside |
@@ -25,14 +25,13 @@ from looprules.analysis.patterns.match_fragments import (
     warps_of,
     why_not_in_registers,
 )
-from looprules.target import WARP
+from looprules.analysis.patterns.operand_types import OperandTypes, exact_factors
+from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.annotations import LEFT_IN_REGISTERS, TENSORIZE
-from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     TRUE,
     Binary,
     Buffer,
-    Cast,
     Expr,
     Load,
     Loop,
@@ -52,7 +51,7 @@ MMA, WGMMA, ASYNC_COPY, BULK_COPY = "mma.sync", "wgmma", "cp.async", "cp.async.b
 # The first and the last architecture that has each.
 ARCHITECTURES = {MMA: (80, 999), WGMMA: (90, 90), ASYNC_COPY: (80, 999), BULK_COPY: (90, 999)}
 
-DEPTH = 16  # products that one instruction adds to each element
+DEPTH = 16  # products of 16-bit floats that one instruction adds to each element
 WARPGROUP = 4  # warps that share one wgmma
 
 
@@ -76,6 +75,10 @@ class MatrixProduct:
     a: Operand
     b: Operand
     is_dense: bool
+
+    @property
+    def types(self) -> OperandTypes:
+        return OperandTypes(self.a.origin.dtype, self.b.origin.dtype)
 
 
 def match_intrinsic(
@@ -105,6 +108,8 @@ def left_operand(loop: Loop, launch: Stmt, facts: Facts, outside: Facts, threads
     left = found[0].a.origin.buffer
     if left.scope != "shared" or any(x.a.transposed or x.a.origin.buffer is not left for x in found):
         return "Its left operand must be one shared buffer, whose rows run along the sum."
+    if not left.dtype.is_half:
+        return "Its left operand must be of 16-bit floats."
     if not all(facts.divides(16, x.a.origin.indices[-2]) for x in found):
         return f"Its rows of `{left.name}` must start at a multiple of 16."
     return why_not_in_registers(left, loop, launch, outside) or left
@@ -117,14 +122,21 @@ def _only(loop: Loop, buffer: Buffer) -> Stmt:
     ]
 
 
-def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: bool) -> MatrixProduct:
+def _factors(nest: Nest) -> tuple[Load, Load]:
     match nest.value:
-        case Binary("+", sums, Binary("*", Cast(value=Load() as a), Cast(value=Load() as b))) if (
-            sums == nest.target and sums.dtype is DType.FLOAT32 and a.dtype.is_half and a.dtype is b.dtype
-        ):
-            pass
-        case _:
-            raise Mismatch("it must add to a float32 the product of two 16-bit floats of one type, widened")
+        case Binary("+", nest.target, term) | Binary("+", term, nest.target):
+            match exact_factors(term):
+                case (Load() as a, Load() as b):
+                    return a, b
+    raise Mismatch(
+        "it must add to a float32 the product of two 16-bit floats of one type, two 8-bit floats or two T.tf32, "
+        "or to an int32 that of two 8-bit integers, each widened first"
+    )
+
+
+def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: bool) -> MatrixProduct:
+    a, b = _factors(nest)
+    types = OperandTypes(a.dtype, b.dtype)
     scopes = {a.buffer.scope, b.buffer.scope}
     if nest.target.buffer.scope != "local" or not (
         scopes == {"shared"} or (from_registers and "global" not in scopes)
@@ -143,11 +155,12 @@ def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: 
     )
     row, column = fragment_position(register, warps.lane)
     is_dense = nest.is_dense(nest.target, register)
-    if math.prod(nest.extents.values()) != registers * DEPTH or not (
+    if math.prod(nest.extents.values()) != registers * types.depth or not (
         is_dense or _is_matrix(nest.target, row, column, nest, warps)
     ):
-        raise Mismatch(f"it must add {DEPTH} products to each of some consecutive registers")
-    if registers % 4 or registers > (4 if group == 1 else 128):
+        raise Mismatch(f"it must add {types.depth} products to each of some consecutive registers")
+    grain = 8 if registers > 16 and types.sums.is_integer else 4
+    if registers % grain or registers > (4 if group == 1 else 128):
         raise Mismatch(f"no such instruction has {registers} sums in a thread")
 
     row += warps.warp % group * 16
@@ -157,6 +170,8 @@ def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: 
         if left.buffer.scope == "local" and nest.is_dense(left, k // 8 * 4 + register // 2 % 2 * 2 + k % 2):
             first = Operand(nest.first(left), transposed=False)
         if first and second:
+            if (first.transposed or second.transposed) and not types.can_transpose:
+                raise Mismatch(f"the rows of its {a.dtype} tiles must run along the sum")
             return MatrixProduct(nest.first(nest.target), registers, first, second, is_dense)
     raise Mismatch(
         f"register r of a lane must be row {'warp % 4 * 16 + ' * (group > 1)}r // 2 % 2 * 8 + lane // 4 and "
@@ -180,7 +195,8 @@ def _operand(load: Load, at: Expr, k: Expr, nest: Nest, leader: dict[Var, Expr])
     origin = [nest.outside.simplify_index(substitute(i, leader)) for i in nest.first(load).indices]
     if load.buffer.scope != "shared" or rank < 2:
         return None
-    if not all(facts.divides(8, n) for n in (*origin[-2:], load.buffer.shape[-1])):
+    piece = VECTOR_BYTES // load.dtype.bytes
+    if not all(map(facts.divides, (8, piece, piece), (*origin[-2:], load.buffer.shape[-1]))):
         return None
     for transposed, offsets in ((False, (at, k)), (True, (k, at))):
         expected = (*origin[:-2], origin[-2] + offsets[0], origin[-1] + offsets[1])

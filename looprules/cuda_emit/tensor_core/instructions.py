@@ -17,14 +17,16 @@ from looprules.analysis.patterns.match_intrinsic import (
     Operand,
     match_intrinsic,
 )
+from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.memory.async_copies import copy_async
 from looprules.cuda_emit.program import TensorMapArg, as_size
 from looprules.cuda_emit.tensor_core.overwrite import without_clearing
 from looprules.cuda_emit.tensor_core.swizzle import Swizzle
-from looprules.cuda_emit.text.expressions import C_TYPES
+from looprules.cuda_emit.text.matrix_instructions import mma_name, wgmma_arguments
 from looprules.cuda_emit.threads.launch_axes import block_threads, first_thread
 from looprules.errors import EmitError
+from looprules.target import VECTOR_BYTES
 from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, eq, index, product
@@ -122,6 +124,8 @@ class _Selector:
         ]
         if any(ours & set(variables(c)) or self.written & set(buffers_read(c)) for c in controls):
             raise _refusal(loop, "not all threads may reach it together")
+        if any(self.kernel.target.sm < one.types.first_sm for one in found):
+            raise _refusal(loop, f"{self.kernel.target.arch} has none for its operands' types")
         if not all(one.is_dense for one in found):
             raise _refusal(loop, "its sums are not in consecutive registers")
         each = (self._mma(one, path) if name == MMA else self._wgmma(loop, one, facts, path) for one in found)
@@ -133,8 +137,7 @@ class _Selector:
         while depth and _holds_only(outer := path[depth - 1], MMA) and _moves(outer, found.sums):
             depth -= 1
         a, b = (self._fragment(x, x is found.a, path, depth) for x in (found.a, found.b))
-        kind = "f16" if found.a.origin.dtype is DType.FLOAT16 else "bf16"
-        return (effect(f"lr_mma_{kind}", write_to(found.sums), read_from(a), read_from(b)),)
+        return (effect(mma_name(found.types), write_to(found.sums), read_from(a), read_from(b)),)
 
     def _fragment(self, operand: Operand, is_left: bool, path: tuple[Stmt, ...], depth: int) -> Load:
         if (operand, is_left) not in self.fragments:
@@ -155,16 +158,17 @@ class _Selector:
 
     def _own_row(self, operand: Operand, is_left: bool) -> Load:
         """Lane 8 * i + r points at row r of matrix i. Those of the left operand go down, then along the sum."""
-        lane = self.threads["threadIdx.x"][0]
-        across, along = (lane // 8 % 2 * 8, lane // 16 * 8) if is_left else (index(0), lane // 8 % 2 * 8)
+        lane, piece = self.threads["threadIdx.x"][0], VECTOR_BYTES // operand.origin.dtype.bytes
+        across, along = (
+            (lane // 8 % 2 * 8, lane // 16 * piece) if is_left else (index(0), lane // 8 % 2 * piece)
+        )
         row, column = (along, across) if operand.transposed else (across, along)
         *outer, top, left = operand.origin.indices
         return Load(operand.origin.buffer, (*outer, top + row + lane % 8, left + column))
 
     def _wgmma(self, loop: Loop, found: MatrixProduct, facts: Facts, path: tuple[Stmt, ...]) -> Body:
         group = list(takewhile(lambda outer: _holds_only(outer, WGMMA), reversed(path)))
-        flags = ", ".join(str(operand.transposed).lower() for operand in (found.a, found.b))
-        shape = f"<{C_TYPES[found.a.origin.dtype]}, {2 * found.registers}, {flags}>"
+        shape = wgmma_arguments(found.types, 2 * found.registers, found.a.transposed, found.b.transposed)
         sums, b = write_to(found.sums), self._describe(loop, found.b, facts)
         if found.a.origin.buffer.scope == "local":
             left = self._fragment(found.a, True, path, len(path) - len(group))
@@ -182,7 +186,8 @@ class _Selector:
         origin, swizzle = operand.origin, self.swizzles.get(operand.origin.buffer)
         if swizzle is None:
             raise _refusal(loop, f"`{origin.buffer.name}` must be swizzled, in rows of 32 bytes or more")
-        if not facts.divides(swizzle.columns if operand.transposed else 16, origin.indices[-1]):
+        run = swizzle.columns if operand.transposed else DEPTH_BYTES // origin.dtype.bytes
+        if not facts.divides(run, origin.indices[-1]):
             raise _refusal(loop, f"its part of `{origin.buffer.name}` starts in the middle of a panel")
         helper = f"lr_describe_tile<{swizzle.width}, {swizzle.width * swizzle.rows}>"
         # The descriptors of a tile's parts differ by constants, which saves computing each.

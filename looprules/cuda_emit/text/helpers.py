@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from looprules.cuda_emit.text.wgmma import wgmma_helpers
+from looprules.cuda_emit.text.matrix_instructions import matrix_helpers
 
 _NAME = re.compile(r"\blr_\w+")
 _HEADERS = {"half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", r"__nv_fp8_\w+": "cuda_fp8.h"}
@@ -44,7 +44,7 @@ def with_helpers(kernels: str) -> str:
     while size < (size := len(wanted)):
         wanted = wanted.union(*(helper.uses for helper in _HELPERS if helper.name in wanted))
     used = [helper for helper in _HELPERS if helper.name in wanted]
-    ptx = "\n\n".join([*(helper.text for helper in used if helper.needs_gpu), *wgmma_helpers(kernels)])
+    ptx = "\n\n".join([*(helper.text for helper in used if helper.needs_gpu), *matrix_helpers(kernels)])
     parts = [
         f"#ifndef LR_CPU\n{ptx}\n#endif" if ptx else "",
         *(h.text for h in used if not h.needs_gpu),

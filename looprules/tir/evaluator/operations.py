@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from looprules.errors import EvaluationError
 from looprules.tir.dtypes import DType
-from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS
+from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS, TF32
 from looprules.tir.nodes import DIVISIONS, Binary, Call, Cast, Expr, Load
 
 Array: TypeAlias = NDArray[Any]
@@ -95,6 +95,7 @@ _FLOAT_FUNCTIONS: dict[str, Operation] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "round": _round,
     "nearbyint": np.rint,
+    TF32: lambda x: (x.astype(np.float32).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32),
     "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
     "fast_exp": np.exp,
     "fast_exp2": np.exp2,

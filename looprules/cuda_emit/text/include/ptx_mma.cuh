@@ -1,6 +1,6 @@
-// Matrix instructions of one warp, and what feeds and follows them (sm_80 and later).
+// What feeds the matrix instructions of one warp (sm_80 and later). matrix_instructions.py writes those.
 
-// Loads COUNT 8x8 matrices of 16-bit elements. Lane 8 * i + r gives the address of row r of matrix i.
+// Loads COUNT matrices of 8 rows of 16 bytes. Lane 8 * i + r gives the address of row r of matrix i.
 template <int COUNT, bool TRANSPOSE>
 __device__ __forceinline__ void lr_load_matrices(unsigned* to, const void* row) {
   const unsigned at = __cvta_generic_to_shared(row);
@@ -23,22 +23,6 @@ template <class T> __device__ __forceinline__ void lr_pack_fragment(unsigned* to
   const unsigned short* bits = (const unsigned short*)from;
 #pragma unroll
   for (int i = 0; i < 4; ++i) asm("mov.b32 %0, {%1, %2};" : "=r"(to[i]) : "h"(bits[2 * i]), "h"(bits[2 * i + 1]));
-}
-
-// d (16x8) += a (16x16) times b (16x8), each spread over the warp.
-__device__ __forceinline__ void lr_mma_f16(float* d, const unsigned* a, const unsigned* b) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
-
-// d (16x8) += a (16x16) times b (16x8), each spread over the warp.
-__device__ __forceinline__ void lr_mma_bf16(float* d, const unsigned* a, const unsigned* b) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // Starts a copy to shared memory, which is of zeros and reads nothing unless `valid`.

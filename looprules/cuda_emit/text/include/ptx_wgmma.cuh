@@ -1,13 +1,13 @@
 // Matrix instructions of four warps (sm_90a). The products themselves have an operand for each register,
-// so cuda_emit/tensor/wgmma.py writes the one that a kernel needs.
+// so matrix_instructions.py writes the one that a kernel needs.
 
-// Describes the part, `offset` 16-bit elements in, of a tile that is swizzled in panels WIDTH bytes wide and
+// Describes the part, `offset` elements in, of a tile that is swizzled in panels WIDTH bytes wide and
 // PANEL bytes apart.
-template <int WIDTH, int PANEL>
-__device__ __forceinline__ unsigned long long lr_describe_tile(const void* tile, unsigned offset) {
+template <int WIDTH, int PANEL, class T>
+__device__ __forceinline__ unsigned long long lr_describe_tile(const T* tile, unsigned offset) {
   constexpr unsigned long long mode = WIDTH == 128 ? 1 : WIDTH == 64 ? 2 : 3, eight_rows = 8 * WIDTH;
   const unsigned at = __cvta_generic_to_shared(tile);
-  return mode << 62 | eight_rows / 16 << 32 | (PANEL / 16 << 16) + (at & 0x3FFFF) / 16 + offset / 8;
+  return mode << 62 | eight_rows / 16 << 32 | (PANEL / 16 << 16) + (at & 0x3FFFF) / 16 + offset / (16 / unsigned(sizeof(T)));
 }
 
 __device__ __forceinline__ void lr_wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -27,10 +27,10 @@ __device__ __forceinline__ void lr_pin(float* sums) {
 #pragma unroll
   for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
-template <int COUNT>
-__device__ __forceinline__ void lr_pin(unsigned* fragments) {
+template <int COUNT, class Integer>
+__device__ __forceinline__ void lr_pin(Integer* words) {
 #pragma unroll
-  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(fragments[i])::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(words[i])::"memory");
 }
 
 // Shows this thread's stores in shared memory to the tensor cores and the copy engine.
