@@ -1,8 +1,10 @@
 """Each package imports only from those below it."""
 
 import ast
+import re
 import subprocess
 import sys
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -35,13 +37,16 @@ ORDER = {
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
     "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
 }
+# Parsing these alone takes a tenth of the time that whole files take.
+IMPORT = re.compile(r"(?m)^ *((?:from [\w.]+ )?import (?:\([^)]*\)|.*))")
 
 
+@cache
 def imports_of(path: Path) -> set[str]:
     """The full name of all that a file imports, inside functions too."""
     package = path.relative_to(PACKAGE.parent).parent.parts
     names = set()
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+    for node in ast.parse("\n".join(IMPORT.findall(path.read_text(encoding="utf-8")))).body:
         if isinstance(node, ast.Import):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
