@@ -391,13 +391,20 @@ class Schedule:
         return cast(BlockRef, self._apply(merge_mean_variance, sum_block, squares_block))
 
     def approximate(
-        self, block: BlockArg, tanh: bool = False, *, exact_exp: bool = False, rescale: bool = False
+        self,
+        block: BlockArg,
+        tanh: bool = False,
+        *,
+        exact_exp: bool = False,
+        rescale: bool = False,
+        gates: bool = False,
     ) -> None:
         """Lets a block use the hardware's approximate exponential and reciprocal, and perhaps tanh.
 
         For subnormals, `exact_exp` leaves `exp` alone, and `rescale` keeps a reciprocal from overflowing.
+        With `gates`, a GELU's `1 + erf(x)` or `1 + tanh(x)` is approximated too.
         """
-        self._apply(approximate, block, tanh=tanh, exact_exp=exact_exp, rescale=rescale)
+        self._apply(approximate, block, tanh=tanh, exact_exp=exact_exp, rescale=rescale, gates=gates)
 
     def relax(self, block: BlockArg) -> None:
         """Drops a reduction's NaN tests, or the roundings of its exponentials, so that it can be reordered."""

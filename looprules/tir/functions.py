@@ -13,7 +13,7 @@ FLOAT_FUNCTIONS = dict.fromkeys((
     "nearbyint",  # ties to even
     TF32,
     # The hardware's approximations. They evaluate as the exact functions do.
-    "fast_exp", "fast_exp2", "fast_reciprocal", "fast_reciprocal_ftz", "fast_tanh",
+    "fast_exp", "fast_exp2", "fast_reciprocal", "fast_reciprocal_ftz", "fast_tanh", "fast_erfc",
 ), 1) | {"pow": 2, "fmod": 2, "atan2": 2, "copysign": 2, "hypot": 2, "fma": 3}
 # fmt: on
 

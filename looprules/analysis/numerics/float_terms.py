@@ -103,6 +103,14 @@ def given(expr: Expr, conditions: Collection[Expr], facts: Facts) -> Expr:
     return _chosen(canonical(expr, facts), lambda condition: implies(known, condition, facts))
 
 
+def gate_of(expr: Expr) -> Call | None:
+    """The call in `1 + erf(x)` or `1 + tanh(x)`, by which a GELU scales its input, if `expr` is that in float32."""
+    match expr:
+        case Binary("+", Const(1), Call() as call) | Binary("+", Call() as call, Const(1)):
+            return call if call.op in ("erf", "tanh") and expr.dtype is DType.FLOAT32 else None
+    return None
+
+
 def as_written(expr: Expr) -> Expr:
     """One form for an expression and for what `approximate` makes of it."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TypeAlias
 
-from looprules.analysis.numerics.float_terms import uncast
+from looprules.analysis.numerics.float_terms import gate_of, uncast
 from looprules.analysis.precision.definitions import Definitions
 from looprules.analysis.precision.lower_bounds import LowerBounds
 from looprules.analysis.precision.softmax_terms import is_weight
@@ -41,7 +41,7 @@ from looprules.tir.visit import bodies, operands, own_exprs
 # Continuous everywhere, with no edge to their domain. Not `sin` and `cos`: a large angle needs all its bits.
 _CONTINUOUS = frozenset({
     "+", "-", "min", "max", "abs", "hypot", "exp", "exp2", "exp10", "erf", "tanh", "sigmoid", "atan",
-    "sinh", "cosh", "asinh", "fast_exp", "fast_tanh",
+    "sinh", "cosh", "asinh", "fast_exp", "fast_tanh", "fast_erfc",
 })
 # fmt: on
 _CONTINUOUS_ABOVE_ZERO = frozenset(
@@ -77,6 +77,7 @@ class Allowance:
 
     exact_exp: bool = False
     rescale: bool = False
+    gates: bool = False
 
 
 def harmless_approximations(func: PrimFunc) -> dict[str, Allowance]:
@@ -86,11 +87,18 @@ def harmless_approximations(func: PrimFunc) -> dict[str, Allowance]:
     flow = _Flow(func)
     allowed = {}
     for name, operations in flow.operations.items():
-        needs = [(operation, flow.need(use)) for operation, use in operations]
+        needs = [(operation, flow.need(use)) for operation, use in operations if gate_of(operation) is None]
+        gates = [
+            flow.need(use) is not _Need.EXACT
+            for operation, use in operations
+            if gate_of(operation) is not None
+        ]
         if all(need is not _Need.EXACT for _, need in needs):
             exact_exp = any(need is _Need.SCALED and flow.flush_shows(e) for e, need in needs)
             divisors = (e.b for e, _ in needs if isinstance(e, Binary) and not isinstance(e.b, Const))
-            allowed[name] = Allowance(exact_exp, not all(map(flow.bounds.is_never_subnormal, divisors)))
+            allowed[name] = Allowance(
+                exact_exp, not all(map(flow.bounds.is_never_subnormal, divisors)), all(gates or [False])
+            )
     return allowed
 
 
@@ -134,7 +142,9 @@ class _Flow:
     def _add(self, expr: Expr, use: _Use, names: tuple[str, ...]) -> None:
         if isinstance(expr, Var | Load):
             self._sources[use.into].append((expr.buffer if isinstance(expr, Load) else expr, use))
-        elif isinstance(expr, Binary | Call) and expr.op in ("/", "exp", "sigmoid"):
+        elif (isinstance(expr, Binary | Call) and expr.op in ("/", "exp", "sigmoid")) or gate_of(
+            expr
+        ) is not None:
             for name in names:
                 self.operations[name].append((expr, use))
         if isinstance(expr, Select) and _compares_only(

@@ -51,6 +51,7 @@ _HELPERS = {
     "fast_reciprocal": "lr_rcp",
     "fast_reciprocal_ftz": "lr_rcp_ftz",
     "fast_tanh": "lr_tanh",
+    "fast_erfc": "lr_fast_erfc",
     "tf32": "lr_tf32",
     "popcount": "lr_popcount",
     "clz": "lr_clz",

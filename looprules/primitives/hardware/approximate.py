@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from looprules.analysis.numerics.float_terms import kept_finite
+from looprules.analysis.numerics.float_terms import gate_of, kept_finite
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
@@ -19,7 +19,12 @@ SMALLEST_DIVISOR, LARGEST_DIVISOR = 2.0**-126, 2.0**126
 
 
 def approximate(
-    func: PrimFunc, block: str, tanh: bool = False, exact_exp: bool = False, rescale: bool = False
+    func: PrimFunc,
+    block: str,
+    tanh: bool = False,
+    exact_exp: bool = False,
+    rescale: bool = False,
+    gates: bool = False,
 ) -> PrimFunc:
     """Rewrites `exp`, `/` and `sigmoid` in the body of `block`, and with `tanh` that function too.
 
@@ -27,12 +32,19 @@ def approximate(
     a sigmoid below 2**-126 becomes 0: `exact_exp` leaves `exp` alone. The reciprocal of a subnormal may
     overflow: with `rescale`, a division avoids that for one more multiplication. Float64 is left alone, and
     so is a division by sizes, so that the mean of equal numbers stays that number.
+
+    With `gates`, a GELU's `1 + tanh(x)` becomes a sigmoid, and its `1 + erf(x)` a fit that errs by 1e-5.
     """
     site, exact = find_block(func, block), set(sizes(func))
 
     def change(expr: Expr) -> Expr:
         if not (expr.dtype is F32 or expr.dtype.is_half):
             return expr
+        if gates and (inner := gate_of(expr)) is not None:
+            (x,) = inner.args
+            if inner.op == "erf":
+                return Call("fast_erfc", (binary("*", x, const(-1, F32)),), F32)
+            return binary("*", _logistic(binary("*", x, const(-2, F32))), const(2, F32))
         match expr:
             case Call(op="exp") if not exact_exp:
                 return replace(expr, op="fast_exp")
@@ -73,7 +85,11 @@ def _sigmoid(x: Expr, tanh: bool) -> Expr:
     if tanh:
         half = const(0.5, F32)
         return binary("+", binary("*", Call("fast_tanh", (binary("*", x, half),), F32), half), half)
-    falling = Call("fast_exp", (binary("*", x, const(-1, F32)),), F32)
+    return _logistic(binary("*", x, const(-1, F32)))
+
+
+def _logistic(exponent: Expr) -> Expr:
+    falling = Call("fast_exp", (exponent,), F32)
     # A reciprocal takes four more instructions to get results below 2**-126 right.
     return Call("fast_reciprocal_ftz", (binary("+", const(1, F32), falling),), F32)
 

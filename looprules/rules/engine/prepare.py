@@ -37,12 +37,14 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
         harmless = harmless_approximations(sch.func)
         for block in _free_blocks(sch):
             if (allowed := harmless.get(block.name)) is not None:
-                sch.approximate(block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale)
+                sch.approximate(
+                    block.name, exact_exp=allowed.exact_exp, rescale=allowed.rescale, gates=allowed.gates
+                )
     inline_by_cost(sch, [block.name for block in _free_blocks(sch)])
     if fast_math:
         for block in _free_blocks(sch):
             if any(map(is_costly, subexprs(block))):
-                sch.approximate(block.name, tanh=True)
+                sch.approximate(block.name, tanh=True, gates=True)
     _find_merges(sch, exact=fast_math is False)
 
 

@@ -44,6 +44,8 @@ def epilogue_work(func: PrimFunc, block: str) -> int:
 
 def _work(code: tuple[Block, ...] | Expr) -> int:
     def cost(expr: Expr) -> int:
+        if isinstance(expr, Call) and expr.op == "fast_erfc":
+            return 4 * FAST_CALL
         if isinstance(expr, Call):
             return FAST_CALL if expr.op.startswith("fast_") or expr.op in ("abs", "fma") else EXACT_CALL
         return (

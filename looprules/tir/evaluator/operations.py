@@ -102,6 +102,7 @@ _FLOAT_FUNCTIONS: dict[str, Operation] = {
     "fast_reciprocal": np.reciprocal,
     "fast_reciprocal_ftz": np.reciprocal,
     "fast_tanh": np.tanh,
+    "fast_erfc": lambda x: np.asarray(np.frompyfunc(math.erfc, 1, 1)(x), np.float64)[()],
 }
 
 _OPERATIONS: dict[str, Operation] = {

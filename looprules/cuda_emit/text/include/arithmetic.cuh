@@ -41,6 +41,13 @@ __device__ __forceinline__ double lr_sigmoid(double x) {
 
 __device__ __forceinline__ float lr_fast_exp(float x) { return lr_ex2(x * 1.44269504f); }
 
+// log2(erfc(t)) is smooth, and this fit of it falls for ever, so it needs no clamp.
+__device__ __forceinline__ float lr_fast_erfc(float x) {
+  const float t = fabsf(x);
+  const float tail = lr_ex2(t * (-1.6275887f + t * (-0.9201634f + t * (-0.14588605f + t * (0.0277889f - t * 0.00255107f)))));
+  return x < 0 ? 2.0f - tail : tail;
+}
+
 // (word >> shift & mask) - offset, exactly: the field is planted in a float whose unit in that place is 1.
 template <class T> __device__ __forceinline__ float lr_field(T word, int shift, unsigned mask, int offset) {
   if (shift >= 16) word >>= 16, shift -= 16;
