@@ -15,6 +15,7 @@ from looprules.cuda_emit.reductions.all_reduce import all_reduce
 from looprules.cuda_emit.reductions.moments import include_chunk, takes_single_terms
 from looprules.cuda_emit.reductions.scan import lower_scan, why_not_lower_scan
 from looprules.cuda_emit.reductions.site import BlockSite, block_sites
+from looprules.cuda_emit.reductions.ties import first_stays, include_if_better
 from looprules.errors import EmitError
 from looprules.tir.build import all_of, as_int, eq, index, negate
 from looprules.tir.nests import ranges_of
@@ -68,7 +69,11 @@ def _lower_reduction(site: BlockSite, kernel: KernelIR, facts: Facts) -> tuple[B
     if any(axis in GRID_AXES for axis in across):
         obstacle = f"thread blocks cannot combine their results: use {'split_scan' if scan else 'rfactor'}"
     if fold and obstacle is None:
-        return lower_scan(site, fold, kernel) if isinstance(fold, Scan) else _privatize(site, fold, kernel)
+        return (
+            lower_scan(site, fold, kernel)
+            if isinstance(fold, Scan)
+            else _privatize(site, fold, kernel, facts)
+        )
     if across:
         raise EmitError(f"block `{site.block.name}` cannot reduce across {across[0]}: {obstacle}")
 
@@ -107,7 +112,9 @@ def _starts_at_zero(site: BlockSite, facts: Facts) -> bool:
     )
 
 
-def _privatize(site: BlockSite, reduction: Reduction, kernel: KernelIR) -> tuple[Body, Body, Body]:
+def _privatize(
+    site: BlockSite, reduction: Reduction, kernel: KernelIR, facts: Facts
+) -> tuple[Body, Body, Body]:
     reducer, targets = reduction.reducer, reduction.targets
     dtypes = [slot.dtype for slot in reducer.widened().slots]
     buffers = Registers.of([target.buffer.name for target in targets], "part", dtypes, site.lanes).buffers
@@ -117,7 +124,9 @@ def _privatize(site: BlockSite, reduction: Reduction, kernel: KernelIR) -> tuple
     if (partial.is_exp_pair or takes_single_terms(reducer, values)) and (chunk := _chunk(site)):
         loop = site.replacing(chunk, _update_by_chunk(site, chunk, partial, values))
     else:
-        loop = site.replacing(site.block, (If(site.block.predicate, partial.include(values)),))
+        in_order = first_stays(site, reduction, values, facts.assuming(site.block.predicate))
+        update = include_if_better(partial, values) if in_order else partial.include(values)
+        loop = site.replacing(site.block, (If(site.block.predicate, update),))
 
     total: tuple[Expr, ...] = partial.elements
     if reduction.init != reducer.identity:
