@@ -74,9 +74,7 @@ def test_every_target_has_a_plan_for_common_heads(sm):
     target = lr.Target(f"sm_{sm}")
     for size in (32, 80, 128, 256):
         for rows, item_bytes in ((1, 2), (4096, 2), (4096, 4)):
-            shape = ChainShape(
-                8, rows, 4096, size, size, item_bytes, item_bytes == 2, bulk=True, can_split=True
-            )
+            shape = ChainShape(8, rows, 4096, size, size, item_bytes, item_bytes == 2, bulk=True)
             plan = plan_attention(shape, target)
             if plan is None:
                 assert (size, item_bytes) == (256, 4) and target.shared_bytes < 1 << 17
@@ -111,3 +109,12 @@ def test_attention_in_place_is_left_to_other_rules():
         "it overwrites `Q`"
         in lr.explain(func, [Attention(), *default_rules()], "sm_90").kernels[0].declined[0][1]
     )
+
+
+def test_the_first_of_equal_centroids_is_the_nearest():
+    kind = KINDS["argmin"]
+    points, centroids, nearest = random_arguments(kind.func)
+    centroids[:] = centroids[np.arange(70) % 5]
+    points[0] = np.nan
+    kernel = lr.build(kind.func, kind.rules, HOPPER, "cpu")
+    assert check_kernel(kind.func, kernel, [points, centroids, nearest])[2].max() == 4

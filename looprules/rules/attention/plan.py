@@ -59,16 +59,15 @@ class ChainShape:
     group: int = 1  # points of the batch that share their keys
     uneven: bool = False  # a mask gives some tiles more steps than others
     bulk: bool = False  # the operands look like boxes of tensors
-    can_split: bool = False
 
     def tiles(self, plan: AttentionPlan) -> int:
         group = self.group if plan.grouped else 1
         return self.batch // group * -(-self.rows * group // plan.rows) * plan.splits
 
 
-def padded(length: int) -> int:
+def padded(length: int, multiple: int = DEPTH) -> int:
     """A length along which an instruction sums, or that a fragment spans."""
-    return -(-length // DEPTH) * DEPTH
+    return -(-length // multiple) * multiple
 
 
 def mixes_on_tensor_cores(plan: AttentionPlan, shape: ChainShape) -> bool:
@@ -124,8 +123,6 @@ def why_unfit(plan: AttentionPlan, shape: ChainShape, target: Target) -> str | N
         return "with a second product, a score takes all its terms at once"
     if plan.chunk and (plan.chunk % DEPTH or padded(shape.features) % plan.chunk):
         return f"its chunk must be 0, or a multiple of {DEPTH} that divides the features"
-    if plan.splits > 1 and not shape.can_split:
-        return "these keys cannot be split"
     weights = plan.keys // 2 if shape.features else 0
     held = (
         (plan.keys + weights + padded(shape.features))

@@ -36,8 +36,6 @@ _MAX_WHOLE_DEPTH = 256
 _FEW_ROWS = 48
 # A part of the keys with fewer steps than this would spend its time filling the pipeline.
 _MIN_STEPS = 4
-# The part of the L2 cache that queries which are read again and again can count on.
-_QUERY_CACHE_BYTES = 8 << 20
 # A smaller tile is worth it if the larger one would leave this much of the card's time unused.
 _WASTE = 1.12
 
@@ -70,6 +68,8 @@ def _plans(shape: ChainShape, target: Target) -> Iterator[AttentionPlan]:
     # Heads share a tile only where each alone would leave most of it empty.
     grouped = shape.group > 1 and shape.rows <= _FEW_ROWS
     for rows, keys, warps in (_DEEP_TILES if is_deep else _TILES)[engine]:
+        if not shape.uneven or shape.keys < keys:  # As many steps, with less padding.
+            keys = padded(-(-shape.keys // -(-shape.keys // keys)))
         plan = AttentionPlan(engine, rows, keys, warps, 2, bulk and not grouped, depth=depth, grouped=grouped)
         plan = replace(plan, turns=plan.bulk and warps > 4 and mixes_on_tensor_cores(plan, shape))
         for stages in (4, 3) if not shape.features else ():
@@ -90,14 +90,9 @@ def resident_blocks(plan: AttentionPlan, shape: ChainShape, target: Target) -> i
 
 
 def _with_splits(plan: AttentionPlan, shape: ChainShape, target: Target) -> AttentionPlan:
-    """As many parts as fill the card, or as keep long queries in the L2 cache."""
-    places, tiles = target.multiprocessors * resident_blocks(plan, shape, target), shape.tiles(plan)
-    steps, splits = -(-shape.keys // plan.keys), places // tiles
-    in_use = min(places, tiles) * plan.rows * shape.depth * shape.item_bytes
-    if plan.depth and shape.batch == 1 and in_use > _QUERY_CACHE_BYTES:
-        least = max(1, places * plan.rows * shape.depth * shape.item_bytes // _QUERY_CACHE_BYTES)
-        splits = min(range(least, 2 * least), key=lambda n: _work(replace(plan, splits=n), shape, target))
-    splits = min(splits, steps // _MIN_STEPS) if shape.can_split else 1
+    """As many parts as fill the card."""
+    places, steps = target.multiprocessors * resident_blocks(plan, shape, target), -(-shape.keys // plan.keys)
+    splits = min(places // shape.tiles(plan), steps // _MIN_STEPS)
     # Parts of whole steps may cover the keys in fewer.
     return replace(plan, splits=-(-steps // -(-steps // splits))) if splits > 1 else plan
 

@@ -109,6 +109,5 @@ def _shape_of(chain: Chain) -> ChainShape:
         ),
         group=chain.group,
         uneven=chain.bounded,
-        can_split=True,
         bulk=all(operand.is_plain for operand in inputs),
     )

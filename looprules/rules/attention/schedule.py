@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.analysis.patterns.match_intrinsic import BULK_COPY, DEPTH
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.sites import find_loop
 from looprules.rules.attention.derive import Rolled
 from looprules.rules.attention.fragments import (
     bind_lanes,
@@ -40,8 +39,6 @@ def schedule_chain(
     if rolled.mix:
         _share_weights(sch, rolled.mix, rolled.inside)
     _free_scores_early(sch, rolled)
-    if shape.batch == 1 and plan.depth and plan.splits > 1:
-        rolled = replace(rolled, tile=_parts_side_by_side(sch, rolled.tile, plan.splits))
     sch.bind(rolled.tile, "blockIdx.x")
 
     copies = _cache_operands(sch, rolled.mix, rolled.step, rolled.step) if rolled.mix else {}
@@ -51,7 +48,8 @@ def schedule_chain(
         streamed, depth = split(sch, depth, part=None, k=plan.depth)
         sch.reorder(streamed, row, key)
     else:
-        streamed, _ = rolled.step, split(sch, depth, k=padded(shape.depth))
+        streamed = rolled.step
+        split(sch, depth, k=padded(shape.depth, 4 if plan.engine == "fma" and not plan.bulk else DEPTH))
     copies |= _cache_operands(sch, rolled.scores, streamed if plan.depth else rolled.tile, streamed)
 
     boxes = [sch.get_loops(copy)[-2] for copy in copies]
@@ -93,15 +91,6 @@ def _free_scores_early(sch: Schedule, rolled: Rolled) -> None:
     for block in readers[1:]:
         if sch.get(block).init and checks.why_not_move_before(sch, block, readers[0]) is None:
             sch.move_before(block, readers[0])
-
-
-def _parts_side_by_side(sch: Schedule, tile: LoopRef, splits: int) -> LoopRef:
-    """Long queries are loaded again at each step, so the tiles that run together should have few between them."""
-    if not find_loop(sch.func, tile.var).facts.divides(splits, sch.get(tile).extent):
-        return tile
-    part, rows = split(sch, tile, part=splits, rows=None)
-    sch.reorder(rows, part)
-    return sch.fuse(rows, part, name="tile")
 
 
 def _share_weights(sch: Schedule, mix: BlockRef, blocks: list[BlockRef]) -> None:
