@@ -18,6 +18,13 @@ from looprules.primitives.cache.layout import set_layout
 from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
 from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
+from looprules.primitives.chain.bound import bound_loop, unmask_interior
+from looprules.primitives.chain.gather_by_sum import gather_by_sum
+from looprules.primitives.chain.hoist import hoist_factor
+from looprules.primitives.chain.rfactor_chain import rfactor_chain
+from looprules.primitives.chain.roll import roll
+from looprules.primitives.chain.scores import harden_mask, hoist_scale, round_weights, unmask_product
+from looprules.primitives.chain.tile_rows import pad_axis, tile_rows
 from looprules.primitives.compute import horizontal_fusion, inline
 from looprules.primitives.compute.compute_at import compute_at
 from looprules.primitives.compute.fuse_epilogue import fuse_epilogue
@@ -31,25 +38,18 @@ from looprules.primitives.indexed import atomic, groups, last_store, segments, s
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
-from looprules.primitives.loops.tile_rows import pad_axis, tile_rows
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.passes import split_passes
 from looprules.primitives.recurrence.distribute_scan import distribute_scan
 from looprules.primitives.recurrence.merge_moments import merge_moments
 from looprules.primitives.recurrence.select_top_k import select_top_k
 from looprules.primitives.recurrence.split_scan import split_scan
-from looprules.primitives.reduction.bound import bound_loop, unmask_interior
 from looprules.primitives.reduction.decompose import decompose_reduction
 from looprules.primitives.reduction.defer import defer_reduction
-from looprules.primitives.reduction.gather import gather_by_sum
-from looprules.primitives.reduction.hoist import hoist_factor
 from looprules.primitives.reduction.mean_variance import merge_mean_variance
 from looprules.primitives.reduction.online_softmax import merge_max_sum
 from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.rfactor import rfactor
-from looprules.primitives.reduction.rfactor_chain import rfactor_chain
-from looprules.primitives.reduction.roll import roll
-from looprules.primitives.reduction.scores import harden_mask, hoist_scale, round_weights, unmask_product
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.def_use import BufferArg
 from looprules.primitives.support.names import with_unique_names

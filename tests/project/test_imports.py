@@ -31,7 +31,7 @@ MAY_IMPORT = {
 ORDER = {
     "analysis": "memo arith index_maps numerics memory patterns top_k precision verify *",
     "analysis/verify": "report model *",
-    "primitives": "handles support annotate loops compute cache reduction hardware normalize indexed "
+    "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
     "recurrence trace *",
     "rules": "engine rows scan gemm attention indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",

@@ -18,6 +18,7 @@ from looprules.analysis.numerics.float_terms import (
     given,
     implies,
     kept_finite,
+    masked,
     peel_mask,
     uncast,
     unwiden,
@@ -52,6 +53,12 @@ class Leader:
     def mask(self) -> list[Expr]:
         """The operand of a maximum is -inf unless all these hold."""
         return peel_mask(self.operand, -math.inf)[0] if self.kind in MAXIMA else []
+
+    def only_where(self, condition: Expr) -> Expr:
+        """The operand, with the reduction's identity where `condition` fails."""
+        identity = -math.inf if self.kind in MAXIMA else 0
+        conditions, value = peel_mask(self.operand, identity)
+        return masked([condition, *conditions], value, identity)
 
     def fill(self, guards: Collection[Expr], facts: Facts) -> float:
         """The operand of a maximum wherever one of `guards` fails, or inf if that is no constant."""

@@ -22,7 +22,7 @@ from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_follower import Follower, Leader, match_follower
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS, Reduction, match_reduction
 from looprules.analysis.patterns.reducer import Reducer, Slot
-from looprules.primitives.reduction.stand_ins import exponent_stand_in
+from looprules.primitives.chain.stand_ins import exponent_stand_in
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, why_not_side_by_side

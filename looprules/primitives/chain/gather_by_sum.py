@@ -7,11 +7,11 @@ from functools import partial
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.primitives.reduction.softmax_weights import stage_of
+from looprules.primitives.chain.new_nests import iterator, new_nest, temporary_like
+from looprules.primitives.chain.softmax_weights import stage_of
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
-from looprules.primitives.support.shared_axis import iterator, new_nest, temporary_like
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, const, eq, or_zero, within_shape
 from looprules.tir.nodes import Load, PrimFunc, Stmt

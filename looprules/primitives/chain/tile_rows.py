@@ -12,23 +12,21 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import as_stage
-from looprules.primitives.support.build_nest import new_loop
-from looprules.primitives.support.cleanup import tidy_block
-from looprules.primitives.support.refusals import Obstacle, refusing
-from looprules.primitives.support.shared_axis import (
+from looprules.primitives.chain.new_nests import iterator, tidy_nest
+from looprules.primitives.chain.shared_axis import (
     Member,
     first_loop,
     gather,
     guard_loads,
-    iterator,
     members_of,
-    new_nest,
     private_buffers,
     require_paddable,
     require_positive,
     reshaped,
     with_buffers,
 )
+from looprules.primitives.support.build_nest import new_loop
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.tir.build import all_of, ceildiv, index, product
 from looprules.tir.nodes import TRUE, BlockIter, Body, Buffer, Expr, Load, PrimFunc, Stmt, Var
 from looprules.tir.visit import map_accesses, map_exprs, substitute, substitute_body
@@ -147,6 +145,5 @@ def _padded(
 
     old = {it.value: it.var for it in member.own if isinstance(it.value, Var)}
     where = all_of([substitute(block.predicate, old), inside]) if stores_outside else TRUE
-    new = replace(block, iters=(*outer, *own), init=convert(block.init), body=convert(block.body))
-    new = tidy_block(new, member.site.func)
-    return new_nest(block.name, outer, own, new.body, new.init, substitute(where, values))
+    body, init = convert(block.body), convert(block.init)
+    return tidy_nest(member.site.func, block.name, outer, own, body, init, substitute(where, values))

@@ -17,9 +17,9 @@ from looprules.analysis.patterns.match_follower import (
     split_weight,
 )
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
+from looprules.primitives.chain.shared_axis import Member, private_buffers, require_paddable
 from looprules.primitives.support.reduction_nest import NOT_A_REDUCTION
 from looprules.primitives.support.refusals import Obstacle
-from looprules.primitives.support.shared_axis import Member, private_buffers, require_paddable
 from looprules.tir.nodes import TRUE, BlockIter, Buffer, Load
 from looprules.tir.visit import buffers_read, replace_variables, variables
 
@@ -45,6 +45,16 @@ class Rolled:
         return self.member.block.name
 
     @property
+    def spatial(self) -> tuple[BlockIter, ...]:
+        return (*self.rows, *self.features)
+
+    @property
+    def guarded_iterators(self) -> tuple[BlockIter, ...]:
+        """The rows, and the features too if a guard of a follower's terms depends on one."""
+        used = {var for guard in (self.follower.guards if self.follower else ()) for var in variables(guard)}
+        return self.spatial if any(it.var in used for it in self.features) else self.rows
+
+    @property
     def target(self) -> Load:
         return self.reduction.targets[0]
 
@@ -68,6 +78,9 @@ class Roll:
     producers: list[Member]
     reductions: list[Rolled]
     private: dict[Buffer, int]
+
+    def followers(self, leader: Rolled) -> list[Rolled]:
+        return [each for each in self.reductions if each.leader is leader]
 
 
 def match_roll(members: Sequence[Member]) -> Roll:

@@ -8,14 +8,12 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.errors import ScheduleError
-from looprules.primitives.support.build_nest import loops_below, new_loop
-from looprules.primitives.support.def_use import readers, with_temp, writers
-from looprules.primitives.support.names import new_buffer_name
+from looprules.primitives.support.build_nest import loops_below
+from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_block, find_loop
-from looprules.tir.build import as_int, index, or_zero, within_shape
-from looprules.tir.dtypes import DType
-from looprules.tir.nests import loop_chain, wrap
+from looprules.tir.build import as_int, or_zero, within_shape
+from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import (
     TRUE,
     Binary,
@@ -40,10 +38,8 @@ from looprules.tir.visit import (
     loads,
     map_operands,
     own_exprs,
-    replace_variables,
     statements,
     stores,
-    substitute,
     variables,
 )
 
@@ -220,48 +216,8 @@ def reshaped(buffer: Buffer, place: int, count: int, extents: Sequence[Expr]) ->
     return replace(buffer, shape=(*buffer.shape[:place], *extents, *buffer.shape[place + count :]))
 
 
-def stem_of(buffer: Buffer) -> str:
-    """What temporaries that are derived from `buffer` are named after."""
-    return buffer.name.removesuffix(f"_{buffer.scope}").removesuffix("_unscaled")
-
-
-def temporary_like(
-    func: PrimFunc, like: Load, suffix: str, iters: Sequence[BlockIter], dtype: DType
-) -> tuple[PrimFunc, Load]:
-    """A new temporary in the scope of `like`, with an element for each point of `iters`."""
-    name = new_buffer_name(func, f"{stem_of(like.buffer)}_{suffix}")
-    buffer = Buffer(name, tuple(it.extent for it in iters), dtype, like.buffer.scope)
-    return with_temp(func, buffer), Load(buffer, tuple(it.var for it in iters))
-
-
-def with_buffers(func: PrimFunc, moved: Mapping[Buffer, Buffer], new: Iterable[Buffer] = ()) -> PrimFunc:
-    return replace(func, temps=(*(moved.get(buffer, buffer) for buffer in func.temps), *new))
-
-
-def new_nest(
-    name: str,
-    outer: Sequence[BlockIter],
-    own: Sequence[BlockIter],
-    body: Body,
-    init: Body = (),
-    where: Expr = TRUE,
-) -> Stmt:
-    """A block with fresh copies of these iterators, and a loop for each of `own`. `where` is over the iterators."""
-    stems = (it.var.name.removeprefix("v") for it in own)
-    loops = [
-        new_loop(s if s.isidentifier() else f"ax{s}", it.extent) for s, it in zip(stems, own, strict=True)
-    ]
-    iters = (*outer, *(replace(it, value=loop.var) for it, loop in zip(own, loops, strict=True)))
-    block = Block(name, iters, body, init, substitute(where, {it.var: it.value for it in iters}))
-    return replace_variables(wrap(loops, (block,)), {it.var: Var(it.var.name, it.var.dtype) for it in iters})[
-        0
-    ]
-
-
-def iterator(name: str, extent: Expr | int, value: Expr | None = None) -> BlockIter:
-    """A spatial iterator. One with no `value` is for `new_nest` to bind."""
-    loop = new_loop(name, index(extent))
-    return BlockIter(loop.var, "spatial", loop.extent, index(0) if value is None else value)
+def with_buffers(func: PrimFunc, moved: Mapping[Buffer, Buffer]) -> PrimFunc:
+    return replace(func, temps=tuple(moved.get(buffer, buffer) for buffer in func.temps))
 
 
 def gather(members: Sequence[Member], stmts: Body) -> PrimFunc:

@@ -17,11 +17,11 @@ from looprules.analysis.numerics.float_terms import (
 )
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.stage import Stage
-from looprules.primitives.reduction.softmax_weights import is_bounded_weight, stage_of
+from looprules.primitives.chain.new_nests import new_nest, temporary_like
+from looprules.primitives.chain.softmax_weights import is_bounded_weight, stage_of
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
-from looprules.primitives.support.shared_axis import new_nest, temporary_like
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const
 from looprules.tir.dtypes import DType

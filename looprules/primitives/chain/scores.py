@@ -20,12 +20,12 @@ from looprules.analysis.numerics.repair import scaled
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.match_follower import Leader, is_weight, split_weight
 from looprules.analysis.patterns.stage import Stage
-from looprules.primitives.reduction.softmax_weights import is_bounded_weight, softmax_of, stage_of, with_term
+from looprules.primitives.chain.new_nests import new_nest, temporary_like
+from looprules.primitives.chain.softmax_weights import is_bounded_weight, softmax_of, stage_of, with_term
 from looprules.primitives.support.def_use import drop_unused, readers
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing
-from looprules.primitives.support.shared_axis import new_nest, temporary_like
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const, negate, select, within_shape
 from looprules.tir.nodes import Binary, Block, Call, Const, Expr, Load, PrimFunc, Select
