@@ -102,6 +102,7 @@ why_not_split_scan = _check(Schedule.split_scan)
 why_not_cache_operands = _check(Schedule.cache_operands)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
 why_not_cache_loads = _check(Schedule.cache_loads)
+why_not_cache_stores = _check(Schedule.cache_stores)
 why_not_cache_invariants = _check(Schedule.cache_invariants)
 why_not_fuse_epilogue = _check(Schedule.fuse_epilogue, fuse_epilogue.why_not_fuse_epilogue)
 why_not_concatenate_products = _check(
@@ -134,6 +135,7 @@ __all__ = [
     "why_not_cache_loads",
     "why_not_cache_operands",
     "why_not_cache_read",
+    "why_not_cache_stores",
     "why_not_cache_write",
     "why_not_compute_at",
     "why_not_compute_inline",

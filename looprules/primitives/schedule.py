@@ -18,6 +18,7 @@ from looprules.primitives.cache.layout import set_layout
 from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
 from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
+from looprules.primitives.cache.stores import cache_stores
 from looprules.primitives.chain.bound import bound_loop, unmask_interior
 from looprules.primitives.chain.gather_by_sum import gather_by_sum
 from looprules.primitives.chain.hoist import hoist_factor
@@ -509,6 +510,10 @@ class Schedule:
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
         return cast(list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope)))
+
+    def cache_stores(self, block: BlockArg, loop: LoopRef, storage_scope: ScopeArg) -> list[BlockRef]:
+        """Gathers a block's stores in each iteration of `loop`. Returns the blocks that then make them."""
+        return cast(list[BlockRef], self._apply(cache_stores, block, loop, _scope(storage_scope)))
 
     def cache_invariants(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Computes what a tile's rows or columns share once, in shared memory. Returns the blocks that do."""

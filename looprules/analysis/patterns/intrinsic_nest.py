@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 
 from looprules.analysis.arith.facts import Facts
-from looprules.tir.build import all_of, as_int, flat_index, index, negate
+from looprules.tir.build import all_of, as_int, conjuncts, flat_index, index, negate
 from looprules.tir.nodes import (
     Block,
     Expr,
@@ -29,9 +29,9 @@ class Mismatch(Exception):
 
 
 class Nest:
-    """Loops of constant extents around one store."""
+    """Loops of constant extents around one store. If it is `ragged`, it skips the points that fail its `edges`."""
 
-    def __init__(self, loop: Stmt, facts: Facts) -> None:
+    def __init__(self, loop: Stmt, facts: Facts, ragged: bool = False) -> None:
         self.outside, self.extents, guards = facts, dict[Var, int](), list[Expr]()
         body: tuple[Stmt, ...] = (loop,)
         while not (len(body) == 1 and isinstance(store := body[0], Store)):
@@ -47,7 +47,10 @@ class Nest:
                 case _:
                     raise Mismatch("it must be unbound loops of constant extents around a single store")
         self.guard = facts.simplify(all_of(guards))
-        if self.varies(self.guard):
+        self.edges = list(filter(self.varies, conjuncts(self.guard)))
+        if ragged:
+            self.guard = all_of(part for part in conjuncts(self.guard) if not self.varies(part))
+        elif self.edges:
             raise Mismatch(f"`{self.guard}` may hold in only some of its iterations")
         self.facts = facts.assuming(self.guard)
         self.target = Load(store.buffer, tuple(map(self.facts.simplify_index, store.indices)))

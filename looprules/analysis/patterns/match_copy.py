@@ -1,4 +1,4 @@
-"""What cp.async and TMA mean: the copy of a vector or a box from global to shared memory, or of zeros."""
+"""What cp.async and TMA mean: the copy of a vector or a box between global and shared memory."""
 
 from __future__ import annotations
 
@@ -67,6 +67,15 @@ class Copy:
     sources: tuple[VectorSource | BoxSource, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class BoxStore:
+    """Where `guard` holds, the tile that starts at `tile` is written to `box`."""
+
+    guard: Expr
+    tile: Load
+    box: BoxSource
+
+
 def match_copy(nest: Nest, is_box: bool) -> Copy:
     """An index that is loaded, such as a page's number, counts as a size if it is the same for the whole copy."""
     loaded = (inner for load in loads(nest.value) for subscript in load.indices for inner in loads(subscript))
@@ -91,6 +100,21 @@ def match_copy(nest: Nest, is_box: bool) -> Copy:
         return replace(source, chosen=swap(source.chosen, safe), first=first, corner=corner, sides=sides)
 
     return replace(copy, sources=tuple(map(restore, copy.sources)))
+
+
+def match_store(nest: Nest) -> BoxStore:
+    """The mirror image of a load: what lies outside the tensor is dropped."""
+    tile, to = nest.value, nest.target
+    if not (isinstance(tile, Load) and (tile.buffer.scope, to.buffer.scope) == ("shared", "global")):
+        raise Mismatch("it must copy elements of shared memory to a global buffer as they are")
+    if not all(map(is_index, (*tile.indices, *to.indices))):
+        raise Mismatch("its subscripts must load nothing")
+    first, box = _whole_tile(nest, tile), _tiled(nest, TRUE, nest.edges, to)
+    if max(box.steps) > 1 or not all(nest.facts.prove(axis.index >= 0) for axis in box.corner):
+        raise Mismatch(f"its box must have no gaps, and may not start before `{to.buffer.name}` does")
+    if not nest.facts.divides(16, box.corner[0].extent * to.dtype.bytes):
+        raise Mismatch(f"the rows of `{to.buffer.name}` may not end at multiples of 16 bytes")
+    return BoxStore(nest.guard, first, box)
 
 
 def _choices(nest: Nest, value: Expr, chosen: Expr = TRUE) -> list[tuple[Expr, list[Expr], Load]]:
@@ -129,7 +153,14 @@ def _match_vector(nest: Nest) -> Copy:
 
 
 def _match_box(nest: Nest) -> Copy:
-    loops, target = list(nest.extents), nest.target
+    first = _whole_tile(nest, nest.target)
+    sources = tuple(_box(nest, *choice) for choice in _choices(nest, nest.value))
+    return Copy(nest.guard, first, math.prod(nest.extents.values()), sources)
+
+
+def _whole_tile(nest: Nest, target: Load) -> Load:
+    """The first element of the tile that `target` runs through."""
+    loops = list(nest.extents)
     count, tile = math.prod(nest.extents.values()), [as_int(n) or 0 for n in target.buffer.shape[-2:]]
     first = nest.first(target)
     whole = len(tile) == 2 and math.prod(tile) == count and tile[1] == nest.extents[loops[-1]]
@@ -137,8 +168,7 @@ def _match_box(nest: Nest) -> Copy:
         whole and nest.is_dense(target, nest.position(loops)) and nest.facts.divides(count, address(first))
     ):
         raise Mismatch("it must fill the last two dimensions of its buffer, in order")
-    sources = tuple(_box(nest, *choice) for choice in _choices(nest, nest.value))
-    return Copy(nest.guard, first, count, sources)
+    return first
 
 
 def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:

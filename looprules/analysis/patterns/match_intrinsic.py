@@ -8,6 +8,7 @@ An intrinsic is one instruction and the layouts of its operands:
 | `wgmma` | its N / 2 elements of a 64 x N tile that four warps share, likewise |
 | `cp.async` | a copy of 4, 8 or 16 aligned bytes from global to shared memory, or of as many zeros |
 | `cp.async.bulk.tensor` | a copy of a box of a tensor to a shared tile, with zeros for what lies outside |
+| `cp.async.bulk.tensor.global` | a copy of a shared tile to a box of a tensor, but for what lies outside |
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.intrinsic_nest import Mismatch, Nest
-from looprules.analysis.patterns.match_copy import Copy, match_copy
+from looprules.analysis.patterns.match_copy import BoxStore, Copy, match_copy, match_store
 from looprules.analysis.patterns.match_fragments import (
     Threads,
     Warps,
@@ -48,8 +49,15 @@ from looprules.tir.visit import (
 )
 
 MMA, WGMMA, ASYNC_COPY, BULK_COPY = "mma.sync", "wgmma", "cp.async", "cp.async.bulk.tensor"
+BULK_STORE = "cp.async.bulk.tensor.global"
 # The first and the last architecture that has each.
-ARCHITECTURES = {MMA: (80, 999), WGMMA: (90, 90), ASYNC_COPY: (80, 999), BULK_COPY: (90, 999)}
+ARCHITECTURES = {
+    MMA: (80, 999),
+    WGMMA: (90, 90),
+    ASYNC_COPY: (80, 999),
+    BULK_COPY: (90, 999),
+    BULK_STORE: (90, 999),
+}
 
 DEPTH = 16  # products of 16-bit floats that one instruction adds to each element
 WARPGROUP = 4  # warps that share one wgmma
@@ -83,7 +91,7 @@ class MatrixProduct:
 
 def match_intrinsic(
     name: object, loop: Loop, facts: Facts, threads: Threads
-) -> list[MatrixProduct] | Copy | str:
+) -> list[MatrixProduct] | Copy | BoxStore | str:
     """The operands with which the intrinsic does what `loop` does, or why there are none.
 
     Loops that update several buffers of sums take an instruction for each.
@@ -95,6 +103,8 @@ def match_intrinsic(
             nests = [Nest(_only(loop, buffer), facts) for buffer in buffers_written(loop)]
             group, lowered = WARPGROUP if name == WGMMA else 1, LEFT_IN_REGISTERS in loop.annotations
             return [_match_product(nest, warps_of(threads), group, lowered) for nest in nests]
+        if name == BULK_STORE:
+            return match_store(Nest(loop, facts, ragged=True))
         return match_copy(Nest(loop, facts), is_box=name != ASYNC_COPY)
     except Mismatch as mismatch:
         return str(mismatch)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.analysis.patterns.match_intrinsic import BULK_COPY, BULK_STORE
 from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Block, Body, Buffer, Loop, Stmt
@@ -40,6 +42,21 @@ def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
         ):
             return f"`{buffer.name}` changes while the pipeline runs."
     return None
+
+
+def why_not_stored_late(loop: Loop, launch: Body, facts: Facts) -> str | None:
+    """None if the stores of `loop` may land at any time before the end of `launch`."""
+    for buffer in footprint(loop).writes:
+        uses = [access for stmt in launch for access in accesses(stmt) if access.buffer is buffer]
+        if len(uses) > 1 or not isinstance(
+            dependence_between(uses, uses, list(uses[0].ranges), facts), Independent
+        ):
+            return f"The launch must store each element of `{buffer.name}` at most once, and not read it."
+    return None
+
+
+def is_bulk_store(stmt: Stmt) -> bool:
+    return isinstance(stmt, Loop) and stmt.annotations.get(TENSORIZE) == BULK_STORE
 
 
 def is_bulk_copy(stmt: Stmt) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_copy import BoxSource, Copy, VectorSource
+from looprules.analysis.patterns.match_copy import BoxSource, BoxStore, Copy, VectorSource
 from looprules.analysis.patterns.match_intrinsic import (
     ARCHITECTURES,
     MMA,
@@ -47,7 +47,7 @@ from looprules.tir.nodes import (
 )
 from looprules.tir.visit import buffers_read, buffers_written, variables
 
-COPY_BOX = "lr_copy_box"
+COPY_BOX, STORE_BOX = "lr_copy_box", "lr_store_box"
 BEGIN_PRODUCTS, COMMIT_PRODUCTS = effect("lr_wgmma_begin"), effect("lr_wgmma_commit")
 AWAIT_PRODUCTS = effect("lr_wgmma_wait<0>")
 
@@ -116,6 +116,9 @@ class _Selector:
         first, last = ARCHITECTURES[name]
         if not first <= self.kernel.target.sm <= last:
             raise _refusal(loop, f"{self.kernel.target.arch} has no such instruction")
+        if isinstance(found, BoxStore):
+            moves = self._box(loop, found.tile, found.box, is_store=True)
+            return (If(found.guard, (*moves, effect("lr_commit_stores"))),)
         if isinstance(found, Copy):
             return self._copy(loop, found, path)
         ours = {var for var, _ in self.threads.values()}
@@ -204,7 +207,7 @@ class _Selector:
                     copy_async(copy.to, source.first, copy.count * copy.to.dtype.bytes, source.valid),
                 )
             else:
-                move = self._box(loop, copy, source)
+                move = self._box(loop, copy.to, source)
             body = (If(source.chosen, move, body),) if body else move
         if isinstance(copy.sources[0], BoxSource):
             in_ring = not path or (
@@ -219,11 +222,11 @@ class _Selector:
             return body
         return (If(copy.guard, body),)
 
-    def _box(self, loop: Loop, copy: Copy, source: BoxSource) -> Body:
+    def _box(self, loop: Loop, tile: Load, source: BoxSource, is_store: bool = False) -> Body:
         """A copy for each panel of the tile."""
-        buffer, swizzle = source.first.buffer, self.swizzles.get(copy.to.buffer)
+        buffer, swizzle = source.first.buffer, self.swizzles.get(tile.buffer)
         if swizzle is None:
-            raise _refusal(loop, f"`{copy.to.buffer.name}` must be swizzled, in rows of 32 bytes or more")
+            raise _refusal(loop, f"`{tile.buffer.name}` must be swizzled, in rows of 32 bytes or more")
         extents = [axis.extent for axis in source.corner]
         strides = (axis.stride * buffer.dtype.bytes for axis in source.corner[1:])
         steps = (1,) if source.sides else source.steps[1:]
@@ -239,13 +242,14 @@ class _Selector:
         )
         tensor_map = self.maps.setdefault(arg, Var(f"{buffer.name}_map", DType.UINT64))
         panel = Var("panel") if source.panel is None else source.panel
-        to = Load(copy.to.buffer, (*copy.to.indices[:-1], panel * swizzle.columns))
+        to = Load(tile.buffer, (*tile.indices[:-1], panel * swizzle.columns))
         first, *corner = (axis.index for axis in source.corner)
         if source.sides:
             offsets = (side.offset for side in source.sides)
             move = effect(f"{COPY_BOX}_im2col", write_to(to), tensor_map, first, *corner, *offsets)
         else:
-            move = effect(COPY_BOX, write_to(to), tensor_map, first + panel * swizzle.columns, *corner)
+            helper, place = (STORE_BOX, read_from(to)) if is_store else (COPY_BOX, write_to(to))
+            move = effect(helper, place, tensor_map, first + panel * swizzle.columns, *corner)
         return (Loop(panel, index(source.counts[0] // swizzle.columns), (move,), "unroll"),)
 
 

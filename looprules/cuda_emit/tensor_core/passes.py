@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.patterns.match_pipeline import why_not_pipelined
-from looprules.cuda_emit.kernel_ir import KernelIR, effect
-from looprules.cuda_emit.tensor_core.instructions import COPY_BOX, intrinsic_of, select_instructions
+from looprules.analysis.patterns.match_pipeline import is_bulk_store, why_not_pipelined, why_not_stored_late
+from looprules.cuda_emit.kernel_ir import KernelIR
+from looprules.cuda_emit.tensor_core.bulk_stores import AWAIT_STORES, FENCE, order_bulk_stores
+from looprules.cuda_emit.tensor_core.instructions import (
+    COPY_BOX,
+    STORE_BOX,
+    intrinsic_of,
+    select_instructions,
+)
 from looprules.cuda_emit.tensor_core.pipeline import calls, is_pipelined, pipeline_loops
 from looprules.cuda_emit.tensor_core.swizzle import apply_swizzles, find_swizzles
 from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
@@ -23,6 +29,12 @@ def check_pipelines(kernel: KernelIR) -> KernelIR:
     for stmt in statements(kernel.body):
         if isinstance(stmt, Loop) and is_pipelined(stmt) and (why := why_not_pipelined(stmt, kernel.body)):
             raise EmitError(f"loop `{stmt.var.name}` cannot be pipelined. {why}")
+        if (
+            isinstance(stmt, Loop)
+            and is_bulk_store(stmt)
+            and (why := why_not_stored_late(stmt, kernel.body, kernel.facts))
+        ):
+            raise EmitError(f"loop `{stmt.var.name}` cannot be a bulk store. {why}")
     return kernel
 
 
@@ -33,15 +45,16 @@ def lower_tiles(kernel: KernelIR) -> KernelIR:
         intrinsic_of(loop) is not None or is_pipelined(loop) or SWIZZLE in loop.annotations for loop in loops
     ):
         return kernel
-    kernel = merge_lane_axes(kernel)
+    kernel = order_bulk_stores(merge_lane_axes(kernel))
     swizzles = find_swizzles(kernel)
     kernel = apply_swizzles(select_instructions(kernel, swizzles), swizzles)
-    if calls(kernel.body, COPY_BOX):
-        return specialize_warps(kernel)
-    kernel = pipeline_loops(kernel)
-    if calls(kernel.body, "lr_wgmma"):
-        fenced = (effect("lr_fence_async_proxy"), BLOCK_SYNC)
-        kernel = replace(
-            kernel, body=rewrite_stmts(kernel.body, lambda s: fenced if s == BLOCK_SYNC else (s,))
-        )
-    return kernel
+    kernel = specialize_warps(kernel) if calls(kernel.body, COPY_BOX) else _fenced(pipeline_loops(kernel))
+    # Shared memory must outlive the stores that read it.
+    return replace(kernel, body=(*kernel.body, AWAIT_STORES)) if calls(kernel.body, STORE_BOX) else kernel
+
+
+def _fenced(kernel: KernelIR) -> KernelIR:
+    """Lets wgmma see what threads have put in shared memory."""
+    if not calls(kernel.body, "lr_wgmma"):
+        return kernel
+    return replace(kernel, body=rewrite_stmts(kernel.body, lambda s: (FENCE, s) if s == BLOCK_SYNC else (s,)))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR
-from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
+from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, CLUSTER_SYNC, WARP_SYNC
+from looprules.cuda_emit.threads.cluster_sync import PEERS_READY
 from looprules.errors import EmitError
 from looprules.tir.annotations import MIRRORED, PERSISTENT
 from looprules.tir.build import cast, ceildiv, eq, fold, select
@@ -19,11 +20,11 @@ def share_out_tiles(kernel: KernelIR) -> KernelIR:
     if not (isinstance(tiles, Loop) and PERSISTENT in tiles.annotations):
         return kernel
     count = tiles.annotations[PERSISTENT]
-    alone = all(isinstance(stmt, Alloc) for stmt in declarations) and kernel.threads("clusterRank") == 1
+    alone = all(isinstance(stmt, Alloc) for stmt in declarations)
     if tiles.thread != "blockIdx.x" or type(count) is not int or count < 1 or not alone:
-        raise EmitError(
-            f"loop `{tiles.var.name}` must be on blockIdx.x, without clusters, for 1 or more blocks"
-        )
+        raise EmitError(f"loop `{tiles.var.name}` must be on blockIdx.x, for 1 or more blocks")
+    if any(stmt in (CLUSTER_SYNC, PEERS_READY) for stmt in statements(tiles.body)):
+        raise EmitError(f"a cluster may share only bulk copies in persistent loop `{tiles.var.name}`")
     firsts = ceildiv(tiles.extent, 2) if MIRRORED in tiles.annotations else tiles.extent
     block = Axis(Var("block"), kernel.facts.simplify_index(fold("min", firsts, count)))
     turn, rounds = Var("round", tiles.var.dtype), ceildiv(firsts - block.var, count)

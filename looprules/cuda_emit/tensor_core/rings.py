@@ -2,6 +2,9 @@
 
 Each slot has two barriers in shared memory: the copies complete `full`, and the warps that have used the slot
 arrive at `empty`. Tiles that different statements use have rings of their own, so each is freed at the earliest.
+
+A tile that is the same for all blocks of a cluster is multicast: they take turns to load it for all, and so
+their warps arrive at the `empty` barriers of all.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import effect, read_from, write_to
+from looprules.cuda_emit.kernel_ir import KernelIR, effect, read_from, write_to
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
 from looprules.cuda_emit.tensor_core.multibuffer import replicas, shared_written
 from looprules.cuda_emit.tensor_core.pipeline import calls
@@ -18,12 +21,28 @@ from looprules.tir.annotations import STAGES
 from looprules.tir.build import all_of, as_int, cast, eq, index, product
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Store, Var
-from looprules.tir.visit import loads, rewrite_stmts, variables
+from looprules.tir.visit import loads, rewrite_stmts, statements, variables
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`blocks` that walk the same loops. Only the variables in `own` differ among them."""
+
+    rank: Var
+    blocks: int
+    own: frozenset[Var]
+
+    def shares(self, copy: Stmt) -> bool:
+        is_tiled = all(s.call.op == COPY_BOX for s in statements((copy,)) if isinstance(s, Effect))
+        return is_tiled and self.own.isdisjoint(variables(copy))
 
 
 @dataclass(frozen=True)
 class Ring:
-    """`copies` fill `tiles`, which the statements from `first` to `last` of their loop's work then read."""
+    """`copies` fill `tiles`, which the statements from `first` to `last` of their loop's work then read.
+
+    It has a `cluster` if that shares some of them.
+    """
 
     tiles: dict[Buffer, Buffer]
     copies: Body
@@ -31,26 +50,41 @@ class Ring:
     last: int
     full: Buffer
     empty: Buffer
+    cluster: Cluster | None
 
     def fill(self, count: Expr) -> Body:
         slots = self.full.shape[0]
         full = write_to(Load(self.full, (count % slots,)))
 
-        def complete_at_barrier(stmt: Stmt) -> Body:
-            return (effect(stmt.call.op, full, *stmt.call.args) if isinstance(stmt, Effect) else stmt,)
+        def start(copy: Stmt) -> Body:
+            cluster = self.cluster if self.cluster and self.cluster.shares(copy) else None
+
+            def at_barrier(stmt: Stmt) -> Body:
+                if not isinstance(stmt, Effect):
+                    return (stmt,)
+                return (
+                    effect(stmt.call.op + (f"<{cluster.blocks}>" if cluster else ""), full, *stmt.call.args),
+                )
+
+            body = rewrite_stmts((copy,), at_barrier)
+            return (If(eq(count % cluster.blocks, cluster.rank), body),) if cluster else body
 
         size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.tiles)
         return (
             wait(self.empty, count % slots, (count // slots + 1) % 2),
             effect("lr_mbarrier_expect", full, size),
-            *rewrite_stmts(self.copies, complete_at_barrier),
+            *(stmt for copy in self.copies for stmt in start(copy)),
         )
 
     def acquire(self, count: Expr) -> Stmt:
         return wait(self.full, count % self.full.shape[0], count // self.full.shape[0] % 2)
 
     def release(self, count: Expr, lane: Var, *conditions: Expr) -> Stmt:
-        return arrive(self.empty, count % self.full.shape[0], lane, *conditions)
+        slot = count % self.full.shape[0]
+        if self.cluster is None:
+            return arrive(self.empty, slot, lane, *conditions)
+        arrival = effect("lr_mbarrier_arrive_at", write_to(Load(self.empty, (slot,))), lane)
+        return If(all_of([*conditions, lane < self.cluster.blocks]), (arrival,))
 
 
 class Stream:
@@ -60,7 +94,7 @@ class Stream:
     them, each thread keeps that number in `counter`.
     """
 
-    def __init__(self, loop: Loop, outer: Stream | None = None) -> None:
+    def __init__(self, loop: Loop, cluster: Cluster | None, outer: Stream | None = None) -> None:
         self.loop, self.outer, self.count = loop, outer, Var("count")
         slots = loop.annotations.get(STAGES)
         self.slots = slots if isinstance(slots, int) else 1
@@ -70,13 +104,13 @@ class Stream:
         self.counter = Buffer("counted", (), DType.INT32, "local") if varies else None
         self.work = tuple(stmt for stmt in loop.body if not is_copy(stmt))
         self.inner = {
-            n: Stream(stmt, self)
+            n: Stream(stmt, cluster, self)
             for n, stmt in enumerate(self.work)
             if isinstance(stmt, Loop) and calls(stmt, COPY_BOX)
         }
-        self.rings = self._rings()
+        self.rings = self._rings(cluster)
 
-    def _rings(self) -> list[Ring]:
+    def _rings(self, cluster: Cluster | None) -> list[Ring]:
         touched = [{touch.element.buffer for touch in touches((stmt,), Facts())} for stmt in self.work]
         groups: dict[tuple[int, int], Body] = {}
         for copy in filter(is_copy, self.loop.body):
@@ -87,7 +121,8 @@ class Stream:
             tiles = replicas(shared_written(copies), self.slots)
             prefix = next(iter(tiles)).name.removesuffix("shared") if len(groups) > 1 or self.inner else ""
             full, empty = (barriers(prefix + name, self.slots) for name in ("full", "empty"))
-            rings.append(Ring(tiles, copies, *span, full, empty))
+            sharing = cluster if cluster and any(map(cluster.shares, copies)) else None
+            rings.append(Ring(tiles, copies, *span, full, empty, sharing))
         return rings
 
     @property
@@ -112,6 +147,20 @@ class Stream:
         """What each iteration starts with."""
         named = Let(self.count, self.so_far(self.loop.var))
         return (named, Store(self.counter, (), self.count + 1)) if self.counter else (named,)
+
+
+def cluster_of(kernel: KernelIR) -> Cluster | None:
+    """The blocks of a cluster, if they run all their loops equally often."""
+    if kernel.threads("clusterRank") == 1:
+        return None
+    rank = kernel.axes["clusterRank"].var
+    own = {rank}
+    for stmt in statements(kernel.body):
+        if isinstance(stmt, Let) and own & set(variables(stmt.value)):
+            own.add(stmt.var)
+        if isinstance(stmt, Loop) and own & set(variables(stmt.extent)):
+            return None
+    return Cluster(rank, kernel.threads("clusterRank"), frozenset(own))
 
 
 def is_copy(stmt: Stmt) -> bool:

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.analysis.patterns.match_pipeline import is_bulk_copy, is_bulk_store
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.target import VECTOR_BYTES
-from looprules.tir.annotations import SWIZZLE, TENSORIZE
+from looprules.tir.annotations import SWIZZLE
 from looprules.tir.build import as_int, binary, index
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import Buffer, Expr, Load, Loop
-from looprules.tir.visit import buffers_written, replace_buffers, statements
+from looprules.tir.visit import buffers_read, buffers_written, replace_buffers, statements
 
 PERIOD = 8  # rows after which the permutations repeat
 
@@ -54,10 +54,8 @@ def find_swizzles(kernel: KernelIR) -> dict[Buffer, Swizzle]:
     """The tiles that an annotated loop fills, if their shapes allow it."""
     found = {}
     loops = tuple(s for s in statements(kernel.body) if isinstance(s, Loop) and s.annotations.get(SWIZZLE))
-    copies = (
-        s for s in statements(loops) if isinstance(s, Loop) and s.annotations.get(TENSORIZE) == BULK_COPY
-    )
-    by_hardware = buffers_written(tuple(copies))
+    copies = tuple(s for s in statements(kernel.body) if is_bulk_copy(s) or is_bulk_store(s))
+    by_hardware = {*buffers_written(copies), *buffers_read(copies)}
     for buffer in buffers_written(loops):
         if buffer.scope == "shared" and len(buffer.shape) > 1:
             rows, columns = (as_int(extent) or 1 for extent in buffer.shape[-2:])

@@ -20,9 +20,9 @@ from looprules.cuda_emit.tensor_core.instructions import (
 )
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
 from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, calls, split_off_wait
-from looprules.cuda_emit.tensor_core.rings import Stream, arrive, barriers, is_copy, wait
+from looprules.cuda_emit.tensor_core.rings import Stream, arrive, barriers, cluster_of, is_copy, wait
 from looprules.cuda_emit.threads.accesses import touches
-from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
+from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, CLUSTER_SYNC, WARP_SYNC
 from looprules.errors import EmitError
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP
 from looprules.tir.annotations import PERSISTENT, TEAMS, TURNS
@@ -67,7 +67,7 @@ class _Roles:
         code = tuple(stmt for stmt in kernel.body if not isinstance(stmt, Alloc))
         persistent = isinstance(code[0], Loop) and PERSISTENT in code[0].annotations
         rounds = code[0] if persistent and isinstance(code[0], Loop) else Loop(Var("round"), index(1), code)
-        self.rounds = Stream(rounds)
+        self.rounds = Stream(rounds, cluster_of(kernel))
         self.streams = self.rounds.all
         self.rings = [ring for stream in self.streams for ring in stream.rings]
         self.tiles = {tile: slots for ring in self.rings for tile, slots in ring.tiles.items()}
@@ -90,6 +90,8 @@ class _Roles:
             return f"{self.teams} teams of {self.warps} warps do not fit a block"
         if self.teams > 1 and (len(nested) != 1 or nested[0].counter or self.alternating):
             return "teams need one pipelined loop without turns, whose extent depends on sizes alone"
+        if CLUSTER_SYNC in statements(kernel.body):
+            return "the blocks of a cluster may share nothing but tiles"
         products = [stream.work.count(BEGIN_PRODUCTS) for stream in self.alternating]
         if products and (products != [2] or self.warps % WARPGROUP or self.warps == WARPGROUP):
             return "turns need several warpgroups, and one loop with two wgmma products"
@@ -102,7 +104,7 @@ class _Roles:
         copier = self._copier(self.rounds)
         inputs = {t.element.buffer for t in touches(copier, Facts()) if t.element.buffer not in self.tiles}
         named = {stmt.var for stmt in statements(kernel.body) if isinstance(stmt, Let) and loads(stmt.value)}
-        inputs |= {arg.buffer for arg in kernel.tensor_maps.values()}
+        inputs |= {arg.buffer for var, arg in kernel.tensor_maps.items() if var in variables(copier)}
         if inputs & written or named & set(variables(copier)):
             return "what they copy, and how often, must not depend on what the launch computes"
         return None
@@ -123,7 +125,10 @@ class _Roles:
         kernel, workers = self.old, self.teams * self.warps
         copiers, fewer, more = self._share_registers(workers)
         slot, row = Var("slot"), Var("thread_row")
-        arrivals = {ring.full: 1 for ring in self.rings} | {ring.empty: self.warps for ring in self.rings}
+        arrivals = {ring.full: 1 for ring in self.rings}
+        arrivals |= {
+            ring.empty: self.warps * (ring.cluster.blocks if ring.cluster else 1) for ring in self.rings
+        }
         arrivals |= {self.turn: self.side} if self.side < workers else {}
         setup = tuple(
             Loop(
@@ -144,6 +149,8 @@ class _Roles:
             named += (Alloc(self.phase), Store(self.phase, (), cast(DType.INT32, self.warp < self.side)))
         team_sync = effect("lr_sync_team", self.team + 1, self.warps * WARP)
         worker = rewrite_stmts(self._worker(self.rounds), lambda s: (team_sync if s == BLOCK_SYNC else s,))
+        # No block may reach into another before that has set up its barriers, or after it has ended.
+        meet = (CLUSTER_SYNC,) if any(ring.cluster for ring in self.rings) else ()
         body: Body = (
             *self.declarations,
             *map(Alloc, arrivals),
@@ -151,12 +158,13 @@ class _Roles:
             # After a shuffle the compiler knows that all lanes agree, and keeps descriptors in uniform registers.
             Let(self.warp, Call("__shfl_sync", (ALL_LANES, row, index(0)), row.dtype)),
             If(is_copier, (*warm_up, *setup, effect("lr_fence_async_proxy"))),
-            BLOCK_SYNC,
+            *(meet or (BLOCK_SYNC,)),
             If(
                 self.warp >= workers,
                 (*fewer, If(is_copier, self._copier(self.rounds))),
                 (*more, *named, *worker),
             ),
+            *meet,
         )
         body = in_replica(body, self.tiles, index(0))
         if self.teams > 1:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_fragments import threads_in
-from looprules.analysis.patterns.match_intrinsic import left_operand, match_intrinsic
-from looprules.analysis.patterns.match_pipeline import why_not_pipelined
+from looprules.analysis.patterns.match_intrinsic import BULK_STORE, left_operand, match_intrinsic
+from looprules.analysis.patterns.match_pipeline import why_not_pipelined, why_not_stored_late
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_loop
 from looprules.tir.annotations import (
@@ -27,7 +27,10 @@ from looprules.tir.nodes import Loop, PrimFunc, Var
 def why_not_tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> str | None:
     site = find_loop(func, loop)
     found = match_intrinsic(intrinsic, site.stmt, site.facts, threads_in(site.loops))
-    return f"It is not what `{intrinsic}` does: {found}." if isinstance(found, str) else None
+    if isinstance(found, str):
+        return f"It is not what `{intrinsic}` does: {found}."
+    launch = site.ancestor(0)
+    return why_not_stored_late(site.stmt, (launch.stmt,), launch.facts) if intrinsic == BULK_STORE else None
 
 
 def tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> PrimFunc:

@@ -19,6 +19,13 @@ __device__ __forceinline__ void lr_mbarrier_arrive(void* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");
 }
 
+// Arrives at the same barrier of another block of the cluster.
+__device__ __forceinline__ void lr_mbarrier_arrive_at(void* barrier, int rank) {
+  const unsigned at = __cvta_generic_to_shared(barrier);
+  asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
+               "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(at), "r"(rank) : "memory");
+}
+
 // Arrives, and announces `bytes` of bulk copies.
 __device__ __forceinline__ void lr_mbarrier_expect(void* barrier, int bytes) {
   const unsigned at = __cvta_generic_to_shared(barrier);
@@ -32,20 +39,42 @@ __device__ __forceinline__ void lr_mbarrier_wait(const void* barrier, int parity
                ::"r"(at), "r"(parity) : "memory");
 }
 
-// Starts to copy the box of `map` whose first element is at `corner`, innermost coordinate first.
-template <class... Coordinates>
+// Starts to copy the box of `map` whose first element is at `corner`, innermost coordinate first. With several
+// BLOCKS it is multicast to the same place, and counted by the same barrier, in each block of the cluster.
+template <int BLOCKS = 1, class... Coordinates>
 __device__ __forceinline__ void lr_copy_box(void* barrier, void* shared, const lr_tensor_map& map,
                                             Coordinates... corner) {
   const unsigned to = __cvta_generic_to_shared(shared), at = __cvta_generic_to_shared(barrier);
   const int c[5] = {int(corner)...};
-#define COPY(rank, coordinates)                                                                          \
-  if constexpr (sizeof...(corner) == rank)                                                               \
-    asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes "  \
-                 "[%0], [%1, {" coordinates "}], [%2];" ::"r"(to), "l"(&map), "r"(at), "r"(c[0]),        \
-                 "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]) : "memory");
-  COPY(2, "%3, %4") COPY(3, "%3, %4, %5") COPY(4, "%3, %4, %5, %6") COPY(5, "%3, %4, %5, %6, %7")
+#define COPY(rank, coordinates, how, whom)                                                                   \
+  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes" how     \
+               " [%0], [%1, {" coordinates "}], [%2]" whom ";" ::"r"(to), "l"(&map), "r"(at), "r"(c[0]),     \
+               "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), "h"(short((1 << BLOCKS) - 1)) : "memory");
+#define RANK(rank, coordinates)                                                                              \
+  if constexpr (sizeof...(corner) == rank && BLOCKS == 1) COPY(rank, coordinates, "", "")                    \
+  if constexpr (sizeof...(corner) == rank && BLOCKS > 1) COPY(rank, coordinates, ".multicast::cluster", ", %8")
+  RANK(2, "%3, %4") RANK(3, "%3, %4, %5") RANK(4, "%3, %4, %5, %6") RANK(5, "%3, %4, %5, %6, %7")
+#undef RANK
 #undef COPY
 }
+
+// Starts to copy a tile to the box of `map` whose first element is at `corner`.
+template <class... Coordinates>
+__device__ __forceinline__ void lr_store_box(const void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  const unsigned from = __cvta_generic_to_shared(shared);
+  const int c[5] = {int(corner)...};
+#define STORE(rank, coordinates)                                                                             \
+  if constexpr (sizeof...(corner) == rank)                                                                   \
+    asm volatile("cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group [%0, {" coordinates "}], [%1];" \
+                 ::"l"(&map), "r"(from), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]) : "memory");
+  STORE(2, "%2, %3") STORE(3, "%2, %3, %4") STORE(4, "%2, %3, %4, %5") STORE(5, "%2, %3, %4, %5, %6")
+#undef STORE
+}
+
+__device__ __forceinline__ void lr_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's bulk stores have read their tiles.
+__device__ __forceinline__ void lr_wait_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Starts to copy one tap of a run of windows. First come the channel and the first window's corner, innermost
 // coordinate first, and then the tap's offset along each side of the image.

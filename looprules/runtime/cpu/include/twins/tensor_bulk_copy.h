@@ -1,6 +1,7 @@
 // Bulk tensor copies and mbarriers. A box holds poison until somebody waits for its barrier.
 #pragma once
 #include "lr_swizzle.h"
+#include "shared_memory.h"
 
 struct lr_cpu_mbarrier {
   unsigned phase : 2, arrivals : 15, missing : 15;
@@ -64,6 +65,11 @@ struct lr_cpu_box {
 
   void land() const {
     if (map.is_im2col) return land_pixels();
+    each([](void* tile, void* tensor, int size) { tensor ? memcpy(tile, tensor, size) : memset(tile, 0, size); });
+  }
+
+  // Calls `move` with both places of each element. That in the tensor is null if it lies outside.
+  void each(void (*move)(void* tile, void* tensor, int size)) const {
     const int size = map.element_bytes;
     for (long element = 0, count = bytes() / size; element < count; ++element) {
       long rest = element, from = 0;
@@ -74,7 +80,7 @@ struct lr_cpu_box {
         from += at * (axis ? map.strides[axis - 1] : size);
       }
       void* to = lr_cpu_here.shared + lr_cpu_swizzle(offset + element * size, map.swizzle_bytes);
-      inside ? memcpy(to, map.base + from, size) : memset(to, 0, size);
+      move(to, inside ? map.base + from : nullptr, size);
     }
   }
 };
@@ -94,6 +100,7 @@ inline void lr_mbarrier_init(void* barrier, int arrivals) {
 }
 
 inline void lr_mbarrier_arrive(void* barrier) { ((lr_cpu_mbarrier*)barrier)->count(1, 0); }
+inline void lr_mbarrier_arrive_at(void* barrier, int rank) { lr_mbarrier_arrive(lr_peer(barrier, rank)); }
 inline void lr_mbarrier_expect(void* barrier, int bytes) { ((lr_cpu_mbarrier*)barrier)->count(1, bytes); }
 
 inline void lr_mbarrier_wait(const void* address, int parity) {
@@ -110,9 +117,8 @@ inline void lr_mbarrier_wait(const void* address, int parity) {
 }
 
 template <class... Coordinates>
-void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
-  auto barrier = (lr_cpu_mbarrier*)address;
-  lr_cpu_box box{barrier, barrier->phase, map, 0, {int(corner)...}};
+lr_cpu_box lr_cpu_checked_box(const void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  lr_cpu_box box{nullptr, 0, map, 0, {int(corner)...}};
   if (sizeof...(corner) != (map.is_im2col ? 2 * map.rank - 2 : map.rank))
     lr_cpu_fail("a bulk copy and its tensor map differ in rank");
   for (int axis = 1; map.is_im2col && axis < map.rank - 1; ++axis)
@@ -120,12 +126,37 @@ void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordina
   if (box.corner[0] * map.element_bytes % 16) lr_cpu_fail("a bulk copy starts at a misaligned element");
   box.offset = lr_cpu_shared_offset(shared, box.bytes(), "a bulk copy");
   lr_check_aligned(shared, 128);
-  memset(shared, lr_cpu_poison, box.bytes());
-  lr_cpu_boxes& boxes = lr_cpu_block_state<lr_cpu_boxes>();
-  if (boxes.count == boxes.CAPACITY) lr_cpu_fail("too many bulk copies that nobody waits for");
-  boxes.in_flight[boxes.count++] = box;
-  barrier->count(0, -box.bytes());
+  return box;
 }
+
+template <int BLOCKS = 1, class... Coordinates>
+void lr_copy_box(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  lr_cpu_box box = lr_cpu_checked_box(shared, map, corner...);
+  for (int i = 0; i < BLOCKS; ++i) {
+    const int rank = BLOCKS > 1 ? i : lr_cpu_here.rank;
+    auto barrier = (lr_cpu_mbarrier*)lr_peer(address, rank);
+    box.barrier = barrier, box.phase = barrier->phase;
+    memset(lr_peer(shared, rank), lr_cpu_poison, box.bytes());
+    lr_cpu_boxes& boxes = lr_cpu_block_state<lr_cpu_boxes>(rank);
+    if (boxes.count == boxes.CAPACITY) lr_cpu_fail("too many bulk copies that nobody waits for");
+    boxes.in_flight[boxes.count++] = box;
+    barrier->count(0, -box.bytes());
+  }
+}
+
+inline char lr_cpu_stores;
+
+// The tile is read only when the store is waited for.
+template <class... Coordinates>
+void lr_store_box(const void* shared, const lr_tensor_map& map, Coordinates... corner) {
+  if (((corner < 0) || ...)) lr_cpu_fail("a bulk store starts before its tensor");
+  lr_cpu_defer(&lr_cpu_stores, [box = lr_cpu_checked_box(shared, map, corner...)] {
+    box.each([](void* tile, void* tensor, int size) { tensor && memcpy(tensor, tile, size); });
+  });
+}
+
+inline void lr_commit_stores() { lr_cpu_commit(&lr_cpu_stores); }
+inline void lr_wait_stores() { lr_cpu_complete(&lr_cpu_stores, 0); }
 
 template <class... Coordinates>
 void lr_copy_box_im2col(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
