@@ -12,14 +12,14 @@ from looprules.rules.fallback import Fallback
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemv import GEMV
 from looprules.rules.general_reduction import GeneralReduction
-from looprules.rules.grouped import Grouped
+from looprules.rules.indexed.grouped import Grouped
 from looprules.rules.indexed.plan import ScatterPlan
+from looprules.rules.indexed.scatter import Scatter
+from looprules.rules.indexed.segmented import Segmented
 from looprules.rules.matmul import Matmul
 from looprules.rules.reduction import Reduction
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.scan.rule import Scan
-from looprules.rules.scatter import Scatter
-from looprules.rules.segmented import Segmented
 from looprules.rules.top_k import TopK
 from looprules.rules.transpose import Transpose
 from looprules.rules.warp_softmax import WarpSoftmax

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.analysis.indexed.match_groups import Groups, as_groups
+from looprules.analysis.indexed.match_scatter import index_type
 from looprules.analysis.memory.accesses import accesses_to
-from looprules.analysis.patterns.match_groups import Groups, as_groups
-from looprules.analysis.patterns.match_scatter import index_type
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block

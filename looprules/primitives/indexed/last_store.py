@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.patterns.match_scatter import Scatter, as_scatter, index_type
+from looprules.analysis.indexed.match_scatter import Scatter, as_scatter, index_type
 from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block

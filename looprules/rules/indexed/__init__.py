@@ -1,1 +1,1 @@
-"""What the rules for scatters and segments share."""
+"""The rules for scatters, segments and groups of rows."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.indexed.match_scatter import summands
+from looprules.analysis.indexed.match_segments import loaded_loop, placement_of
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_scatter import summands
-from looprules.analysis.patterns.match_segments import loaded_loop, placement_of
 from looprules.tir.build import cast
 from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
 from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, Load, Stmt, Var

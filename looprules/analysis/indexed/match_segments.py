@@ -7,9 +7,9 @@ from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.indexed.match_scatter import summands
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
-from looprules.analysis.patterns.match_scatter import summands
 from looprules.tir.build import as_int, flat_index, index, or_zero, product, within_shape
 from looprules.tir.nests import loop_chain, ranges_of
 from looprules.tir.nodes import TRUE, Binary, Block, Body, Const, Expr, Load, Loop, Select, Stmt, Var

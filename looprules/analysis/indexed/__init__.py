@@ -1,0 +1,1 @@
+"""Recognises nests in which loaded values decide where a store goes, or how long a loop is."""
