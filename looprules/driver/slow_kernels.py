@@ -14,13 +14,13 @@ from looprules.rules.fallback import Fallback
 from looprules.rules.scan.rule import Scan
 from looprules.target import Target
 from looprules.tir.annotations import TENSORIZE
-from looprules.tir.nodes import Body, Expr, Loop, LoopKind, PrimFunc, Stmt
-from looprules.tir.visit import blocks, bodies, loads, statements, stores, variables
+from looprules.tir.nodes import Body, Expr, Loop, LoopKind, PrimFunc, Stmt, Store, While
+from looprules.tir.visit import blocks, bodies, loads, statements, stores, subexprs, variables
 
 # One thread takes tens of microseconds over this many steps, which is longer than a whole good kernel.
 MANY_STEPS = 1024
 # With fewer threads than this for each multiprocessor, most of the GPU waits.
-FEW_THREADS = 128
+FEW_THREADS = 64
 
 
 def slow_kernel_warnings(
@@ -86,7 +86,7 @@ def _most(extent: Expr, facts: Facts, unbounded: float) -> float:
 
 @dataclass(frozen=True)
 class _Serial:
-    loop: Loop
+    loop: Loop | While
     facts: Facts
     trips: float
 
@@ -99,22 +99,20 @@ class _Count:
     unbounded: float
     kinds: tuple[LoopKind, ...]
 
-    def trips(self, loop: Loop, facts: Facts) -> float:
-        if not loads(loop.extent):
+    def trips(self, loop: Loop | While, facts: Facts) -> float:
+        if isinstance(loop, While):
+            moved: set[Expr] = {store.target for store in stores(loop) if _counts(store)}
+        elif loads(loop.extent):
+            own = (it.var for block in blocks(loop) for it in block.iters if loop.var in variables(it.value))
+            moved = {loop.var, *own}
+        else:
             return _most(loop.extent, facts, self.unbounded)
         # It can be as long as the axes that it walks along.
-        iterators = (
-            it.var for block in blocks(loop) for it in block.iters if loop.var in variables(it.value)
-        )
-        moved, elements = (
-            {loop.var, *iterators},
-            (*loads(loop.body), *(store.target for store in stores(loop))),
-        )
         axes = (
             n
-            for e in elements
+            for e in (*loads(loop), *(store.target for store in stores(loop)))
             for i, n in zip(e.indices, e.buffer.shape, strict=True)
-            if moved & {*variables(i)}
+            if moved & {*subexprs(i)}
         )
         return min((_most(n, facts, self.unbounded) for n in axes), default=1) if self.is_fallback else 0
 
@@ -124,7 +122,9 @@ class _Count:
         for stmt in body:
             for inner in () if isinstance(stmt, Loop) and TENSORIZE in stmt.annotations else bodies(stmt):
                 steps, longest = self.longest_path(inner, facts.inside(stmt))
-                if isinstance(stmt, Loop) and stmt.kind in self.kinds:
+                if (isinstance(stmt, Loop) and stmt.kind in self.kinds) or (
+                    isinstance(stmt, While) and self.is_fallback
+                ):
                     own = _Serial(stmt, facts, self.trips(stmt, facts))
                     steps = own.trips and steps * own.trips
                     longest = longest if longest and longest.trips > own.trips else own
@@ -132,8 +132,14 @@ class _Count:
         return max(found, key=lambda pair: pair[0])
 
 
-def _diagnosis(loop: Loop, facts: Facts) -> tuple[str, str]:
+def _counts(store: Store) -> bool:
+    return store.value in (store.target + 1, store.target - 1) if store.buffer.dtype.is_index else False
+
+
+def _diagnosis(loop: Loop | While, facts: Facts) -> tuple[str, str]:
     """What keeps `loop` in order, and how to change that."""
+    if isinstance(loop, While):
+        return "a `while` loop runs in order.", "write it as a `for` loop, with an `if` for its condition."
     name, verdict = f"loop `{loop.var.name}`", carried_dependence(loop, facts)
     if isinstance(verdict, Independent):
         return (

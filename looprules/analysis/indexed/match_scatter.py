@@ -208,9 +208,20 @@ def guarded_updates(body: Body) -> tuple[Expr, dict[Load, Expr]] | None:
         guards += conditions
         updates = {target: value for target, (_, value) in peeled.items()}
     # A subscript need not be valid where a condition keeps the block away from its element.
-    if not updates or any(e in loads(v) and e not in always_computed(v) for e, v in updates.items()):
+    if not updates or any(e in loads(v) and not _always_reads(v, e) for e, v in updates.items()):
         return None
     return all_of(guards), updates
+
+
+def _always_reads(value: Expr, target: Load) -> bool:
+    return any(
+        part == target
+        or (
+            isinstance(part, Select)
+            and all(_always_reads(arm, target) for arm in (part.then, part.otherwise))
+        )
+        for part in always_computed(value)
+    )
 
 
 def _peel(target: Load, value: Expr, targets: Mapping[Load, Expr]) -> tuple[Expr, Expr]:

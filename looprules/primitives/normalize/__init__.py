@@ -28,7 +28,9 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - any other loop is distributed if no dependence runs backwards and every part is then a stage;
     - if rules would not know the parts, and do then: uneven loops are padded under a mask, conditions sink through
-      loops, a loop whose variable is divided becomes several, and a block around loops is opened;
+      loops, a loop whose variable is divided becomes several, and a block around loops is opened,
+      a `while` loop that counts becomes a `for` loop, a counter that steers stores gets a scan of its own, several
+      stores at loaded indices become one, and subscripts that divide a flat position are simplified;
     - an element that a block stores and then loads is handed on in a local;
     - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;

@@ -9,16 +9,18 @@ from looprules.analysis.indexed.match_segments import Segments, as_segments
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.normalize.counters import counted, counter_apart
 from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.loops import distribute, without_hints
 from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fills_apart
+from looprules.primitives.normalize.reroll import rerolled
 from looprules.primitives.normalize.ssa import name_locals
 from looprules.primitives.normalize.storage import expand_locals, lift_large_buffers
 from looprules.primitives.normalize.uneven import rectangular, with_bounds_written_out
-from looprules.primitives.normalize.unflatten import is_fused_by_hand, unflattened
+from looprules.primitives.normalize.unflatten import delinearized, is_fused_by_hand, unflattened
 from looprules.tir.build import product, within_shape
 from looprules.tir.nodes import GRID_AXES, Alloc, Body, Buffer, Loop, Stmt
 from looprules.tir.visit import blocks, rewrite_stmts, statements
@@ -40,6 +42,11 @@ def as_blocks(loose: Body, temps: list[Buffer], names: set[str], facts: Facts) -
                 part for each in distribute(body, (), more, facts) for part in _cut(each, more, others, facts)
             ]
             if _are_known(tried, facts) and all(facts.prove(n >= 0) for temp in more for n in temp.shape):
+                parts, made, taken, is_plain = tried, more, others, True
+                break
+        for body, more in _restructured(whole, facts) if not is_plain else ():
+            tried = as_blocks(body, more, others := set(names), facts)
+            if _are_known(tried, facts) and not _are_known(parts, facts):
                 parts, made, taken = tried, more, others
                 break
         nests += parts
@@ -94,6 +101,15 @@ def _spellings(nest: Stmt, facts: Facts) -> Iterator[Body]:
             if (spelling := rectangular(each, facts, apart=apart)) not in seen:
                 seen.append(spelling)
                 yield spelling
+
+
+def _restructured(nest: Stmt, facts: Facts) -> Iterator[tuple[Body, list[Buffer]]]:
+    """Other loops that do the same, each with the temporaries that they need."""
+    for body in (delinearized(nest, facts), counted(nest), rerolled(nest)):
+        if body:
+            yield body, []
+    if body := counter_apart(nest, made := list[Buffer](), facts):
+        yield body, made
 
 
 def _are_known(nests: list[Stmt], facts: Facts) -> bool:

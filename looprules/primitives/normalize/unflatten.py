@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from looprules.analysis.arith.facts import Facts, facts_in_body
-from looprules.tir.build import ceildiv
+from looprules.analysis.patterns.assignments import written_out
+from looprules.tir.build import all_of, as_int, ceildiv
 from looprules.tir.nests import guarded, loop_chain
-from looprules.tir.nodes import Binary, Block, Body, Cast, Expr, If, Loop, Stmt, Var
+from looprules.tir.nodes import Binary, Block, Body, Cast, Expr, If, Let, Load, Loop, Stmt, Var
 from looprules.tir.visit import (
     blocks,
     bodies,
     declared_variables,
     divisors,
     loads,
+    map_accesses,
     map_bodies,
     map_exprs,
     rewrite_stmts,
@@ -31,6 +35,38 @@ def is_fused_by_hand(nest: Stmt) -> bool:
         "//",
         "%",
     }
+
+
+def delinearized(nest: Stmt, facts: Facts) -> Body | None:
+    """`nest` with plain subscripts, where it takes them from flat positions by division."""
+    divided = [e for e in subexprs(nest) if isinstance(e, Binary) and e.op in ("//", "%")]
+    if all(isinstance(_plain(e.a), Var) and as_int(e.b) for e in divided) or any(
+        block.init or any(it.kind == "reduce" for it in block.iters) for block in blocks(nest)
+    ):
+        return None
+    body = rewrite_stmts((nest,), _opened)
+    simple = _with_plain_subscripts(written_out(body, loaded=False), facts)
+    used = set(variables(simple))
+    simple = rewrite_stmts(simple, lambda s: () if isinstance(s, Let) and s.var not in used else (s,))
+    left = [e for e in subexprs(simple) if isinstance(e, Binary) and e.op in ("//", "%")]
+    return simple if len(set(left)) < len(set(divided)) else None
+
+
+def _with_plain_subscripts(body: Body, facts: Facts) -> Body:
+    def plain(element: Load) -> Load:
+        known = facts.assuming(all_of(extent >= 1 for extent in element.buffer.shape))  # or it has none
+        indices = (known.simplify_index(i) if known.is_index(i) else i for i in element.indices)
+        return Load(element.buffer, tuple(indices))
+
+    done: list[Stmt] = []
+    for stmt in body:
+        if bodies(stmt):
+            inside = facts.inside(stmt) if isinstance(stmt, Loop) else facts
+            done.append(map_bodies(stmt, partial(_with_plain_subscripts, facts=inside)))
+        else:
+            done += map_accesses((stmt,), plain)
+            facts = facts.inside(stmt) if isinstance(stmt, Let) else facts
+    return tuple(done)
 
 
 def unflattened(stmt: Stmt, facts: Facts, outer: frozenset[Var] = frozenset()) -> Stmt:

@@ -13,6 +13,7 @@ from looprules.rules.engine.rule import Declined
 from looprules.rules.rows.align_iterators import Member, Pair, align, seed_of
 from looprules.target import WARP
 from looprules.tir.build import as_int, index, product
+from looprules.tir.distinct import has_promise
 from looprules.tir.nests import wrap
 from looprules.tir.nodes import Expr, Loop, PrimFunc
 from looprules.tir.visit import variables
@@ -119,7 +120,9 @@ def _why_not_parallel(member: Member) -> str | None:
     stage, moving = member.stage, set(member.stage.moving(member.stage.spatial))
     written = {element.buffer for element in stage.writes}
     touched = {element for element in (*stage.writes, *stage.reads) if element.buffer in written}
-    is_plain = len(touched) == len(written) and all(moving <= set(e.indices) for e in touched)
+    is_plain = len(touched) == len(written) and all(
+        moving <= set(variables(e) if has_promise(e.indices) else e.indices) for e in touched
+    )
     if is_plain or all(as_int(extent) is not None for extent in stage.spatial.values()):
         return None
     groups = ({v: stage.spatial[v] for v in variables(value) if v in moving} for value in member.coordinates)

@@ -1,0 +1,182 @@
+"""Induction variables: a counter that steers a `while` loop, or that says where a loop's next store goes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from looprules.analysis.arith.facts import Facts
+from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.patterns.assignments import net_updates
+from looprules.tir.build import all_of, as_int, binary, cast, conjuncts
+from looprules.tir.distinct import distinct
+from looprules.tir.dtypes import DType
+from looprules.tir.nests import loop_chain, ranges_of, wrap
+from looprules.tir.nodes import (
+    FALSE,
+    TRUE,
+    Alloc,
+    Binary,
+    Body,
+    Buffer,
+    Expr,
+    If,
+    Let,
+    Load,
+    Loop,
+    Stmt,
+    Store,
+    Var,
+    While,
+)
+from looprules.tir.visit import (
+    blocks,
+    buffers_read,
+    buffers_written,
+    declared_variables,
+    loads,
+    map_exprs,
+    replace_variables,
+    rewrite_stmts,
+    statements,
+    stores,
+    swap,
+    variables,
+)
+
+
+def counted(nest: Stmt) -> Body | None:
+    """`nest` with a `for` loop in the place of `j = start; while j < end and ...: ...; j += 1`."""
+    loops, body = loop_chain(nest)
+    for position, loop in enumerate(body):
+        if isinstance(loop, While) and (new := _counted(loop, body[:position], loops)):
+            return wrap(loops, (*body[:position], *new, *body[position + 1 :]))
+    return None
+
+
+def _counted(loop: While, earlier: Body, around: list[Loop]) -> Body | None:
+    test, *others = conjuncts(loop.condition) or [TRUE]
+    if not (isinstance(test, Binary) and test.op == "<" and isinstance(counter := test.a, Load)):
+        return None
+    own = [store for store in stores(loop) if store.buffer is counter.buffer]
+    first = next((n for n in reversed(range(len(earlier))) if _writes(earlier[n], counter.buffer)), None)
+    if counter.indices or not counter.dtype.is_index or first is None or len(own) != 1:
+        return None
+    start = earlier[first]
+    if not isinstance(start, Store) or own[0] not in loop.body or _increment(own[0]) != 1:
+        return None
+    if joint_footprint((*earlier[first:], loop)).writes & {*buffers_read(start.value), *buffers_read(test.b)}:
+        return None
+
+    step, at = Var("step", counter.dtype), loop.body.index(own[0])
+    now = cast(counter.dtype, start.value + step)
+    head, tail = _with(loop.body[:at], counter, now), _with(loop.body[at + 1 :], counter, now + 1)
+    count = cast(counter.dtype, test.b - start.value)
+    if not others:
+        return Loop(step, count, head + tail), replace(start, value=binary("max", start.value, test.b))
+    # The new loop runs to the end, which is cheap enough only if that reads no element twice.
+    going = Buffer("going", (), DType.BOOL, "local")
+    steps = (*head, replace(start, value=cast(counter.dtype, now + 1)), *tail)
+    rest = If(swap(all_of(others), {counter: now}), steps, (Store(going, (), FALSE),))
+    moving = {step, *(each.var for each in around if as_int(each.extent) != 1)}
+    if not any(moving <= set(variables(load)) for load in loads(rest)):
+        return None
+    return Alloc(going), Store(going, (), TRUE), Loop(step, count, (If(Load(going, ()), (rest,)),))
+
+
+def counter_apart(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body | None:
+    """A scan of a counter that steers subscripts or extents, as in `Y[count] = x; count += 1`, and then the rest.
+
+    Adds to `temps` a buffer of the counter's value before each iteration.
+    """
+    loops, body = loop_chain(nest)
+    ranges, inner = ranges_of(loops), set(declared_variables(body))
+    if not loops or blocks(nest) or any(loads(n) or not facts.prove(n >= 0) for n in ranges.values()):
+        return None
+    if any(var in ranges for extent in ranges.values() for var in variables(extent)):
+        return None
+    elements = [*loads(body), *(store.target for store in stores(body))]
+    extents = [stmt.extent for stmt in statements(body) if isinstance(stmt, Loop)]
+    steering = [
+        load for part in (*extents, *(i for e in elements for i in e.indices)) for load in loads(part)
+    ]
+    for counter in dict.fromkeys(steering):
+        is_plain = (
+            counter.dtype.is_index and len(loads(counter)) == 1 and inner.isdisjoint(variables(counter))
+        )
+        if not is_plain or any(e.buffer is counter.buffer and e != counter for e in elements):
+            continue
+        counting = _slice(body, counter.buffer)
+        updates = net_updates(counting)
+        if not updates or loops[-1].var in variables(counter) or Alloc(counter.buffer) in statements(body):
+            continue
+        if set(buffers_read(counting)) & footprint(nest).writes != {counter.buffer}:
+            continue
+        temps.append(Buffer(f"{counter.buffer.name}_before", tuple(ranges.values()), counter.dtype))
+        before = Load(temps[-1], tuple(ranges))
+        scan = wrap(loops, (Store(before.buffer, before.indices, counter), *counting))
+        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(scan)}
+        rest = _given(_with_promise(body, counter, nest), counter, before)
+        return *replace_variables(scan, fresh), *wrap(loops, rest)
+    return None
+
+
+def _slice(body: Body, buffer: Buffer) -> Body:
+    """The statements that store to `buffer`, with their conditions and the locals that they need."""
+    kept: Body = ()
+    for stmt in reversed(body):
+        if isinstance(stmt, If) and _writes(stmt, buffer):
+            stmt = If(stmt.condition, _slice(stmt.then, buffer), _slice(stmt.otherwise, buffer))
+        if _writes(stmt, buffer) or (isinstance(stmt, Let) and stmt.var in variables(kept)):
+            kept = (stmt, *kept)
+    return kept
+
+
+def _given(body: Body, counter: Load, value: Expr) -> Body:
+    """`body` without its stores to `counter`, which starts as `value`."""
+    done: Body = ()
+    for position, stmt in enumerate(body):
+        if not _writes(stmt, counter.buffer):
+            done += _with((stmt,), counter, value)
+            continue
+        if isinstance(stmt, If):
+            arms = [_given(arm, counter, value) for arm in (stmt.then, stmt.otherwise)]
+            done += (If(swap(stmt.condition, {counter: value}), *arms),) if any(arms) else ()
+        if body[position + 1 :]:
+            updates = net_updates(_slice((stmt,), counter.buffer)) or {}
+            value = swap(updates[counter], {counter: value})
+    return done
+
+
+def _with_promise(body: Body, counter: Load, nest: Stmt) -> Body:
+    """A counter that goes up whenever a store uses it gives that store another element each time."""
+    (count, *others) = (store for store in stores(body) if store.buffer is counter.buffer)
+    arm = next((s.then for s in statements(body) if isinstance(s, If) and count in s.then), ())
+    if others or (_increment(count) or 0) < 1:
+        return body
+    apart = {*variables(counter), *(stmt.var for stmt in statements(arm) if isinstance(stmt, Loop))}
+    is_counted = not any(isinstance(stmt, While) for stmt in statements(arm))
+
+    def promised(stmt: Stmt) -> Body:
+        if not isinstance(stmt, Store) or stmt not in stores(arm) or not {counter, *apart} <= {*stmt.indices}:
+            return (stmt,)
+        if stmt.buffer in footprint(nest).reads or sum(s.buffer is stmt.buffer for s in stores(nest)) > 1:
+            return (stmt,)
+        return (replace(stmt, indices=tuple(distinct(i) if i == counter else i for i in stmt.indices)),)
+
+    return rewrite_stmts(body, promised) if is_counted else body
+
+
+def _increment(store: Store) -> int | None:
+    match store.value:
+        case Binary("+", a, b) if store.target in (a, b):
+            return as_int(b if a == store.target else a)
+    return None
+
+
+def _with(body: Body, counter: Load, value: Expr) -> Body:
+    return map_exprs(body, partial(swap, replacements={counter: value}))
+
+
+def _writes(stmt: Stmt, buffer: Buffer) -> bool:
+    return buffer in buffers_written(stmt)
