@@ -33,7 +33,7 @@ ORDER = {
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
     "recurrence trace *",
-    "rules": "engine rows scan gemm attention indexed * defaults",
+    "rules": "engine rows scan gemm attention fallback indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
     "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
 }
