@@ -11,6 +11,7 @@ from looprules.rules.gemm.epilogues import fuse_epilogues
 from looprules.rules.gemm.match import Product, as_product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
+from looprules.rules.gemm.regroup import split_groups
 from looprules.rules.gemm.rule import claim_product
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
@@ -48,6 +49,8 @@ class Conv2d(Rule):
         ranks = (len(load.indices) for operand in product.operands for load in loads(operand.value))
         if not product.slides and not len(product.terms[0].target.indices) == max(ranks) == 4:
             return Declined("it reads no image through a window")
+        if not isinstance(self.plan, DirectPlan):
+            product = split_groups(sch, product)
         if not product.rows and not product.columns:
             return Declined("neither operand is used more than once")
         outputs, terms = product.size(_spatial(product)), product.size(product.depth)

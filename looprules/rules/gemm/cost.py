@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from looprules.rules.gemm.plan import ProductPlan, Shape, step_bytes
+from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, step_bytes
 from looprules.target import Target
 
 # The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
@@ -25,6 +25,17 @@ def box_count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
     return math.prod(-(-extent // side) for extent, side in zip(extents, box, strict=True))
 
 
+def tile_count(plan: ProductPlan, shape: Shape) -> int:
+    def along(extent: int, side: int, run: int) -> int:
+        return (
+            extent // run * -(-run // side) if plan.bulk and not spans_runs(side, run) else -(-extent // side)
+        )
+
+    down = box_count(shape.pixels, plan.patch) if plan.patch else along(shape.rows, plan.rows, shape.runs[0])
+    across = sum(along(width, plan.columns, shape.runs[1]) for width in shape.widths or (shape.columns,))
+    return shape.batch * down * across
+
+
 def step_count(plan: ProductPlan, shape: Shape) -> int:
     window = math.prod(shape.window)
     return window * -(-shape.depth // window // plan.depth)
@@ -32,10 +43,8 @@ def step_count(plan: ProductPlan, shape: Shape) -> int:
 
 def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
     """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
-    down = box_count(shape.pixels, plan.patch) if plan.patch else -(-shape.rows // plan.rows)
-    across = sum(-(-width // plan.columns) for width in shape.widths or (shape.columns,))
-    rounds = -(-shape.batch * down * across * plan.splits // target.multiprocessors)
-    summing = step_count(plan, shape) // plan.splits * _step_cycles(plan, shape)
+    rounds = -(-tile_count(plan, shape) * plan.splits // target.multiprocessors)
+    summing = -(-step_count(plan, shape) // plan.splits) * _step_cycles(plan, shape)
     store = _STORE if plan.chunk == 64 else _NARROW_STORE
     finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
     alone = summing + finishing * (_FEW_WARPS if plan.warp_count <= 4 else 1)

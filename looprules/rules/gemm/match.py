@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
@@ -13,7 +14,8 @@ from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.epilogues import epilogue_work
-from looprules.rules.gemm.plan import Shape
+from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
+from looprules.rules.gemm.sliding import Sliding, sliding_of
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int, cast, const, index
 from looprules.tir.build import product as product_of
@@ -71,23 +73,39 @@ class Product:
 
         return dtype.is_half and all(map(suits, self.terms))
 
+    @cached_property
+    def sliding(self) -> Sliding | None:
+        return sliding_of(self.stage, (operand.value for operand in self.operands), self.size)
+
     @property
     def slides(self) -> bool:
         """Whether an operand is read through a window that moves with the output, or in strides."""
-        spatial, facts = {*self.batch, *self.rows, *self.columns}, self.stage.facts
-        subscripts = [i for operand in self.operands for load in loads(operand.value) for i in load.indices]
-        for subscript in filter(is_index, subscripts):
-            steps = {term: step for term, step in facts.terms(subscript)[0].items() if isinstance(term, Var)}
-            moving, summed = (
-                [abs(steps[var]) for var in steps if var in group] for group in (spatial, self.depth)
-            )
-            # In `head * 64 + k` the iterators are digits of one number, and no window overlaps the next.
-            window = max((self.size([var]) for var in steps if var in self.depth), default=1)
-            if moving and (
-                min(moving) < window * max(summed) if summed else len(steps) == 1 and moving[0] > 1
-            ):
-                return True
-        return False
+        return self.sliding is not None
+
+    @property
+    def interleaves_batches(self) -> bool:
+        """Whether the batches are groups of a pixel's channels, which share its cache lines."""
+        image = principal_load(self.sliding.image).indices[-1:] if self.sliding else ()
+        return any(var in self.batch for i in image for var in variables(i))
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """Of a weight gradient's rows or columns, how many are one tap's channels. 0 for any other side."""
+        taps = self.sliding.taps if self.sliding and self.sliding.sums_pixels else frozenset()
+        down, across = (
+            (self.size(side[-1:]) if self.is_constant(side[-1:]) else TYPICAL_SIZE + 1)
+            * bool(taps & {*side[:-1]})
+            for side in (self.rows, self.columns)
+        )
+        return down, across
+
+    def tiled_by(self, plan: ProductPlan) -> Product:
+        """Taps count as batches where a panel of a tile that TMA loads would otherwise hold several."""
+        batch, sides = self.batch, [self.rows, self.columns]
+        for n, (run, side) in enumerate(zip(self.runs, (plan.rows, plan.columns), strict=True)):
+            if plan.bulk and not spans_runs(side, run):
+                batch, sides[n] = (*batch, *sides[n][:-1]), sides[n][-1:]
+        return replace(self, batch=batch, rows=sides[0], columns=sides[1])
 
 
 def typical_size(facts: Facts, extents: Iterable[Expr]) -> int:
@@ -125,7 +143,9 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         if used != (left if is_left else right):
             return "its sums are products of different shapes"
         subscripts = [i for i in principal_load(value).indices if variables(i)]
-        along_sum = not subscripts or used.isdisjoint(variables(subscripts[-1]))
+        inner = set(variables(subscripts[-1])) if subscripts else set()
+        # In `group * 16 + channel`, the group only says where the run starts.
+        along_sum = used.isdisjoint(inner - {*batch} if inner & stage.reduce.keys() else inner)
         operands.append(Operand(value, is_left, along_sum, _is_plain(value, within)))
     depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
     if not stage.moving(depth):
@@ -133,12 +153,24 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
     depth = stage.in_memory_order(depth, principal_load(guide.value))
     found = Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
-    image = next((x for x in operands if not x.is_left), operands[0])
-    if len(columns) > len(rows) == 1 and image.along_sum and found.slides:
-        # The pixels of a channels-last image are rows, of which TMA loads boxes, whatever the output's layout.
-        swapped = tuple(replace(x, is_left=not x.is_left) for x in operands)
-        return replace(found, operands=swapped, rows=found.columns, columns=found.rows)
-    return found
+    return _as_convolution(found, found.sliding) if found.sliding else found
+
+
+def _as_convolution(product: Product, sliding: Sliding) -> Product:
+    """Gives the iterators the roles in which TMA can load the image, whatever the output's layout."""
+    image = next(x for x in product.operands if x.value == sliding.image)
+    own = [var for var in (product.rows if image.is_left else product.columns) if var not in sliding.phases]
+    if own:
+        batch = (*(var for var in (*product.rows, *product.columns) if var in sliding.phases), *product.batch)
+        side = tuple(
+            product.stage.in_memory_order(own, principal_load(image.value)) if sliding.sums_pixels else own
+        )
+        rows, columns = (side, product.columns) if image.is_left else (product.rows, side)
+        product = replace(product, batch=batch, rows=rows, columns=columns)
+    if image.along_sum and not image.is_left and len(product.rows) == 1 and not sliding.sums_pixels:
+        swapped = tuple(replace(x, is_left=not x.is_left) for x in product.operands)
+        return replace(product, operands=swapped, rows=product.columns, columns=product.rows)
+    return product
 
 
 def product_again(func: PrimFunc, block: str) -> Product:
@@ -167,7 +199,8 @@ def _is_plain(value: Expr, within: set[Var]) -> bool:
 
 
 def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
-    boxed = product.slides and len(product.rows) > 0 and len(product.depth) > 0
+    sums_pixels = product.sliding is not None and product.sliding.sums_pixels
+    boxed = product.slides and not sums_pixels and len(product.rows) > 0 and len(product.depth) > 0
     plain = all(
         operand.is_plain and has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
     )
@@ -175,7 +208,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     by_registers = not all(x.is_plain and has_aligned_rows(x, product, 4) for x in product.operands)
     is_bulk = bulk and product.suits_tensor_cores and context.target.sm == 90
     window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
-    is_long = not product.slides and product.stage.outside.prove(
+    is_long = (sums_pixels or not product.slides) and product.stage.outside.prove(
         product_of(product.stage.reduce.values()) > LONG_SUM
     )
     return Shape(
@@ -199,6 +232,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         work=epilogue_work(func, product.stage.name),
         straddles=not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         planar=boxed and product.stage.stride(product.terms[0].target, product.rows[-1]) == 1,
+        runs=product.runs,
         window=tuple(product.size([var]) for var in window),
     )
 

@@ -26,6 +26,7 @@ from looprules.tir.visit import stores, substitute, substitute_body, variables
 
 def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
     """Why TMA cannot load the operands in the tiles of `plan`, if it cannot."""
+    product = product.tiled_by(plan)
     ranges = product.stage.ranges
 
     def tiled(iterators: Sequence[Var], side: int) -> Tiling:

@@ -27,7 +27,7 @@ from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import plan_product
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Expr, Load
+from looprules.tir.nodes import Load
 from looprules.tir.visit import blocks, variables
 
 # A copy pays if each element then serves this many outputs, in a product that outlasts a launch.
@@ -86,10 +86,10 @@ def _layouts(product: Product, forced: bool) -> list[Layout]:
         if not isinstance(load, Load):
             return []
         moving = [n for n, extent in enumerate(load.buffer.shape) if as_int(extent) != 1]
-        last = _channels(product, load, or_last=True) if product.slides else max(moving, default=None)
+        last = _channels(product, operand, load) if product.slides else max(moving, default=None)
         # A window of one pixel does not slide, but tiles of planar images would still span several.
         if len(product.columns) > 1 and not (operand.is_left or product.slides):
-            last = _channels(product, load, or_last=False) or last
+            last = _channels(product, operand, load) or last
         if last is None:
             return []
         if last == moving[-1] and has_aligned_rows(operand, product, VECTOR_BYTES):
@@ -107,23 +107,24 @@ def _layouts(product: Product, forced: bool) -> list[Layout]:
     return layouts if len({x.load.buffer for x in layouts}) == len(layouts) else []
 
 
-def _channels(product: Product, load: Load, or_last: bool) -> int | None:
-    """The dimension to make contiguous: one that a long iterator has to itself, the last or else a summed one."""
-    shared = {
-        var for x in product.operands for i in _subscripts(x) if len(variables(i)) > 1 for var in variables(i)
-    }
+def _channels(product: Product, operand: Operand, load: Load) -> int | None:
+    """The dimension that should be contiguous, of those that are long and that no window slides along.
+
+    It is the last of them, if that is contiguous already; or else that of the channels. Those are summed, but for
+    a weight gradient's.
+    """
+    sliding = product.sliding
     own = [
         n
         for n, i in enumerate(load.indices)
-        if i in product.stage.ranges and i not in shared and product.size(variables(i)) >= MIN_CHANNELS
+        if not (sliding and sliding.moves(i))
+        and product.size({*variables(i)} & product.stage.ranges.keys() - {*product.batch}) >= MIN_CHANNELS
     ]
-    if own and all(as_int(extent) == 1 for extent in load.buffer.shape[own[-1] + 1 :]) and or_last:
+    if own and sliding and all(as_int(extent) == 1 for extent in load.buffer.shape[own[-1] + 1 :]):
         return own[-1]
-    return max((n for n in own if load.indices[n] in product.depth), default=None)
-
-
-def _subscripts(operand: Operand) -> tuple[Expr, ...]:
-    return principal_load(operand.value).indices
+    side = product.rows if operand.is_left else product.columns
+    channels = {*(side if sliding and sliding.sums_pixels else product.depth)}
+    return max((n for n in own if channels & {*variables(load.indices[n])}), default=None)
 
 
 def _pays(product: Product, operand: Operand) -> bool:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
 from looprules.analysis.patterns.match_intrinsic import WARPGROUP
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
 
@@ -74,6 +75,13 @@ class Shape:
     straddles: bool = False  # the operands' rows start in the middle of cache lines
     widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
     planar: bool = False  # neighbouring pixels are neighbours in the output
+    patched: bool = False  # TMA can load the pixels only as boxes, and not as runs
+    runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
+
+
+def spans_runs(side: int, run: int) -> bool:
+    """Whether a tile's `side` can go on from one `run` of 16-bit elements to the next: TMA copies by panels."""
+    return run % math.gcd(side, PANEL_WIDTHS[0] // 2) == 0
 
 
 def step_bytes(plan: ProductPlan, shape: Shape) -> int:

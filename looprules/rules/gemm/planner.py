@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
-from looprules.rules.gemm.cost import box_count, cycles, step_count
+from looprules.rules.gemm.cost import box_count, cycles, step_count, tile_count
 from looprules.rules.gemm.plan import (
     Engine,
     ProductPlan,
@@ -52,6 +52,10 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
         (32, 32, (2, 2), 1), (16, 64, (1, 4), 1), (8, 128, (1, 4), 1), (64, 8, (4, 1), 1),
     ),
 }
+# More for convolutions, which may have few filters and many pixels, or many taps.
+_WINDOW_TILES: tuple[Tile, ...] = (
+    (64, 192, (4, 1), 1), (64, 224, (4, 1), 1), (256, 32, (8, 1), 2), (256, 16, (8, 1), 2),
+)
 # fmt: on
 # Pixels that are stored side by side, at least, where they are contiguous in the output.
 _PLANAR_RUN = 8
@@ -98,10 +102,11 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
         engines = ["wgmma", "mma"]
     bulk = shape.bulk and "wgmma" in engines
     for engine in engines:
-        for rows, columns, warps, teams in _TILES[engine, bulk]:
+        extra = _WINDOW_TILES if engine == "wgmma" and bulk and (shape.pixels or any(shape.runs)) else ()
+        for rows, columns, warps, teams in _TILES[engine, bulk] + extra:
             if bulk and engine == "mma" and rows < shape.rows:
                 continue
-            patch = _patch(shape, rows) if bulk and shape.pixels else None
+            patch = _patch(shape, rows) if bulk and shape.patched else None
             plan = ProductPlan(
                 engine, rows, columns, 16, warps, 2, bulk, teams, patch, window=len(shape.window)
             )
@@ -114,10 +119,18 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            steps = step_count(plan, shape)
-            for splits in range(1, _MAX_SPLITS + 1 if shape.can_split else 2):
-                if splits == 1 or (steps % splits == 0 and steps >= 4 * splits):
-                    yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
+            for splits in (1, *(_splits(plan, shape, target) if shape.can_split else ())):
+                yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
+
+
+def _splits(plan: ProductPlan, shape: Shape, target: Target) -> set[int]:
+    """Into equal parts; and for a very long sum also into as many as fill the GPU, the last of them short."""
+    steps = step_count(plan, shape)
+    found = {n for n in range(2, _MAX_SPLITS + 1) if steps % n == 0}
+    filling = target.multiprocessors * plan.resident // tile_count(plan, shape)
+    if filling > 1 and not shape.window and (filling > _MAX_SPLITS or any(shape.runs)):
+        found.add(-(-steps // -(-steps // filling)))
+    return {n for n in found if 1 < n <= steps // 4}
 
 
 def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:

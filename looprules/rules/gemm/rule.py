@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, shape_of
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.packing import pack_operands
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import nearby_plans, plan_product
+from looprules.rules.gemm.regroup import keep_groups_apart
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
 
@@ -35,12 +37,14 @@ class ProductRule(Rule):
 def claim_product(
     sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
-    product = pack_operands(sch, product, given, context)
+    before = block_names(sch.func)
+    product = pack_operands(sch, keep_groups_apart(sch, product), given, context)
     shape = shape_of(sch.func, product, context)
     plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):
         return plan
-    return Claim((product.stage.name, *schedule_product(sch, product, shape, plan, context.target)), plan)
+    fused = schedule_product(sch, product, shape, plan, context.target)
+    return Claim((product.stage.name, *(name for name in fused if name in before)), plan)
 
 
 def choose_plan(
@@ -55,5 +59,7 @@ def choose_plan(
             needs = "TMA needs each operand tile to be a 16-byte-aligned slice of a tensor"
             if given:
                 return Declined(f"the plan does not fit: {needs} ({why}): use `bulk=False`")
+            if shape.pixels and not shape.patched:
+                return choose_plan(products, replace(shape, patched=True), None, target)
             return plan_product(replace(shape, bulk=False), target)
     return plan

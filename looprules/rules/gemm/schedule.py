@@ -32,7 +32,7 @@ def schedule_product(
     runs = store_runs(sch.func, stage, row, with_epilogues=plan.splits == 1)
     if runs.down and plan.patch:
         runs = replace(runs, length=min(runs.length, plan.patch[-1]))
-    tiles = _cut_into_tiles(sch, product, plan)
+    tiles = _cut_into_tiles(sch, product.tiled_by(plan), plan)
     for copy, operand in zip(tiles.copies, product.operands, strict=True):
         if plan.bulk:
             sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
@@ -75,8 +75,9 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
     down, box = _tile(sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows,), "row")
     across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns,), "column")
     tiles = _in_bands(sch, down, across, plan, product.size(product.rows) < product.size(product.columns))
-    sch.reorder(*batch, *tiles, step, *box, column, inner)
-    tile, row = _fuse(sch, [*batch, *tiles], "tile"), _fuse(sch, box, "row")
+    tiles = [*tiles, *batch] if product.interleaves_batches and plan.splits == 1 else [*batch, *tiles]
+    sch.reorder(*tiles, step, *box, column, inner)
+    tile, row = _fuse(sch, tiles, "tile"), _fuse(sch, box, "row")
     sch.bind(tile, "blockIdx.x")
 
     sides = [(row if operand.is_left else column, operand.along_sum) for operand in product.operands]

@@ -1,0 +1,59 @@
+"""Splits the iterators that hide a batch of products in a convolution: those over groups, and over phases."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.checks import why_not_reindex_cache_write
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.loop_helpers import lay_out
+from looprules.rules.gemm.match import Product, product_again
+from looprules.tir.build import as_int
+from looprules.tir.nodes import Binary, Var
+from looprules.tir.visit import blocks, subexprs, variables
+
+# With fewer outputs than this in a group, most of a tile would be empty.
+MIN_GROUP = 8
+
+
+def split_groups(sch: Schedule, product: Product) -> Product:
+    """A filter `f` reads the channels of group `f // n`. As `(f // n, f % n)`, each group is a product."""
+    stage, widths = product.stage, dict[Var, int]()
+    for expr in (part for operand in product.operands for part in subexprs(operand.value)):
+        match expr:
+            case Binary("//", Var() as var, divisor) if var in product.batch and (width := as_int(divisor)):
+                is_whole = as_int(stage.ranges[var]) == width
+                if is_whole or (width >= MIN_GROUP and stage.outside.divides(width, stage.ranges[var])):
+                    widths[var] = width
+    return _split(sch, product, widths)
+
+
+def keep_groups_apart(sch: Schedule, product: Product) -> Product:
+    """A tile may be wider than its group. In a dimension of their own, its sums do not run into the next group's."""
+    subscripts = [{*variables(i)} for i in product.terms[0].target.indices]
+    tiled, groups = {*product.rows, *product.columns}, {*product.batch}
+    is_mixed = any(used & tiled and used & groups for used in subscripts)
+    return with_own_sums(sch, product) if is_mixed and len(product.terms) == 1 else product
+
+
+def with_own_sums(sch: Schedule, product: Product) -> Product:
+    """Keeps the sums in a temporary with a dimension for each spatial iterator, where that is legal."""
+    name, target = product.stage.name, product.terms[0].target.buffer
+    nests = (nest for nest in sch.func.body if target in footprint(nest).reads)
+    users = [block.name for nest in nests for block in blocks(nest)]
+    for consumers in (users, []):
+        if why_not_reindex_cache_write(sch, name, target, "global", consumers) is None:
+            sch.reindex_cache_write(name, target, "global", consumers)
+            break
+    return product_again(sch.func, name)
+
+
+def _split(sch: Schedule, product: Product, widths: Mapping[Var, int]) -> Product:
+    if not widths:
+        return product
+    stage = product.stage
+    order = (*stage.in_memory_order(stage.spatial, product.terms[0].target), *stage.reduce)
+    parts = ((var // widths[var], var % widths[var]) if var in widths else (var,) for var in order)
+    lay_out(sch, stage, [part for some in parts for part in some])
+    return product_again(sch.func, stage.name)
