@@ -19,6 +19,7 @@ from looprules.target import MAX_GRID, VECTOR_BYTES, Target
 from looprules.tir.annotations import MIN_BLOCKS
 from looprules.tir.build import all_of, within_type
 from looprules.tir.dtypes import DType
+from looprules.tir.limits import MAX_LOCAL_SIZE
 from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
 from looprules.tir.printer import with_printed_names
 from looprules.tir.signature import buffers, symbols
@@ -74,7 +75,11 @@ def _nests(func: PrimFunc) -> list[Body]:
             nests.append((stmt,))
         elif not any(isinstance(s, Loop) and s.thread for s in statements(body)):
             return [*nests, (stmt, *body)]
-        elif isinstance(stmt, Let) and set(buffers_read(stmt.value)).isdisjoint(buffers_written(body)):
+        elif (
+            isinstance(stmt, Let)
+            and stmt.value.summary.size <= MAX_LOCAL_SIZE
+            and set(buffers_read(stmt.value)).isdisjoint(buffers_written(body))
+        ):
             body = substitute_body(body, {stmt.var: stmt.value})  # Each launch works it out again.
         else:
             name = stmt.var.name if isinstance(stmt, Let) else stmt.buffer.name

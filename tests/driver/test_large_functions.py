@@ -28,6 +28,10 @@ def hashed():
             "Y[i] = 0.0\n        for k in range(8):\n            Y[i] += X[x40, k]",
             lambda x: x[hashed()].sum(1),
         ),
+        (
+            "Y[i] = 0.0\n        for k in range(x40 % 8):\n            Y[i] += X[i, k]",
+            lambda x: (x * (np.arange(8) < hashed()[:, None] % 8)).sum(1),
+        ),
     ],
 )
 def test_index_locals_that_each_use_the_last_twice(use, expected):
@@ -37,6 +41,13 @@ def test_index_locals_that_each_use_the_last_twice(use, expected):
     np.testing.assert_array_equal(kernel(x), expected(x))
     (program,) = kernel.variants.values()
     assert program.launches[0].block != (1, 1, 1)
+
+
+def test_a_scatter_through_locals_that_each_use_the_last_twice():
+    kernel = lr.build(f"{HEAD}{HASH}        Y[x40] += X[i, 0]\n", target="sm_90", backend="cpu")
+    x, y = np.arange(512, dtype="float32").reshape(64, 8), np.zeros(64, "float32")
+    kernel(x, y)
+    np.testing.assert_array_equal(y, np.bincount(hashed(), x[:, 0], 64))
 
 
 def test_hundreds_of_symbolic_sizes():

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from looprules.analysis.memo import by_identity
 from looprules.tir.build import all_of, cast
 from looprules.tir.limits import MAX_LOCAL_SIZE
-from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Store, Var
+from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
@@ -43,17 +43,23 @@ def _net_updates(body: Body) -> dict[Load, Expr] | None:
         return None
 
 
+def local_values(stmts: Iterable[Stmt], is_wanted: Callable[[Let], bool] = lambda _: True) -> dict[Var, Expr]:
+    """The value of each wanted local in terms of no other, but for those that this would make too large."""
+    values: dict[Var, Expr] = {}
+    for stmt in stmts:
+        if isinstance(stmt, Let) and is_wanted(stmt):
+            value = substitute(stmt.value, values)
+            if value.summary.size <= MAX_LOCAL_SIZE:
+                values[stmt.var] = value
+    return values
+
+
 def written_out(body: Body, *, loaded: bool) -> Body:
     """`body` with its integer locals' values at their uses, so that subscripts show what they depend on.
 
     Those that are too large stay, and unless `loaded`, so do those that read memory.
     """
-    values: dict[Var, Expr] = {}
-    for stmt in statements(body):
-        if isinstance(stmt, Let) and stmt.var.dtype.is_index and (loaded or not loads(stmt.value)):
-            value = substitute(stmt.value, values)
-            if value.summary.size <= MAX_LOCAL_SIZE:
-                values[stmt.var] = value
+    values = local_values(statements(body), lambda s: s.var.dtype.is_index and (loaded or not loads(s.value)))
     return substitute_body(body, values) if values else body
 
 

@@ -10,6 +10,7 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_argmax import bare
 from looprules.tir.build import INTEGER_OPS, as_int, cast, const, negate
 from looprules.tir.dtypes import DType
+from looprules.tir.limits import MAX_EXPR_SIZE
 from looprules.tir.nodes import (
     COMPARISONS,
     FALSE,
@@ -69,7 +70,7 @@ class Machine:
         for stmt in body:
             match stmt:
                 case Let():
-                    self.names[stmt.var] = self.value(stmt.value)
+                    self.names[stmt.var] = _small(self.value(stmt.value))
                 case Store():
                     self.store(self.locate(stmt.target), self.value(stmt.value))
                 case Alloc():
@@ -93,7 +94,7 @@ class Machine:
 
     def store(self, element: Load, value: Expr) -> None:
         self._require_apart(element)
-        self.memory[element] = value
+        self.memory[element] = _small(value)
 
     def load(self, element: Load) -> Expr:
         if element not in self.memory:
@@ -169,6 +170,12 @@ class Machine:
         for a, b in zip(element.indices, other.indices, strict=True):
             if a != b and as_int(a - b) is None and as_int(self.facts.simplify_index(a - b)) is None:
                 raise NotFollowed
+
+
+def _small(value: Expr) -> Expr:
+    if value.summary.size > MAX_EXPR_SIZE:
+        raise NotFollowed
+    return value
 
 
 def _folded(expr: Expr) -> Expr:

@@ -10,7 +10,7 @@ from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.assignments import always_stored
+from looprules.analysis.patterns.assignments import always_stored, local_values
 from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.reduction_loops import may_be_empty
 from looprules.primitives.cache.cache import (
@@ -28,7 +28,7 @@ from looprules.primitives.support.def_use import BufferArg, Window, buffer_of, d
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, conjuncts, index, or_zero, within_shape
-from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Let, Load, PrimFunc, Scope, Var
+from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Load, PrimFunc, Scope, Var
 from looprules.tir.signature import symbols
 from looprules.tir.visit import (
     buffers_read,
@@ -135,10 +135,7 @@ def _by_iterators(
 
 def without_locals(block: Block, load: Load) -> Load:
     """`load` with each local of `block` in its indices replaced by its value."""
-    values: dict[Var, Expr] = {}
-    for stmt in statements(block):
-        if isinstance(stmt, Let):
-            values[stmt.var] = substitute(stmt.value, values)
+    values = local_values(statements(block))
     return Load(load.buffer, tuple(substitute(value, values) for value in load.indices))
 
 

@@ -11,10 +11,10 @@ from itertools import product as combinations
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.indexed.match_scatter import summands
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.patterns.assignments import local_values
 from looprules.tir.build import all_of, as_int, index, negate, or_zero
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int
-from looprules.tir.limits import measure
 from looprules.tir.nests import guarded, loop_chain, wrap
 from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import (
@@ -48,11 +48,12 @@ def with_bounds_written_out(body: Body) -> Body:
 
 def _written_out(body: Body, every: bool) -> Body:
     done: list[Stmt] = []
+    small = local_values(body, lambda let: let.value.summary.size <= MAX_WRITTEN_OUT)
     for stmt in reversed(body):
         rest = tuple(done)
         if isinstance(stmt, Let) and (loops := [s for s in statements(rest) if isinstance(s, Loop)]):
             is_wanted = every or any(stmt.var in variables(loop.extent) for loop in loops)
-            if is_wanted and measure(stmt.value)[1] <= MAX_WRITTEN_OUT and _is_steady(stmt.value, rest):
+            if is_wanted and stmt.var in small and _is_steady(stmt.value, rest):
                 done = list(substitute_body(rest, {stmt.var: stmt.value}))
                 continue
         done.insert(0, stmt)
