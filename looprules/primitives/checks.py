@@ -95,6 +95,7 @@ why_not_bound_loop = _check(Schedule.bound_loop)
 why_not_unmask_interior = _check(Schedule.unmask_interior)
 
 why_not_distribute_scan = _check(Schedule.distribute_scan)
+why_not_speculate_scan = _check(Schedule.speculate_scan)
 why_not_merge_moments = _check(Schedule.merge_moments)
 why_not_select_top_k = _check(Schedule.select_top_k)
 why_not_split_scan = _check(Schedule.split_scan)
@@ -181,6 +182,7 @@ __all__ = [
     "why_not_set_layout",
     "why_not_set_scope",
     "why_not_sort_by_key",
+    "why_not_speculate_scan",
     "why_not_split",
     "why_not_split_passes",
     "why_not_split_scan",

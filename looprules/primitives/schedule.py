@@ -44,6 +44,7 @@ from looprules.primitives.normalize.passes import split_passes
 from looprules.primitives.recurrence.distribute_scan import distribute_scan
 from looprules.primitives.recurrence.merge_moments import merge_moments
 from looprules.primitives.recurrence.select_top_k import select_top_k
+from looprules.primitives.recurrence.speculate_scan import speculate_scan
 from looprules.primitives.recurrence.split_scan import split_scan
 from looprules.primitives.reduction.decompose import decompose_reduction
 from looprules.primitives.reduction.defer import defer_reduction
@@ -480,6 +481,10 @@ class Schedule:
     def distribute_scan(self, block: BlockArg) -> BlockRef:
         """Scans first, in the block that it returns, the state that the rest of a recurrence follows."""
         return cast(BlockRef, self._apply(distribute_scan, block))
+
+    def speculate_scan(self, block: BlockArg) -> None:
+        """Runs a recurrence that stops to its end, beside a flag that says which of its steps count."""
+        self._apply(speculate_scan, block)
 
     def merge_moments(self, block: BlockArg) -> None:
         """Gives Welford's running mean and variance a merge, so that threads can share them."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.analysis.patterns.stage import Stage
+from looprules.analysis.patterns.stage import Stage, is_bound
 from looprules.primitives.checks import why_not_compute_inline
 from looprules.primitives.recurrence.select_top_k import top_k_at
 from looprules.primitives.schedule import Schedule
@@ -15,12 +15,15 @@ from looprules.primitives.support.sites import block_names, find_block
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.loop_helpers import split_named
 from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.fallback import Fallback
+from looprules.rules.indexed.match import past_fill
 from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power
 from looprules.rules.rows.planner import MAX_BLOCK, MIN_BLOCK, USUAL_BLOCK
 from looprules.rules.rows.rule import RowRule
 from looprules.rules.rows.thread_layout import AlongRows, Factors
 from looprules.target import MAX_THREADS, PORTABLE_CLUSTER, VECTOR_BYTES, Target
 from looprules.tir.build import product
+from looprules.tir.nodes import PrimFunc
 from looprules.tir.visit import blocks, buffers_written
 
 # How many elements a thread searches in each round: where rows are few, where they are many, and at most.
@@ -39,19 +42,14 @@ class TopK(RowRule):
     """
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
-        start, facts = find_block(sch.func, anchor).ancestor(0).position, function_facts(sch.func)
-        leading: list[str] = []
-        for _, stage in stages_from(sch.func, anchor):
-            if not isinstance(stage, Stage):
-                break
-            if stage.reduction:
-                return Declined(f"`{stage.name}` is a reduction")
-            leading.append(stage.name)
-        else:
-            return Declined("there is no selection")
-        nest = sch.func.body[start + len(leading)]
-        if (top_k := top_k_at(sch.func, start + len(leading))) is None:
-            return Declined(f"{nest_name(nest)} is not proved to keep the best k of each row")
+        found, facts = _selection(sch.func, anchor), function_facts(sch.func)
+        if isinstance(found, Declined):
+            return found
+        position, leading = found
+        if (top_k := top_k_at(sch.func, position)) is None:
+            return Declined(
+                f"{nest_name(sch.func.body[position])} is not proved to keep the best k of each row"
+            )
 
         rows, length = (facts.bounds(product(each.values()))[1] for each in (top_k.rows, top_k.steps))
         vector = VECTOR_BYTES // top_k.floor.dtype.bytes
@@ -60,11 +58,30 @@ class TopK(RowRule):
             return Declined(f"{plan} has groups, but a value that has won must be skipped in all of them")
         if obstacle := _why_not_fit(plan, length, top_k.k, context.target):
             return Declined(obstacle)
-        name, known = blocks(nest)[0].name, set(block_names(sch.func))
+        name, known = blocks(sch.func.body[position])[0].name, set(block_names(sch.func))
         made = [block.name for block in sch.select_top_k(name, plan.chunk)]
         _inline_leading(sch, leading, known)
         _schedule(sch, made, plan)
-        return Claim((name,), plan)
+        if not top_k.numbers_only:
+            return Claim((name,), plan)
+        Fallback().claim(sch, name, context)
+        return Claim((name,), plan, (f"`{name}` as written runs only for the rows that have a NaN",))
+
+
+def _selection(func: PrimFunc, anchor: str) -> tuple[int, list[str]] | Declined:
+    """The position of the first nest that is no stage, and the blocks that lead up to it."""
+    start = find_block(func, anchor).ancestor(0).position
+    leading: list[str] = []
+    for _, stage in stages_from(func, anchor):
+        if not isinstance(stage, Stage):
+            return start + len(leading), leading
+        if stage.reduction:
+            # Once the start of a list has threads, it no longer shows what the list starts from.
+            user = func.body.index(past_fill(func, anchor))
+            is_start = user > start and not is_bound(func.body[user]) and top_k_at(func, user)
+            return (user, []) if is_start else Declined(f"`{stage.name}` is a reduction")
+        leading.append(stage.name)
+    return Declined("there is no selection")
 
 
 def plan_top_k(

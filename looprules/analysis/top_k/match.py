@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.top_k.match_insertion import match_insertion
 from looprules.analysis.top_k.match_rounds import match_rounds
-from looprules.analysis.top_k.top_k import TopK
+from looprules.analysis.top_k.top_k import MAX_K, TopK
+from looprules.tir.build import as_int
 from looprules.tir.nests import loop_chain
-from looprules.tir.nodes import TRUE, Block, Body, Stmt, Var
+from looprules.tir.nodes import TRUE, Alloc, Block, BlockIter, Body, Let, Loop, Stmt
 from looprules.tir.visit import loads, variables
 
 
@@ -21,10 +21,13 @@ def match_top_k(nest: Stmt, earlier: Body, facts: Facts) -> TopK | None:
     loops, body = loop_chain(nest)
     if not loops or len(body) != 1 or not isinstance(block := body[0], Block) or block.predicate != TRUE:
         return None
+    if not block.iters:  # as one around other blocks has none
+        block = replace(block, iters=tuple(BlockIter(x.var, "opaque", x.extent, x.var) for x in loops))
     iters, own = {it.value: it for it in block.iters}, {loop.var for loop in loops}
+    stray = own - {it.var for it in block.iters}
     if (
         len(iters) != len(block.iters)
-        or own.intersection(variables(block.init + block.body))
+        or stray.intersection(variables(block.init + block.body))
         or iters.keys() != own
     ):
         return None
@@ -42,11 +45,29 @@ def match_top_k(nest: Stmt, earlier: Body, facts: Facts) -> TopK | None:
     if any(buffer.dtype.is_float8 for buffer in footprint(nest).writes):  # No reduction is made of them.
         return None
     block = replace(block, iters=tuple(iters[loop.var] for loop in loops))
-    top_k = match_rounds(block, earlier, facts) or match_insertion(block, earlier, facts)
+    insertions = (match_insertion(each, earlier, facts) for each in _readings(block, facts))
+    top_k = match_rounds(block, earlier, facts) or next(filter(None, insertions), None)
     if top_k is None or not all(facts.prove(extent >= 0) for extent in top_k.steps.values()):
         return None
     if any(facts.prove(extent <= 0) for extent in (*top_k.rows.values(), *top_k.steps.values())):
         return None
-    rows = [it.value for it in block.iters if it.var in top_k.rows and isinstance(it.value, Var)]
-    found = accesses(nest)
-    return top_k if isinstance(dependence_between(found, found, rows, facts), Independent) else None
+    if not top_k.rows.keys() <= {it.var for it in block.iters}:
+        return None
+    return replace(top_k, numbers_only=top_k.numbers_only and top_k.value.dtype.is_float)
+
+
+def _readings(block: Block, facts: Facts) -> Iterator[Block]:
+    """The ways to tell the loops of a step from those over the steps."""
+    yield block
+    *outer, last = block.iters
+    if block.init:
+        return
+    if outer and 1 < (as_int(last.extent) or 0) <= MAX_K:
+        yield replace(block, iters=tuple(outer), body=(Loop(last.var, last.extent, block.body),))
+    match block.body:
+        case (_, *_, Loop(var, extent, body)) if facts.prove(extent >= 1) and not loads(extent):
+            if {it.var for it in block.iters}.isdisjoint(variables(extent)) and not any(
+                isinstance(stmt, Let | Alloc) for stmt in block.body
+            ):
+                steps = BlockIter(var, "reduce", extent, var)
+                yield replace(block, iters=(*block.iters, steps), init=block.body[:-1], body=body)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_argmax import bare
 from looprules.analysis.top_k.partial_evaluation import Join, Machine, NotFollowed, Oracle, compared
-from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with
+from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
 from looprules.tir.build import all_of, as_int, cast, const, eq, index, negate, select
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import (
@@ -31,11 +31,20 @@ from looprules.tir.nodes import (
     Expr,
     If,
     Load,
+    Loop,
     Select,
     Store,
     Var,
 )
-from looprules.tir.visit import buffers_read, buffers_written, statements, substitute, variables
+from looprules.tir.visit import (
+    buffers_read,
+    buffers_written,
+    map_exprs,
+    rewrite,
+    statements,
+    substitute,
+    variables,
+)
 
 # Each condition on the element alone doubles the runs.
 MAX_GUARDS = 3
@@ -45,15 +54,26 @@ def match_insertion(block: Block, earlier: Body, facts: Facts) -> TopK | None:
     """`block`, whose iterators are its loops in their order, as a top-k. `earlier` are the nests before it."""
     private = {stmt.buffer for stmt in statements(block) if isinstance(stmt, Alloc)}
     state = [buffer for buffer in buffers_written(block.body) if buffer not in private]
-    step = _Step(block.body, facts.inside(block), {*state, *private}, state)
+    body = map_exprs(block.body, lambda expr: rewrite(expr, partial(_as_choice, state)))
+    step = _Step(body, facts.inside(block), {*state, *private}, state)
     for largest, last_ties, descending in product((True, False), (False, True), (True, False)):
         with suppress(NotFollowed):
             order = _Order(largest, last_ties, descending)
             lists, guard = step.discover(order)
             if top_k := _described(block, lists, guard, order, earlier, facts):
-                step.check(order, lists, guard)
-                return top_k
+                step.check(order, lists, guard, range(top_k.k + 1))
+                with suppress(NotFollowed):
+                    step.check(order, lists, guard, [None] if top_k.value.dtype.is_float else [])
+                    return replace(top_k, numbers_only=body != block.body)
+                return replace(top_k, numbers_only=True)
     return None
+
+
+def _as_choice(state: Sequence[Buffer], expr: Expr) -> Expr:
+    """A maximum or a minimum of the state by a comparison, which is the same but for NaN."""
+    if isinstance(expr, Binary) and expr.op in ("min", "max") and set(state) & set(buffers_read(expr)):
+        return Select(Binary(">" if expr.op == "max" else "<", expr.a, expr.b), expr.a, expr.b)
+    return expr
 
 
 @dataclass(frozen=True)
@@ -112,10 +132,10 @@ class _Step:
                 break
         raise NotFollowed
 
-    def check(self, order: _Order, lists: Sequence[_List], guard: Mapping[Expr, bool]) -> None:
-        """Raises `NotFollowed` unless the step inserts as `order` has it, and only where `guard` holds."""
-        k = len(lists[0].cells)
-        places: list[int | None] = [*range(k + 1), *([None] if lists[0].offer.dtype.is_float else [])]
+    def check(
+        self, order: _Order, lists: Sequence[_List], guard: Mapping[Expr, bool], places: Sequence[int | None]
+    ) -> None:
+        """Raises `NotFollowed` unless the step inserts at each of `places`, and only where `guard` holds."""
         for truths, place in product(product((True, False), repeat=len(guard)), places):
             known = dict(zip(guard, truths, strict=True))
             wanted = {
@@ -213,7 +233,11 @@ def _described(
     addressing = {var for each in lists for cell in each.cells for var in variables(cell)}
     rows = {it.var: it.extent for it in block.iters if it.var in addressing or as_int(it.extent) == 1}
     steps = {it.var: it.extent for it in block.iters if it.var not in rows}
-    starts = [_start(each.cells, block, earlier, facts) for each in lists]
+    init = Machine(facts.inside(block), buffers_written(block.init))
+    init.run(block.init)
+    if not init.memory.keys() <= {cell for each in lists for cell in each.cells}:
+        return None
+    starts = [_start(each.cells, init, earlier, facts) for each in lists]
     value, floor = lists[0].offer, starts[0]
     if not steps or floor is None or math.isnan(floor.value) or not holds_exactly(floor.dtype, value.dtype):
         return None
@@ -224,6 +248,9 @@ def _described(
             return None
         new = select(found, cast(start.dtype, winner if each is lists[0] else each.offer), start)
         store += _store_at(each.cells, rank, new, facts.inside(block))
+    # A step touches only the lists. Their results show where those lie, though its subscripts may not.
+    if not rows_are_apart(rows, (Loop(rank, index(len(lists[0].cells)), store),), facts):
+        return None
     mask = all_of(condition if truth else negate(condition) for condition, truth in guard.items())
     k, value = len(lists[0].cells), cast(floor.dtype, value)
     return TopK(
@@ -231,10 +258,8 @@ def _described(
     )
 
 
-def _start(cells: Sequence[Load], block: Block, earlier: Body, facts: Facts) -> Const | None:
-    """The literal that all `cells` start from, if there is one."""
-    machine = Machine(facts.inside(block), buffers_written(block.init))
-    machine.run(block.init)
+def _start(cells: Sequence[Load], machine: Machine, earlier: Body, facts: Facts) -> Const | None:
+    """The literal that all `cells` start from, if there is one. `machine` has run the init."""
     starts: set[Expr] = set()
     for cell in cells:
         fill = None if cell.buffer in machine.written else filled_with(cell.buffer, earlier, facts)

@@ -10,13 +10,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise, permutations
 from typing import Literal, TypeAlias
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.patterns.match_argmax import Choice, bare, match_choice
+from looprules.analysis.top_k.first_element import first_and_later, takes_any, without_seed, worst
 from looprules.analysis.top_k.partial_evaluation import Machine, NotFollowed, compared
-from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with
+from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
 from looprules.tir.build import as_int, cast, const, eq
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
@@ -42,10 +45,13 @@ from looprules.tir.visit import (
     buffers_written,
     declared_variables,
     loads,
+    map_exprs,
     statements,
     stores,
     subexprs,
+    substitute,
     substitute_body,
+    swap,
     variables,
 )
 
@@ -66,6 +72,8 @@ def match_rounds(block: Block, earlier: Body, facts: Facts) -> TopK | None:
         return None
     if loads(search.extent) or {it.var for it in block.iters} & set(variables(search.extent)):
         return None
+    if seeded := without_seed(body[:at], search, facts.inside(block)):
+        body, search = (*seeded[0], seeded[1], *body[at + 1 :]), seeded[1]
     with suppress(NotFollowed):
         machine = _Rounds(facts.inside(block).inside(search), buffers_written(body), search=search)
         machine.starts = {b: fill[1] for b in machine.written if (fill := filled_with(b, earlier, facts))}
@@ -75,10 +83,19 @@ def match_rounds(block: Block, earlier: Body, facts: Facts) -> TopK | None:
             rounds.append(machine.round(body[:at], body[at + 1 :]))
         first, choice = rounds[0], rounds[0].choice
         exclusion = _exclusion(rounds, machine)
+        # A round that finds nothing leaves no winner for the next one to come after.
+        is_full = choice.guard == TRUE and facts.prove(search.extent >= k)
+        if first.floorless and not (exclusion == "position" or (exclusion == "order" and is_full)):
+            return None
         found, winner = Var("found", DType.BOOL), Var("winner", first.floor.dtype)
         results = zip(first.targets, (winner, choice.index), strict=False)
         take = tuple(Store(e.buffer, e.indices, cast(e.dtype, v)) for e, v in results if v is not None)
         store = (*body[:at], If(found, take), *body[at + 1 :])
+        reach = (*body[: at + 1], *_for_each_winner(body[at + 1 :], first, search))
+        if not rows_are_apart(
+            {it.var: it.extent for it in rows}, (Loop(rank.var, rank.extent, reach),), facts
+        ):
+            return None
         return TopK(
             {it.var: it.extent for it in rows},
             {search.var: search.extent},
@@ -93,8 +110,28 @@ def match_rounds(block: Block, earlier: Body, facts: Facts) -> TopK | None:
             found,
             winner,
             store,
+            first.floorless,
+            first.floorless or bool(seeded),
         )
     return None
+
+
+def _for_each_winner(after: Body, first: _Round, search: Loop) -> Body:
+    """`after` once for each position that a round can leave, so that its subscripts show what it touches."""
+    at, step = first.targets[-1], Var("at", search.var.dtype)
+    if (
+        first.choice.index is None
+        or bare(first.choice.index) != search.var
+        or at.buffer in buffers_written(after)
+    ):
+        return after
+    if not isinstance(first.no_position, Const):
+        return after
+    won, lost = (
+        map_exprs(after, partial(swap, replacements={at: cast(at.dtype, value)}))
+        for value in (step, first.no_position)
+    )
+    return Loop(step, search.extent, won), *lost
 
 
 def _opened(body: Body) -> Iterator[Stmt]:
@@ -111,8 +148,10 @@ def _opened(body: Body) -> Iterator[Stmt]:
                 yield from (
                     (stmt,)
                     if stmt.var in variables(init)
-                    else (*init, replace(stmt, body=(replace(inner, init=()),)))
+                    else (*init, replace(stmt, body=substitute_body(inner.body, bindings)))
                 )
+            case Loop(body=(Block(init=()),)):
+                yield replace(stmt, body=tuple(_opened(stmt.body)))
             case _:
                 yield stmt
 
@@ -121,7 +160,7 @@ def _opened(body: Body) -> Iterator[Stmt]:
 class _Round:
     """An argmax from `floor`, into `targets`, which later rounds know as `value` and `position`.
 
-    `before` is the memory that it starts from.
+    `before` is the memory that it starts from. If `floorless`, it takes the first element whatever that is.
     """
 
     choice: Choice
@@ -130,6 +169,8 @@ class _Round:
     value: Var
     position: Var
     before: Mapping[Load, Expr]
+    floorless: bool
+    no_position: Expr
 
 
 @dataclass
@@ -152,10 +193,14 @@ class _Rounds(Machine):
         value = value if element in self.memory else self.starts.get(element.buffer, value)
         for mark, stored in self.marks:
             if mark.buffer is element.buffer:
-                at = next((at for at in self.positions if at in map(bare, mark.indices)), None)
-                here = [self.search.var if bare(i) == at else i for i in mark.indices]
+                at = next(at for at in self.positions if at in variables(mark))
+                here = [substitute(i, {at: self.search.var}) for i in mark.indices]
+                is_own = (
+                    len(loads(mark)) == 1
+                    and self.search.var in inverse_of(here, self._steps, self.facts).values
+                )
                 if (
-                    at is None
+                    not is_own
                     or element in self.memory
                     or not all(map(self.facts.equal, here, element.indices))
                 ):
@@ -164,10 +209,17 @@ class _Rounds(Machine):
         return value
 
     def branch(self, condition: Expr, then: Body, otherwise: Body) -> None:
-        marks = len(self.marks)
+        """A mark may depend on whether there is a winner: once a round has none, no later one has."""
+        marks, won = len(self.marks), dict.fromkeys(self.positions, self.search.extent)
         super().branch(condition, then, otherwise)
-        if len(self.marks) > marks and not isinstance(condition, Const):
+        if len(self.marks) == marks or isinstance(condition, Const):
+            return
+        if otherwise or not self.facts.with_loops(won).prove(condition):
             raise NotFollowed
+
+    @property
+    def _steps(self) -> dict[Var, Expr]:
+        return {self.search.var: self.search.extent}
 
     def round(self, before: Body, after: Body) -> _Round:
         """Runs the statements around the search, and in its place takes symbols for what it finds."""
@@ -187,14 +239,24 @@ class _Rounds(Machine):
         step.memory |= {self.locate(target): so_far for target, so_far in running.items()}
         step.run(self.search.body)
         updates = {so_far: step.memory[self.locate(target)] for target, so_far in running.items()}
+        starts = {so_far: self.load(self.locate(target)) for target, so_far in running.items()}
+        at_first, later = first_and_later(updates, starts, self.search.var, self.facts)
         choices = (
-            (order, match_choice(updates, *map(running.__getitem__, order)))
-            for order in permutations(targets)
+            (order, match_choice(later, *map(running.__getitem__, order))) for order in permutations(targets)
         )
         order, choice = next(((order, choice) for order, choice in choices if choice), ((), None))
-        if choice is None or choice.nan == "wins" or (choice.index is not None and not choice.ordered):
+        if choice is None or choice.nan == "wins":
             raise NotFollowed
-        floor = self.load(self.locate(order[0]))
+        # Ties that go to the lower position go by arrival, if the search starts below all positions.
+        if choice.index is not None and not choice.ordered:
+            is_below = self.facts.prove(starts[running[order[1]]] <= 0)
+            if choice.last or not is_below or bare(choice.index) != self.search.var:
+                raise NotFollowed
+        floor, floorless = starts[running[order[0]]], later != updates
+        if floorless:
+            floor = worst(choice)
+            if not takes_any(choice, [running[e] for e in order], at_first, self.search.var, self.facts):
+                raise NotFollowed
         if not isinstance(floor, Const) or math.isnan(floor.value):
             raise NotFollowed
 
@@ -207,7 +269,7 @@ class _Rounds(Machine):
             self.store(self.locate(target), cast(target.dtype, result))
         self.positions.append(position)
         self.run(after)
-        return _Round(choice, floor, order, value, position, memory)
+        return _Round(choice, floor, order, value, position, memory, floorless, starts[running[order[-1]]])
 
 
 def _loaded_type(value: Expr) -> DType:
@@ -222,7 +284,15 @@ def _loaded_type(value: Expr) -> DType:
 def _exclusion(rounds: Sequence[_Round], machine: _Rounds) -> Exclusion:
     """Raises `NotFollowed` unless each round is the first one, without the winners before it."""
     first, second = rounds[:2]
-    if len({(each.floor, each.choice.largest, each.choice.last, each.choice.index) for each in rounds}) > 1:
+    if (
+        len(
+            {
+                (each.floor, each.floorless, each.choice.largest, each.choice.last, each.choice.index)
+                for each in rounds
+            }
+        )
+        > 1
+    ):
         raise NotFollowed
     step, any_order = machine.search.var, (-1, 1)
 
@@ -241,7 +311,7 @@ def _exclusion(rounds: Sequence[_Round], machine: _Rounds) -> Exclusion:
             return condition
 
         guard, value = map(Machine(machine.facts, (), oracle).value, (each.choice.guard, each.choice.value))
-        if isinstance(value, Const):
+        if isinstance(value, Const) and not each.floorless:
             gain = (value.value - each.floor.value) * (1 if each.choice.largest else -1)
             guard = guard if gain > 0 or (value == each.floor and each.choice.last) else FALSE
         return None if guard == FALSE else (guard, value)

@@ -10,7 +10,7 @@ from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.normalize.plain_stage import plain_stage
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
-from looprules.primitives.normalize.respell import as_blocks, loosened, unbound
+from looprules.primitives.normalize.respell import loosened, unbound, with_rows_first
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
 from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch
@@ -31,6 +31,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
       loops, a loop whose variable is divided becomes several, and a block around loops is opened,
       a `while` loop that counts becomes a `for` loop, a counter that steers stores gets a scan of its own, several
       stores at loaded indices become one, and subscripts that divide a flat position are simplified;
+    - if rules still would not, independent loops go outside those that carry a dependence;
     - an element that a block stores and then loads is handed on in a local;
     - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
@@ -70,7 +71,7 @@ def _plain_nests(
         if is_bound(nest):
             nests += unbound(nest, temps, names, facts)
         else:
-            nests += as_blocks(loosened(nest, facts), temps, names, facts)
+            nests += with_rows_first(loosened(nest, facts), temps, names, facts)
     private = [] if own is None else [temp for temp in (*own, *temps) if temp.scope == "global"]
     body = fold_starts(expose_scans(fill_whole(tuple(nests), private, facts), temps, names, facts), facts)
     return tuple(plain_stage(nest, facts) for nest in rename_updates(body, private, temps, facts))

@@ -110,7 +110,8 @@ def counter_apart(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body | None:
         updates = net_updates(counting)
         if not updates or loops[-1].var in variables(counter) or Alloc(counter.buffer) in statements(body):
             continue
-        if set(buffers_read(counting)) & footprint(nest).writes != {counter.buffer}:
+        is_steered = any(counter in loads(e) for e in loads(counting) if e != counter)
+        if is_steered or set(buffers_read(counting)) & footprint(nest).writes != {counter.buffer}:
             continue
         temps.append(Buffer(f"{counter.buffer.name}_before", tuple(ranges.values()), counter.dtype))
         before = Load(temps[-1], tuple(ranges))

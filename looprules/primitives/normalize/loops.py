@@ -1,16 +1,18 @@
-"""Loop distribution: cuts a nest with several statements into perfect nests with one each."""
+"""Loop distribution: cuts a nest with several statements into perfect nests with one each; and interchange."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.memory.dependence import Independent, carried_dependence
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, carried_dependence, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.tir.attrs import Attrs
+from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, stores, substitute_body, variables
+from looprules.tir.visit import blocks, declared_variables, loads, stores, substitute_body, variables
 
 
 def without_hints(stmt: Stmt) -> Body:
@@ -59,6 +61,31 @@ def distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: 
         else:
             result.append(loop)
     return tuple(result)
+
+
+def rows_first(nest: Stmt, facts: Facts) -> Stmt | None:
+    """Loop interchange: those that tie no two accesses go outermost, once neighbours of one length are fused."""
+    loops, body = loop_chain(nest)
+    while len(body) > 1 and isinstance(first := body[0], Loop):
+        parts = [stmt for stmt in body if isinstance(stmt, Loop) and stmt.extent == first.extent]
+        fused = tuple(stmt for part in parts for stmt in substitute_body(part.body, {part.var: first.var}))
+        (joined,) = wrap([*loops, first], fused)
+        if len(parts) < len(body) or not _is_row(first, joined, facts):
+            break
+        loops, body = loop_chain(joined)
+    if not loops or any(loads(loop.extent) for loop in loops):
+        return None
+    (nest,) = wrap(loops, body)
+    rows = [loop for loop in loops if _is_row(loop, nest, facts)]
+    order = [*rows, *(loop for loop in loops if loop not in rows)]
+    return wrap(order, body)[0] if order != loops else None
+
+
+def _is_row(loop: Loop, nest: Stmt, facts: Facts) -> bool:
+    if loads(loop.extent) or set(declared_variables((nest,))) & set(variables(loop.extent)):
+        return False
+    found = accesses(nest)
+    return isinstance(dependence_between(found, found, [loop.var], facts), Independent)
 
 
 def _scattered(body: Body) -> set[Buffer]:

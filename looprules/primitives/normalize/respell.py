@@ -12,7 +12,7 @@ from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.counters import counted, counter_apart
 from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
-from looprules.primitives.normalize.loops import distribute, without_hints
+from looprules.primitives.normalize.loops import distribute, rows_first, without_hints
 from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fills_apart
@@ -22,7 +22,7 @@ from looprules.primitives.normalize.storage import expand_locals, lift_large_buf
 from looprules.primitives.normalize.uneven import rectangular, with_bounds_written_out
 from looprules.primitives.normalize.unflatten import delinearized, is_fused_by_hand, unflattened
 from looprules.tir.build import product, within_shape
-from looprules.tir.nodes import GRID_AXES, Alloc, Body, Buffer, Loop, Stmt
+from looprules.tir.nodes import GRID_AXES, Alloc, Body, Buffer, Let, Loop, Stmt
 from looprules.tir.visit import blocks, rewrite_stmts, statements
 
 # With fewer iterations than this left to each thread, a nest is as good as scheduled.
@@ -49,6 +49,21 @@ def as_blocks(loose: Body, temps: list[Buffer], names: set[str], facts: Facts) -
             if _are_known(tried, facts) and not _are_known(parts, facts):
                 parts, made, taken = tried, more, others
                 break
+        nests += parts
+        temps += made
+        names |= taken
+    return nests
+
+
+def with_rows_first(loose: Body, temps: list[Buffer], names: set[str], facts: Facts) -> list[Stmt]:
+    """`as_blocks`. What rules would not know has its independent loops outermost, as a recurrence's rows are."""
+    nests: list[Stmt] = []
+    is_whole = any(isinstance(stmt, Let | Alloc) for stmt in loose)
+    for body in [loose] if is_whole else [(nest,) for nest in loose]:
+        parts = as_blocks(body, made := list[Buffer](), taken := set(names), facts)
+        is_nested = not is_whole and any(isinstance(s, Loop) for b in blocks(tuple(parts)) for s in b.body)
+        if is_nested and (turned := rows_first(body[0], facts)):
+            parts = as_blocks((turned,), made := [], taken := set(names), facts)
         nests += parts
         temps += made
         names |= taken

@@ -14,6 +14,7 @@ from looprules.analysis.patterns.assignments import always_stored, assign_togeth
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.analysis.top_k.match import match_top_k
 from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with
+from looprules.primitives.indexed.new_stages import nest_of
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.cleanup import without_unused_locals
 from looprules.primitives.support.def_use import drop_unused
@@ -21,16 +22,19 @@ from looprules.primitives.support.names import new_block_name, new_buffer_name, 
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
-from looprules.tir.build import all_of, binary, cast, ceildiv, const, in_range, index, product, select
+from looprules.tir.build import all_of, binary, cast, ceildiv, const, in_range, index, negate, product, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import wrap
+from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (
+    FALSE,
+    TRUE,
     Alloc,
     Block,
     BlockIter,
     Body,
     Buffer,
     Expr,
+    If,
     IterKind,
     Let,
     Load,
@@ -47,6 +51,7 @@ from looprules.tir.visit import (
     rewrite_stmts,
     substitute,
     substitute_body,
+    variables,
 )
 
 # Some locals, and then an element's value and its position.
@@ -66,7 +71,8 @@ def select_top_k(func: PrimFunc, block: str, group: int = 0) -> tuple[PrimFunc, 
     choose the best `k` groups, and then among their elements, which are the only ones that can win. Returns, for
     each run of rounds, the blocks that load its values and its positions and the block that searches them.
 
-    Legal when the block's nest is proved to keep the best `k` of each row, by insertion or by repeated argmax.
+    Legal when the block's nest is proved to keep the best `k` of each row, by insertion or by repeated argmax. If
+    that holds only without NaN, the nest stays, and runs for the rows in which a first stage finds one.
     """
     site = find_block(func, block)
     position, facts = site.ancestor(0).position, function_facts(func)
@@ -85,8 +91,12 @@ def select_top_k(func: PrimFunc, block: str, group: int = 0) -> tuple[PrimFunc, 
 
     earlier, later = func.body[:position], func.body[position + 1 :]
     store = _without_dead_stores(top_k.store, {*func.params, *joint_footprint(later).reads})
+    inspect: Body = ()
+    if top_k.numbers_only:
+        func, has_nan, inspect = _rows_with_nan(func, site.stmt, site.ancestor(0).stmt, top_k)
+        store = (If(negate(has_nan), store),)
     builder = _Builder(func, block, replace(top_k, store=store), facts)
-    nests = builder.in_groups(group) if group else builder.whole()
+    nests = (*inspect, *(builder.in_groups(group) if group else builder.whole()))
 
     # What only set the stage for the old loops is not needed now.
     needed, rewritten = joint_footprint(nests).reads, footprint(site.ancestor(0).stmt).writes
@@ -100,6 +110,22 @@ def select_top_k(func: PrimFunc, block: str, group: int = 0) -> tuple[PrimFunc, 
             )
     func = replace(builder.func, body=(*earlier, *nests, *later))
     return with_unique_names(drop_unused(func, rewritten)), builder.names
+
+
+def _rows_with_nan(func: PrimFunc, block: Block, nest: Stmt, top_k: TopK) -> tuple[PrimFunc, Load, Body]:
+    """A flag for each row, the stage that sets it, and `nest` for the rows that have it."""
+    flags = Buffer(new_buffer_name(func, f"{block.name}_nan"), tuple(top_k.rows.values()), DType.BOOL)
+    flag = Load(flags, tuple(top_k.rows))
+    is_nan = all_of((top_k.guard, binary("!=", top_k.value, top_k.value)))
+    body, init = (assign_together([flag], [value]) for value in (binary("or", flag, is_nan), FALSE))
+    search = nest_of(new_block_name(func, flags.name), top_k.rows, body, top_k.steps, init)
+
+    (loops, inside), values = loop_chain(nest), {it.var: it.value for it in block.iters}
+    own = substitute(flag, values)
+    once = new_loop("once", select(own, index(1), index(0)))
+    rows, steps = ([x for x in loops if (x.var in variables(own)) == is_row] for is_row in (True, False))
+    kept = wrap([*rows, once, *steps], inside)
+    return replace(func, temps=(*func.temps, flags)), flag, (search, *kept)
 
 
 def _is_overwritten(buffer: Buffer, top_k: TopK, facts: Facts) -> bool:
@@ -258,7 +284,7 @@ class _Builder:
         wins = slot.beats(best, top_k.floor)
         wins = binary("or", wins, slot.ties(best, top_k.floor)) if top_k.last_ties else wins
         position = Let(Var("position", at.dtype), at)
-        found = all_of((in_range(position.var, self.length), wins))
+        found = all_of((in_range(position.var, self.length), TRUE if top_k.floorless else wins))
         results = {top_k.rank: rank, top_k.found: found, top_k.winner: best}
         return position, *substitute_body(top_k.store, self._iterators(row, position.var) | results)
 

@@ -14,6 +14,7 @@ from looprules.primitives.checks import (
     why_not_distribute_scan,
     why_not_merge_moments,
     why_not_order_ties,
+    why_not_speculate_scan,
     why_not_split_passes,
 )
 from looprules.primitives.recurrence.distribute_scan import layers_of
@@ -69,6 +70,8 @@ def _find_merges(sch: Schedule, *, exact: bool) -> None:
     for name in [block.name for block in _free_blocks(sch) if match_scan(block, facts)]:
         if not exact and why_not_merge_moments(sch, name) is None:
             sch.merge_moments(name)
+        if why_not_speculate_scan(sch, name) is None:
+            sch.speculate_scan(name)
         while why_not_distribute_scan(sch, name) is None and _is_worth_distributing(sch, name, exact=exact):
             sch.distribute_scan(name)
     if sch.func is not before:
