@@ -27,7 +27,8 @@ def trace(function: Callable[..., Any], *args: Any) -> PrimFunc:
     """
     name = function.__name__ if inspect.isfunction(function) else type(function).__name__
     module = function if isinstance(function, torch.nn.Module) else _Calling(function)
-    dense = tuple(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args)
+    # Export would take a tensor that is given twice for one parameter.
+    dense = tuple(arg.detach().contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args)
     with torch.no_grad():
         exported = torch.export.export(module, dense, strict=False).run_decompositions(decompositions())
     graph, signature = exported.graph, exported.graph_signature

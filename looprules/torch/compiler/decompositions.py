@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.table import LOWERINGS
 
 # Beyond the core table. All of batch norm's forms go together: eval mode alone would leave a mutation behind.
@@ -39,6 +41,27 @@ def _frozen_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any,
     return result, *saved
 
 
+def _full_like(x: Any, value: Any, *, memory_format: Any = None, **options: Any) -> Any:
+    """A constant that does not name `x`, which would otherwise be saved for a backward pass."""
+    if not isinstance(value, int | float) or x.layout is not torch.strided or free_unbacked_symbols(x):
+        return NotImplemented
+    like = torch.empty_like(x, memory_format=memory_format or torch.preserve_format)
+    order = sorted(range(x.dim()), key=lambda dim: -hint(like.stride(dim)))
+    options = {"dtype": x.dtype, "device": x.device} | {k: v for k, v in options.items() if v is not None}
+    dense = torch.full([x.shape[dim] for dim in order], value, **options)
+    return dense if order == sorted(order) else dense.permute([order.index(dim) for dim in range(x.dim())])
+
+
+def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    """In pieces, a loss saves its 16-bit logits and two values for each row, in place of a float32 result."""
+    if not x.dim() or free_unbacked_symbols(x) or hint(x.numel()) == 0:
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    shifted = wide - wide.amax(dim, keepdim=True)
+    result = shifted - shifted.exp().sum(dim, keepdim=True).log()
+    return result.to(torch.float32 if half_to_float else x.dtype).contiguous()
+
+
 @cache
 def decompositions() -> dict[Any, Any]:
     def packets(names: str) -> list[Any]:
@@ -47,6 +70,8 @@ def decompositions() -> dict[Any, Any]:
     kept = packets(_KEPT)
     table = dict(core_aten_decompositions()) | get_decompositions(packets(_ADDED))
     table[torch.ops.aten._native_batch_norm_legit_no_training.default] = _frozen_batch_norm
+    table[torch.ops.aten.full_like.default] = _full_like
+    table[torch.ops.aten._log_softmax.default] = _log_softmax
     return {
         op: how for op, how in table.items() if op.overloadpacket not in kept and str(op) not in LOWERINGS
     }

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from looprules.target import VECTOR_BYTES
-from looprules.torch.lowering.attention import ATTENTION
+from looprules.torch.compiler.libraries import why_library
 from looprules.torch.lowering.dataflow import RECOMPUTED, readers, sources
 from looprules.torch.lowering.region import kind_of, why_not_lowered
 from looprules.torch.lowering.sizes import hint
@@ -50,7 +49,7 @@ def place(graph: Any, *, library: bool) -> dict[Any, str | None]:
             reasons[node] = why_not_lowered(node, symbols) or _why_not_there(node, has_gpu)
     if library:
         products = [node for node, reason in reasons.items() if reason is None and kind_of(node) == "product"]
-        reasons |= {node: _why_library(node, reasons) for node in products}
+        reasons |= {node: why_library(node, reasons) for node in products}
     _mark_recomputed(reasons)
     return reasons
 
@@ -86,53 +85,3 @@ def _why_not_there(node: Any, has_gpu: bool) -> str | None:
     if has_gpu and kind != "cuda":
         return "it runs on the host, in a model on a GPU"
     return None if kind in ("cuda", "cpu", "meta") and not torch.version.hip else f"it runs on {kind}"
-
-
-def operands_of(product: Any) -> list[Any]:
-    """The factors, without a bias or a mask."""
-    if str(product.target) == ATTENTION:
-        return list(product.args[:3])
-    return list(product.args[1:3] if str(product.target) == "aten.addmm.default" else product.args[:2])
-
-
-def _why_library(node: Any, reasons: dict[Any, str | None]) -> str | None:
-    """Our products win by what they fuse, and only where tensor cores get their operands by TMA."""
-    result, operands = node.meta["val"], [operand.meta["val"] for operand in operands_of(node)]
-    if result.element_size() != 2:
-        return f"the library is faster in {result.dtype}"
-    if not all(map(_has_aligned_rows, operands)):
-        return "the library is faster where rows are not multiples of 16 bytes"
-    if str(node.target) == ATTENTION:
-        return None
-    if str(node.target) == "aten.convolution.default" and (
-        hint(operands[0].stride(1)) != 1 or node.args[-1] != 1
-    ):
-        return "the library is faster but for ungrouped convolutions with channels last"
-    has_epilogue = all(
-        reasons.get(user, "") is None
-        and kind_of(user) == "elementwise"
-        and hint(user.meta["val"].numel()) == hint(result.numel())
-        for user in readers(node)
-    )
-    shared = base_of(operands_of(node)[0])
-    has_sibling = any(
-        other is not node
-        and other.target is node.target
-        and base_of(operands_of(other)[0]) is shared
-        and hint(operands_of(other)[0].meta["val"].stride(-1)) == 1 == hint(operands[0].stride(-1))
-        for other in readers(shared)
-    )
-    # The library's fast kernels need the result's rows aligned too.
-    is_odd = not _has_aligned_rows(result)
-    return (
-        None
-        if has_epilogue or has_sibling or is_odd
-        else "the library is as fast where there is nothing to fuse"
-    )
-
-
-def _has_aligned_rows(tensor: Any) -> bool:
-    strides = [
-        hint(stride) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if hint(size) > 1
-    ]
-    return 1 in strides and all(n == 1 or n * tensor.element_size() % VECTOR_BYTES == 0 for n in strides)

@@ -198,7 +198,8 @@ def _cumsum(site: Site, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
     return running
 
 
-def _softmax(is_log: bool, site: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+@lowers("reduction", "_softmax")
+def _softmax(site: Site, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     axes, wide = _Axes(site, x, dim), computed_in(x.dtype)
     # This maximum may skip a NaN, since the sum spreads it over the row.
     top = axes.fold("max", worst(">", wide), lambda total, i: binary("max", total, x.wide(i)))
@@ -207,10 +208,4 @@ def _softmax(is_log: bool, site: Site, x: Tensor, dim: int, half_to_float: bool)
         return x.wide(i) - top.at(axes.row(i))
 
     total = axes.sum("sum", wide, lambda i: call("exp", shifted(i)))
-    if is_log:
-        return site.tensor(lambda i: shifted(i) - call("log", total.at(axes.row(i))))
     return site.tensor(lambda i: binary("/", call("exp", shifted(i)), total.at(axes.row(i))))
-
-
-lowers("reduction", "_softmax")(partial(_softmax, False))
-lowers("reduction", "_log_softmax")(partial(_softmax, True))

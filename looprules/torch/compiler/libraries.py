@@ -1,0 +1,85 @@
+"""Which products stay with cuBLAS and cuDNN. Ours win by what they fuse, and where rows are not aligned."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping
+from typing import Any
+
+from looprules.target import VECTOR_BYTES
+from looprules.torch.lowering.attention import ATTENTION
+from looprules.torch.lowering.dataflow import readers, sources
+from looprules.torch.lowering.region import kind_of
+from looprules.torch.lowering.sizes import hint
+from looprules.torch.lowering.views import base_of
+
+
+def operands_of(product: Any) -> list[Any]:
+    """The factors, without a bias or a mask."""
+    if str(product.target) == ATTENTION:
+        return list(product.args[:3])
+    return list(product.args[1:3] if str(product.target) == "aten.addmm.default" else product.args[:2])
+
+
+def has_aligned_rows(node: Any) -> bool:
+    tensor = node.meta["val"]
+    strides = [
+        hint(stride) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if hint(size) > 1
+    ]
+    return 1 in strides and all(n == 1 or n * tensor.element_size() % VECTOR_BYTES == 0 for n in strides)
+
+
+def why_library(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
+    """`reasons` has None for each node that can be lowered."""
+    result, operands, op = node.meta["val"], operands_of(node), str(node.target)
+    if result.element_size() != 2:
+        return f"the library is faster in {result.dtype}"
+    # The library's fast kernels need aligned rows. Ours pack a matrix that has none.
+    if op in ("aten.mm.default", "aten.addmm.default") and not all(map(has_aligned_rows, (node, *operands))):
+        return None
+    if not all(map(has_aligned_rows, operands)):
+        return "the library is faster where rows are not multiples of 16 bytes"
+    if op == "aten.convolution.default" and (hint(_stride(operands[0], 1)) != 1 or node.args[-1] != 1):
+        return "the library is faster but for ungrouped convolutions with channels last"
+    if op == ATTENTION or _has_sibling(node) or _has_epilogue(node, reasons):
+        return None
+    return "the library is as fast where there is nothing to fuse"
+
+
+def _stride(node: Any, dim: int) -> Any:
+    return node.meta["val"].stride(dim)
+
+
+def _has_sibling(node: Any) -> bool:
+    """Whether another product reads the same rows, as the projections of queries, keys and values do."""
+    left = operands_of(node)[0]
+    return any(
+        other is not node
+        and other.target is node.target
+        and base_of(operands_of(other)[0]) is base_of(left)
+        and hint(_stride(operands_of(other)[0], -1)) == 1 == hint(_stride(left, -1))
+        for other in readers(base_of(left))
+    )
+
+
+def _has_epilogue(product: Any, reasons: Mapping[Any, str | None]) -> bool:
+    """Whether elementwise work on the result gives a value that must be stored, so that fusing it saves a pass.
+
+    Work that only feeds a norm is done by the norm's kernel for nothing.
+    """
+    size = hint(product.meta["val"].numel())
+    # Through the readers in the graph's order, up to the first that needs one of them in memory.
+    waiting, met, epilogue = sorted(set(readers(product))), {product}, {product}
+    while waiting and reasons.get(waiting[0], "") is None and kind_of(waiting[0]) != "product":
+        if (node := heapq.heappop(waiting)) in met:
+            continue
+        if (
+            kind_of(node) == "elementwise"
+            and hint(node.meta["val"].numel()) == size
+            and all(source in epilogue for source in sources(node.all_input_nodes) if source in met)
+        ):
+            epilogue.add(node)
+        met.add(node)
+        for reader in readers(node):
+            heapq.heappush(waiting, reader)
+    return any(not met.issuperset(readers(node)) for node in epilogue - {product})
