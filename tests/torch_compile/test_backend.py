@@ -172,10 +172,36 @@ def test_repeated_layers_are_one_kernel_each():
 
     model = torch.nn.Sequential(*(layer() for _ in range(5))).to(DEVICE, torch.float16)
     with torch.no_grad():
-        (graph,) = explain(model, randn(128, 64, dtype=torch.float16), target="sm_90").graphs
+        x = randn(128, 64, dtype=torch.float16)
+        (graph,) = explain(model, x, target="sm_90", options={"library": False}).graphs
     product, norm = graph.kernels
     assert (product.rule, product.ops, product.count, norm.count) == ("Matmul", ("addmm",), 5, 5)
-    assert norm.ops[:2] == ("gelu", "var_mean") and norm.bytes == 2 * (2 * 128 * 64 + 2 * 64)
+    assert {"gelu", "var_mean"} < set(norm.ops) and norm.bytes == 2 * (2 * 128 * 64 + 2 * 64)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_ours"),
+    [
+        (lambda x, w: x @ w, False),
+        (lambda x, w: (x @ w + x).softmax(-1), False),
+        (lambda x, w: (x @ w).relu(), True),
+        (lambda x, w: ((y := x @ w + x), y.softmax(-1)), True),
+        (lambda x, w: x @ w[:, :61].contiguous(), True),
+    ],
+)
+def test_a_product_is_ours_where_that_saves_a_pass_or_rows_are_odd(function, is_ours):
+    (graph,) = explain(function, randn(128, 64).half(), randn(64, 64).half(), target="sm_90").graphs
+    assert [left.op for left in graph.left] == ([] if is_ours else ["mm"])
+
+
+def test_a_reader_goes_ahead_of_pytorchs_operator_to_join_its_region():
+    def function(x):
+        y = x.exp()
+        return y.sort().values, y * x.sin()
+
+    check(function, randn(4, 8))
+    (graph,) = explain(function, randn(4, 8)).graphs
+    assert [kernel.ops for kernel in graph.kernels] == [("exp", "sin", "mul")]
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "built", "bias"])
@@ -207,6 +233,11 @@ def test_trace_gives_loops_that_print_and_run():
     func = lr.parse(trace(gated, x.to("meta"), gate.to("meta"), 0.5).script())
     assert (func.name, *(param.name for param in func.params[:2])) == ("gated", "x", "gate")
     torch.testing.assert_close(lr.build(func)(x, gate), gated(x, gate, 0.5))
+
+
+def test_trace_keeps_a_tensor_given_twice_apart():
+    x, y = torch.randn(2, 5)
+    torch.testing.assert_close(lr.build(trace(lambda a, b: a - b, x, x))(x, y), x - y)
 
 
 def test_trace_takes_a_modules_parameters_first():
