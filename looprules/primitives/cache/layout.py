@@ -21,14 +21,14 @@ def set_layout(
 ) -> PrimFunc:
     """Puts the dimensions of a temporary that `block` writes in this `order`, and pads its rows.
 
-    Each row then starts at a `multiple` of elements. Legal for a temporary in global memory that no launch uses yet.
+    Each row then starts at a `multiple` of elements. Legal for a temporary that no launch uses yet.
     """
     site = find_block(func, block)
     with refusing("set the layout in", site):
         old = buffer_of(site.stmt, buffer, "write")
-        if old not in func.temps or old.scope != "global":
+        if old not in func.temps:
             raise Obstacle(
-                f"`{old.name}` is not a temporary in global memory. Use cache_read or cache_write."
+                f"`{old.name}` is not a temporary. Use cache_read or cache_write."
             )
         if not all(type(axis) is int for axis in order) or sorted(order) != list(range(len(old.shape))):
             raise Obstacle(
