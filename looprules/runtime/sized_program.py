@@ -8,6 +8,7 @@ import numpy as np
 
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, TensorMapArg
 from looprules.errors import ArgumentError, EmitError
+from looprules.runtime.workspace import lifetimes, place
 from looprules.target import MAX_GRID
 from looprules.tir.build import const
 from looprules.tir.dtypes import DType
@@ -57,11 +58,16 @@ class SizedLaunch:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class SizedProgram:
-    """Slots are numbered through `arrays`, one for each buffer parameter, and then `workspace`."""
+    """Slots are numbered through `arrays`, one for each buffer parameter, and then `workspace`.
+
+    On a GPU the workspace is one allocation of `workspace_bytes`, with its slots at `offsets`.
+    """
 
     arrays: tuple[Slot, ...]
     workspace: tuple[Slot, ...]
     launches: tuple[SizedLaunch, ...]
+    offsets: tuple[int, ...]
+    workspace_bytes: int
 
 
 def size_program(program: Program, values: Values) -> SizedProgram:
@@ -77,9 +83,9 @@ def size_program(program: Program, values: Values) -> SizedProgram:
     params = buffer_params(program.func)
     numbers = {buffer: number for number, buffer in enumerate([*params, *program.workspace])}
     launches = (_size_launch(program, launch, numbers, values) for launch in program.launches)
-    return SizedProgram(
-        tuple(map(slot, params)), tuple(map(slot, program.workspace)), tuple(filter(None, launches))
-    )
+    workspace = tuple(map(slot, program.workspace))
+    offsets, total = place(lifetimes(program, [each.nbytes for each in workspace]))
+    return SizedProgram(tuple(map(slot, params)), workspace, tuple(filter(None, launches)), offsets, total)
 
 
 def _size_launch(

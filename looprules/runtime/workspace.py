@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from looprules.cuda_emit.program import Program, TensorMapArg
+
 # Each temporary starts where an allocation of its own would.
 ALIGNMENT = 256
 
@@ -19,6 +21,16 @@ class Lifetime:
 
     def meets(self, other: Lifetime) -> bool:
         return self.first <= other.last and other.first <= self.last
+
+
+def lifetimes(program: Program, nbytes: Sequence[int]) -> list[Lifetime]:
+    """Those of the program's temporaries, which have these sizes."""
+    uses: dict[object, list[int]] = {}
+    for number, launch in enumerate(program.launches):
+        for arg in launch.args:
+            uses.setdefault(arg.buffer if isinstance(arg, TensorMapArg) else arg, []).append(number)
+    spans = (uses.get(buffer, [0]) for buffer in program.workspace)
+    return [Lifetime(size, span[0], span[-1]) for size, span in zip(nbytes, spans, strict=True)]
 
 
 def place(lifetimes: Sequence[Lifetime]) -> tuple[tuple[int, ...], int]:

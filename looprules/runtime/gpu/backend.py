@@ -102,7 +102,7 @@ class GpuExecutable:
                 array.address if array.on_gpu and array.address % slot.alignment == 0 else call.copy_in(array)
                 for slot, array in zip(sized.arrays, arrays, strict=True)
             ]
-            workspace = [call.allocate(slot.nbytes) for slot in sized.workspace]
+            workspace = [call.allocate(sized.workspace_bytes)] if sized.workspace else []
             self.launcher(call.context, sized).launch(addresses + workspace, call.stream)
             for array, address, is_written in zip(arrays, addresses, written, strict=True):
                 if is_written and (address != array.address or not array.on_gpu):
@@ -118,7 +118,7 @@ class GpuExecutable:
                 else call.copy_in(array)
                 for slot, array, is_written in zip(sized.arrays, arrays, written, strict=True)
             ]
-            addresses += [call.allocate(slot.nbytes) for slot in sized.workspace]
+            addresses += [call.allocate(sized.workspace_bytes)] if sized.workspace else []
             launcher = self.launcher(call.context, sized)
             cuda_driver.call("cuStreamSynchronize", c_void_p(call.stream))
             return device_time(lambda stream: launcher.launch(addresses, stream), budget)

@@ -122,7 +122,7 @@ class LaunchCache(ABC):
             return
         given, device = len(addresses), arrays[0].device or 0
         wanted = [(array.type.shape, DType(array.type.dtype)) for array in arrays[given:]]
-        wanted += [((slot.nbytes,), DType.UINT8) for slot in sized.workspace]
+        wanted += [((sized.workspace_bytes,), DType.UINT8)] if sized.workspace else []
         apart = tuple(
             (first, second, arrays[first].span, arrays[second].span, addresses[second] - addresses[first])
             for first, second in combinations(range(given), 2)

@@ -82,6 +82,7 @@ class Launcher:
         self._get_context = cuda_driver.library().cuCtxGetCurrent
         self._launch = cuda_driver.library().cuLaunchKernelEx
         self._addresses: Any = (c_uint64 * (len(sized.arrays) + len(sized.workspace)))()
+        self._offsets = sized.offsets
         self._scalars: list[object] = []
         self._maps: list[_EncodedMap] = []
         self._launches: list[tuple[str, LaunchConfig, tuple[Any, ...]]] = []
@@ -102,12 +103,14 @@ class Launcher:
         return self._maps[-1].location
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
-        """`addresses` has one for each slot."""
+        """`addresses` has one for each array, and then that of the workspace, if there is any."""
         if status := self._get_context(self._current_pointer):
             raise cuda_driver.failure("cuCtxGetCurrent", status)
         if self._current.value != self._context.handle:
             with self._context:
                 return self.launch(addresses, stream)
+        if self._offsets:
+            addresses = [*addresses[:-1], *(addresses[-1] + offset for offset in self._offsets)]
         self._addresses[:] = addresses
         for tensor_map in self._maps:
             tensor_map.update(addresses)
