@@ -27,9 +27,7 @@ def set_layout(
     with refusing("set the layout in", site):
         old = buffer_of(site.stmt, buffer, "write")
         if old not in func.temps:
-            raise Obstacle(
-                f"`{old.name}` is not a temporary. Use cache_read or cache_write."
-            )
+            raise Obstacle(f"`{old.name}` is not a temporary. Use cache_read or cache_write.")
         if not all(type(axis) is int for axis in order) or sorted(order) != list(range(len(old.shape))):
             raise Obstacle(
                 f"The order must list each of the {len(old.shape)} dimensions of `{old.name}` once."
