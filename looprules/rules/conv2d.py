@@ -13,6 +13,8 @@ from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.regroup import split_groups
 from looprules.rules.gemm.rule import claim_product
+from looprules.rules.reduction import Reduction
+from looprules.rules.windows.match import windows_of
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
 from looprules.tir.visit import loads
@@ -56,9 +58,10 @@ class Conv2d(Rule):
         outputs, terms = product.size(_spatial(product)), product.size(product.depth)
         if not (product.rows and product.columns) and outputs < terms and not context.last_resort:
             return Poorly("it has few outputs, whose long sums should be shared among threads")
-        if isinstance(self.plan, DirectPlan) or (
-            self.plan is None and not (product.rows and product.columns)
-        ):
+        is_direct = not (product.rows and product.columns)
+        if is_direct and not (self.plan or context.last_resort) and windows_of(product.stage):
+            return Poorly("its windows overlap, so a tile of outputs can share its loads", (Reduction,))
+        if isinstance(self.plan, DirectPlan) or (self.plan is None and is_direct):
             return _claim_directly(sch, product, self.plan or _direct_plan(product))
         return claim_product(sch, product, self.plan, context)
 

@@ -11,6 +11,7 @@ from looprules.rules.rows.align_iterators import seed_of
 from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_elements
 from looprules.rules.rows.rule import RowRule
+from looprules.rules.windows.schedule import claim_window
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +20,11 @@ class Elementwise(RowRule):
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         stage = spatial_stage(sch.func, anchor)
-        group = stage if isinstance(stage, Declined) else group_around(sch.func, anchor, seed_of(stage))
+        if isinstance(stage, Declined):
+            return stage
+        if answer := claim_window(sch, anchor, stage, self.plan, context):
+            return answer
+        group = group_around(sch.func, anchor, seed_of(stage))
         return (
             group
             if isinstance(group, Declined)

@@ -9,6 +9,7 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_reduction
 from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.general_reduction import leave_to_one_pass
 from looprules.rules.rows.align_iterators import seed_of
 from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_columns, plan_unstaged_rows
@@ -52,6 +53,8 @@ class GEMV(RowRule):
             return group
         if any(member.column is not None and not member.stage.reduction for member in group.members):
             return Declined(f"`{stage.name}` is part of a chain over whole rows")
+        if poorly := leave_to_one_pass(sch.func, anchor, self.plan, context):
+            return poorly
         across = stage.runs_across_rows(matrix)
         return self._schedule(
             sch, group, context, plan_columns if across else plan_unstaged_rows, across=across

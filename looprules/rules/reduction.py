@@ -8,16 +8,16 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_reduction
 from looprules.rules.engine.rule import Claim, Context, Declined
+from looprules.rules.general_reduction import leave_to_one_pass
 from looprules.rules.rows.align_iterators import seed_of
 from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_columns, plan_windows
 from looprules.rules.rows.rule import RowRule
+from looprules.rules.windows.match import MAX_WINDOW
+from looprules.rules.windows.schedule import claim_window
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import Expr
 from looprules.tir.visit import variables
-
-# A window of up to this many elements is too small to share between threads.
-MAX_WINDOW = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +28,8 @@ class Reduction(RowRule):
         stage = first_reduction(sch.func, anchor)
         if isinstance(stage, Declined):
             return stage
+        if answer := claim_window(sch, anchor, stage, self.plan, context):
+            return answer
         window = _is_window(stage)
         if not window and stage.is_product:
             return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
@@ -37,6 +39,8 @@ class Reduction(RowRule):
             and not stage.outside.prove(product(stage.reduce.values()) <= 1)
         ):
             return Declined(f"`{stage.name}` reduces along the contiguous axis")
+        if poorly := leave_to_one_pass(sch.func, anchor, self.plan, context):
+            return poorly
         group = group_around(sch.func, anchor, seed_of(stage))
         if isinstance(group, Declined):
             return group

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
-from looprules.rules.general_reduction import GeneralReduction
+from looprules.rules.general_reduction import GeneralReduction, leave_to_one_pass
 from looprules.rules.rows.match import reduction_group
 from looprules.rules.rows.planner import is_worth_staging, plan_warp_rows
 from looprules.rules.rows.rule import RowRule
@@ -32,6 +32,8 @@ class WarpSoftmax(RowRule):
             or self.plan.staged
         ):
             return Declined(f"{self.plan} does not keep a row within a warp")
+        if poorly := leave_to_one_pass(sch.func, anchor, self.plan, context):
+            return poorly
         stage, length = group.seed.stage, group.length
         longest, most_rows = stage.outside.bounds(length)[1], stage.outside.bounds(group.rows[0])[1]
         if longest is None or longest > MAX_LENGTH:

@@ -14,7 +14,7 @@ import looprules as lr
 from looprules.rules import RowPlan
 from looprules.tir.dtypes import DType
 
-from . import edges, loops, operators, updates
+from . import edges, loops, one_pass, operators, updates
 from .draft import Draft, Size, Tensor, volume
 from .values import FLOATS, HALVES, random_dtype, random_float
 
@@ -43,6 +43,8 @@ _WITH_AXES: dict[Step, float] = {
     updates.onto_memory: 2,
 }
 MAX_ELEMENTS = 40_000
+# One seed in this many is a program of `one_pass`.
+ONE_PASS_PERIOD = 11
 # The steps of these modules mean the same in every order even if their data holds NaN.
 _BEARING_NAN = {module.__name__ for module in (loops, operators, updates)}
 
@@ -92,8 +94,11 @@ class Case:
 def make_case(seed: int) -> Case:
     rng = Random(seed)
     d = Draft(rng)
-    first = None
-    if rng.random() < 0.22:
+    first, forced = None, None
+    if seed % ONE_PASS_PERIOD == ONE_PASS_PERIOD - 1:
+        last, forced = rng.choice(one_pass.PROGRAMS)(d)
+        last.is_output = True
+    elif rng.random() < 0.22:
         d.edge = rng.choices(list(edges.PROGRAMS), list(edges.PROGRAMS.values()))[0]
         d.edge(d).is_output = True
     else:
@@ -110,7 +115,8 @@ def make_case(seed: int) -> Case:
     # An infinity would magnify any rounding, so only exact programs get one.
     infinities = (math.inf, -math.inf) if all(t.element.is_exact for t in d.tensors) else ()
     holes = (math.nan, *infinities) if d.bears_nan and rng.random() < 0.3 else ()
-    options = _rules(rng), target, fast_math, by_class, misaligned, holes, rng.random() < 0.3
+    rules = _rules(rng) if forced is None else [*forced, *lr.rules.default_rules()]
+    options = rules, target, fast_math, by_class, misaligned, holes, rng.random() < 0.3
     return Case(seed, d.script(f"f{seed}"), d, *options)
 
 

@@ -178,6 +178,8 @@ def _annotate(sch: lr.Schedule, rng: Random) -> None:
 
 def _plan_kinds(decision: Decision, sch: lr.Schedule) -> list[str]:
     plan = decision.claim.plan
+    if isinstance(plan, RowPlan) and plan.tile:
+        return ["plan windows: tiles"]
     if isinstance(plan, RowPlan) and not isinstance(decision.rule, lr.rules.Elementwise):
         if not decision.launches:
             return ["plan rows: split over two kernels"]
@@ -185,6 +187,8 @@ def _plan_kinds(decision: Decision, sch: lr.Schedule) -> list[str]:
             plan.hold: True,
             "cluster": plan.cluster > 1,
             "staged": plan.staged,
+            "in turn": plan.blocks > 0,
+            "mean and variance": any(step.method == "merge_mean_variance" for step in sch.trace.steps),
             "repeats": plan.repeats > 1,
             "peeled": any(step.options.get("shift") is not None for step in sch.trace.steps),
         }

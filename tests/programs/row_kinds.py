@@ -4,7 +4,7 @@ from programs.kinds import Kind
 from support.builders import function, nest
 
 from looprules import ops
-from looprules.rules import GEMV, Fallback, GeneralReduction, Reduction, RowPlan, WarpSoftmax
+from looprules.rules import GEMV, Elementwise, Fallback, GeneralReduction, Reduction, RowPlan, WarpSoftmax
 
 
 def rows(func, *marks, launches=1, **plan):
@@ -33,6 +33,24 @@ CONCAT = function(
     "",
     nest("join", "i:5 j:37", "Y[i, j] = T.if_then_else(j < 24, A[i, j], B[i, j - 24])"),
 )
+BOTH_WAYS = function(
+    "G[37,72]:float16 X[37,72]:float16 Y[37,72]:float16 Column[72]:float16",
+    "Row[37]",
+    nest("column", "j:72 i:37:R", "Column[j] += G[i, j] * X[i, j]", "Column[j] = T.float16(0)"),
+    nest("row", "i:37 j:72:R", "Row[i] += T.float32(G[i, j])", "Row[i] = 0.0"),
+    nest("out", "i:37 j:72", "Y[i, j] = T.float32(X[i, j]) - Row[i]"),
+)
+COLUMN_VARIANCE = function(
+    "X[333,24] S[24] Q[24]",
+    "",
+    nest("sum", "j:24 k:333:R", "S[j] += X[k, j]", "S[j] = 0.0"),
+    nest("squares", "j:24 k:333:R", "Q[j] += T.pow(X[k, j] - S[j] / 333.0, 2.0)", "Q[j] = 0.0"),
+)
+STENCIL = function(
+    "X[7,8,14] Y[5,6,12]",
+    "",
+    nest("step", "z:5 y:6 x:12", "Y[z, y, x] = X[z, y + 1, x + 1] + X[z + 2, y, x + 2] - X[z + 1, y + 2, x]"),
+)
 FIBONACCI = function("X[5,9]", "", "for i, j in T.grid(5, 7):\n    X[i, j + 2] = X[i, j + 1] + X[i, j]")
 
 KINDS = {
@@ -58,7 +76,15 @@ KINDS = {
     "columns_split": Kind(
         COLUMN_SUM, "Reduction", (), 2, Reduction(RowPlan(8, 8, 4, "stream", 2, chunk=256))
     ),
-    "windows": Kind(ops.max_pool2d(1, 9, 9, 16, window=3, stride=2, padding=1), "Reduction"),
+    "columns_with_variance": Kind(
+        COLUMN_VARIANCE, "Reduction", ("distance",), 2, Reduction(RowPlan(8, 2, 4, "stream", 2, chunk=64))
+    ),
+    "rows_and_columns": rows(BOTH_WAYS, "lap", launches=2, threads=4, rows=2, vector=8, repeats=2, blocks=3),
+    "windows": Kind(ops.max_pool2d(1, 9, 9, 16, window=2), "Reduction"),
+    "windows_that_overlap": Kind(ops.max_pool2d(1, 9, 9, 16, window=3, stride=2, padding=1), "Reduction"),
+    "stencil": Kind(
+        STENCIL, "Elementwise", ("X_local",), 1, Elementwise(RowPlan(rows=32, vector=4, tile=(2, 4)))
+    ),
     "gemv": Kind(ops.linear(3, 20, 256, bias=True, activation="silu"), "GEMV", forced=GEMV()),
     "gemv_columns": Kind(COLUMN_GEMV, "GEMV", forced=GEMV()),
     "gemv_int4": Kind(ops.int4_gemv(1, 10, in_features=256), "GEMV"),

@@ -33,9 +33,9 @@ ORDER = {
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
     "recurrence trace *",
-    "rules": "engine rows scan gemm attention fallback indexed * defaults",
+    "rules": "engine rows windows scan gemm attention fallback indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
-    "runtime": "memo disk_cache sized_program arrays cpu gpu * kernel",
+    "runtime": "memo disk_cache workspace sized_program arrays cpu gpu * kernel",
 }
 # Parsing these alone takes a tenth of the time that whole files take.
 IMPORT = re.compile(r"(?m)^ *((?:from [\w.]+ )?import (?:\([^)]*\)|.*))")

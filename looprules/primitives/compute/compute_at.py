@@ -169,7 +169,8 @@ def _require_safe_excess(site: Site[Block], nest: Stmt, facts: Facts) -> None:
     if visits_domain(block.iters, site.loops, block.predicate, top.facts):
         return
     for access in accesses(nest):
-        if not access.facts(facts).prove(within_shape(Load(access.buffer, access.indices))):
+        is_inside = access.facts(facts).prove(within_shape(Load(access.buffer, access.indices)))
+        if not (is_inside or access.in_block(facts).prove(within_shape(access.load))):
             raise Obstacle(
                 f"It does not run on its whole domain now, and `{access.load}` may leave its buffer elsewhere."
             )

@@ -53,6 +53,11 @@ class Member:
     def coordinates(self) -> tuple[Expr, ...]:
         return self.row if self.column is None else (*self.row, self.column)
 
+    @property
+    def is_column_sum(self) -> bool:
+        """Whether it reduces over the rows, and so has a result for each column. Any reducer counts as a sum."""
+        return any(var in variables(self.row[0]) for var in self.stage.moving(self.stage.reduce))
+
 
 @dataclass(frozen=True)
 class _Link:
@@ -117,6 +122,26 @@ def align(stage: Stage, members: Sequence[Member], rows: tuple[Expr, ...]) -> Me
                 return replace(member, pairs=tuple(pairs))
             reasons.append(f"its instances are not proved to fill the rows once, as `{row[0]}` counts them")
     return reasons[0] if reasons else "nothing tells which row each of its instances belongs to"
+
+
+def align_column_sum(stage: Stage, members: Sequence[Member], rows: Expr, length: Expr) -> Member | None:
+    """`stage` as a member, if it reduces over all the rows, column by column, what the others touch too."""
+    theirs = {e.buffer for member in members for e in (*member.stage.reads, *member.stage.writes)}
+    if not stage.reduction or theirs.isdisjoint(e.buffer for e in stage.full_size_loads):
+        return None
+    # Its terms line up as an elementwise block's points do.
+    iters = tuple(replace(it, kind="spatial") for it in stage.block.iters)
+    terms = align(Stage(replace(stage.block, iters=iters, init=()), None, stage.outside), members, (rows,))
+    if isinstance(terms, str) or terms.column is None or terms.length is None:
+        return None
+    member, start = replace(terms, stage=stage), dict.fromkeys(stage.reduce, index(0))
+    fits = (
+        stage.spatial.keys().isdisjoint(variables(terms.row[0]))
+        and stage.reduce.keys().isdisjoint(variables(terms.column))
+        and stage.facts.equal(substitute(terms.row[0], start), 0)
+        and stage.outside.equal(terms.length, length)
+    )
+    return member if fits and member.is_column_sum else None
 
 
 def link_through(member: Member, theirs: Load, ours: Load) -> _Link:

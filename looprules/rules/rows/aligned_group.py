@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.checks import why_not_merge_max_sum
+from looprules.analysis.patterns.stage import Stage
+from looprules.primitives.checks import why_not_merge_max_sum, why_not_merge_mean_variance
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import lay_out
@@ -26,6 +28,7 @@ from looprules.tir.visit import loads, stores, substitute, variables
 
 # An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
 MIN_UNCACHED_BYTES = 4 << 20
+REGISTER_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +49,22 @@ class Step:
         return any(it.kind == "reduce" for it in self.block.iters)
 
 
+class Merge(NamedTuple):
+    """Two reductions, and the `primitive` that makes one pass of them."""
+
+    first: str
+    second: str
+    primitive: Callable[[Schedule, str, str], object]
+
+
 def tell_equalities(sch: Schedule, group: RowGroup) -> None:
     """Lets the primitives' proofs use what only sympy knew of the group's extents."""
     for equality in equalities(group.pairs, function_facts(sch.func)):
         sch.assume(equality)
+
+
+def _is_half_sum(stage: Stage) -> bool:
+    return stage.reduction is not None and any(slot.is_half_sum for slot in stage.reduction.reducer.slots)
 
 
 class AlignedGroup:
@@ -65,6 +80,10 @@ class AlignedGroup:
         self.outside = function_facts(sch.func)
         self.row = tuple(Var("row", extent.dtype) for extent in group.rows)
         self.column = Var("column", (self.length if self.length is not None else index(0)).dtype)
+        self.column_sums = {member.stage.name for member in group.members if member.is_column_sum}
+        for member in group.members:  # The block that rounds a column sum is no part of the group.
+            if member.is_column_sum and _is_half_sum(member.stage):
+                sch.widen_accumulator(member.stage.name)
         self._others = set(block_names(sch.func)) - set(group.names)
         self.scans = {member.stage.name for member in group.members if member.stage.scan}
         self._sizes = symbols(sch.func)
@@ -72,9 +91,7 @@ class AlignedGroup:
         for member in group.members:
             order = member.coordinates[::-1] if across else member.coordinates
             lay_out(sch, member.stage, order)
-            if member.stage.reduction and any(
-                slot.is_half_sum for slot in member.stage.reduction.reducer.slots
-            ):
+            if _is_half_sum(member.stage) and not member.is_column_sum:
                 sch.widen_accumulator(member.stage.name)
 
     @property
@@ -112,6 +129,13 @@ class AlignedGroup:
     def is_per_row(self, step: Step, element: Load) -> bool:
         """Whether `step` leaves one such element for a row. A scan has those, and one for each column too."""
         return step.length is None or (step.reduces and self.column not in variables(element))
+
+    def is_only_stored(self, step: Step) -> bool:
+        """Whether `step` is a reduction whose results no other block of the group uses."""
+        touched = footprint(step.block)
+        others = (footprint(other.block) for other in self.steps if other.name != step.name)
+        is_used = any(other.touches(buffer) for other in others for buffer in touched.writes)
+        return step.reduces and step.name not in self.scans and not is_used
 
     def is_stream(self, element: Load) -> bool:
         """Whether `element` is another one for each row and column, at an address that can be known early."""
@@ -195,15 +219,20 @@ class AlignedGroup:
         elements = {e for step in (earlier, later) for e in (*step.reads, *step.writes) if e.buffer in shared}
         return self.is_full(earlier) and len(elements) == len(shared) and all(map(self.is_stream, elements))
 
-    def max_sum_pairs(self) -> list[tuple[str, str]]:
-        """The maxima that can merge with their sums of exponentials."""
-        reductions = [step for step in self.steps if step.reduces]
-        return [
-            (top.name, total.name)
-            for top, total in pairwise(reductions)
-            if {e.buffer for e in top.writes} & {e.buffer for e in total.reads}
-            and why_not_merge_max_sum(self.sch, top.name, total.name) is None
-        ]
+    def merges(self) -> list[Merge]:
+        """The reductions that can share a pass with a later one that reads their result."""
+        reductions = [step for step in self.steps if step.reduces and step.name not in self.column_sums]
+        found: list[Merge] = []
+        for first, second in pairwise(reductions):
+            pair, written = (first.name, second.name), {e.buffer for e in first.writes}
+            later = (e.buffer for step in self.steps if step is not first for e in step.reads)
+            if written.isdisjoint(later) or (found and found[-1].second == first.name):
+                continue
+            if why_not_merge_max_sum(self.sch, *pair) is None:
+                found.append(Merge(*pair, Schedule.merge_max_sum))
+            elif why_not_merge_mean_variance(self.sch, *pair) is None:
+                found.append(Merge(*pair, Schedule.merge_mean_variance))
+        return found
 
     def _vector_width(self, elements: list[Load]) -> int | None:
         """The longest vector that suits all those of `elements` that are contiguous at all."""
@@ -215,7 +244,7 @@ class AlignedGroup:
             width //= 2
         return width
 
-    def shape(self, merged: Sequence[tuple[str, str]] = ()) -> RowShape:
+    def shape(self, merged: Sequence[Merge] = ()) -> RowShape:
         """What a planner needs to know, were the `merged` pairs one block each."""
         stored, loaded = self.traffic()
         # Packed weights are no vectors of elements; then what they are multiplied with sets the width.
@@ -229,7 +258,9 @@ class AlignedGroup:
         place = self.row[0] * length + self.column
         flat = all(facts.equal(self.position(e), place) for e in (*stored, *loaded))
 
-        runs = self.passes([step for step in self.steps if step.name not in dict(merged).values()])
+        runs = self.passes(
+            [step for step in self.steps if step.name not in {merge.second for merge in merged}]
+        )
         uses = [{e for step in run for e in (*step.reads, *step.writes)} for run in runs]
         held = [e for e in dict.fromkeys((*stored, *loaded)) if sum(e in used for used in uses) > 1]
         low, high = self.outside.bounds(self.rows[0])
@@ -244,4 +275,10 @@ class AlignedGroup:
             read_bytes=sum(e.dtype.bytes for e in loaded if width == 1 or self.is_dense(e, 2)),
             moved_bytes=sum(e.dtype.bytes for e in (*stored, *loaded)),
             held_bytes=sum(e.dtype.bytes for e in held if width == 1 or self.is_dense(e, 2)),
+            summed_bytes=sum(
+                max(e.dtype.bytes, REGISTER_BYTES)
+                for name in self.column_sums
+                for e in self.step(name).writes
+            ),
+            only_stored=all(self.is_only_stored(step) for step in self.steps if step.reduces),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Literal, TypeAlias
@@ -35,7 +36,7 @@ class Part:
 class Caches:
     """Adds the cache blocks. `parts` then describes every block of the group."""
 
-    def __init__(self, rows: AlignedGroup, plan: RowPlan) -> None:
+    def __init__(self, rows: AlignedGroup, plan: RowPlan, gathered: Collection[str] = ()) -> None:
         self.rows, self.sch, self.plan = rows, rows.sch, plan
         self.runs = [[step.name for step in run] for run in rows.passes(rows.steps)]
         self.names = [name for run in self.runs for name in run]
@@ -46,7 +47,7 @@ class Caches:
         }
         inputs = rows.traffic()[1]
         for name in self.names:
-            for element in rows.step(name).writes:
+            for element in () if name in gathered else rows.step(name).writes:
                 self._keep_result(name, element)
         for element in inputs:
             self._hold_input(element)

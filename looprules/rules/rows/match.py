@@ -97,12 +97,7 @@ def group_around(
         elif len(members) == MAX_MEMBERS:
             member = f"a kernel holds at most {MAX_MEMBERS} blocks"
         elif isinstance(member := align(other, list(members.values()), rows), Member):
-            member = (
-                _why_too_long(member, seed, any_length)
-                or _why_not_parallel(member)
-                or why_not(member)
-                or member
-            )
+            member = why_not_join(member, seed, any_length) or why_not(member) or member
         if isinstance(member, Member):
             members[i] = member
             continue
@@ -113,6 +108,11 @@ def group_around(
             reasons.append(f"{nest_name(nest)}: {member}")
         passed = Footprint(passed.reads | footprint(nest).reads, passed.writes | footprint(nest).writes)
     return RowGroup(tuple(members[i] for i in sorted(members)), seed, rows, tuple(reasons))
+
+
+def why_not_join(member: Member, seed: Member, any_length: bool = False) -> str | None:
+    """Why a block that lines up with the rows of `seed` still cannot share its kernel."""
+    return _why_too_long(member, seed, any_length) or _why_not_parallel(member)
 
 
 def _why_not_parallel(member: Member) -> str | None:

@@ -13,6 +13,8 @@ Hold: TypeAlias = Literal["registers", "shared", "stream"]
 
 # A row in registers is unrolled; past this many accesses a thread, fewer blocks fit a multiprocessor.
 MAX_STEPS = 8
+# A thread keeps a register for each column that it sums.
+MAX_COLUMN_SUMS = 64
 # What is left of shared memory for the scratch of reductions.
 SCRATCH_BYTES = 12 * 1024
 
@@ -33,6 +35,9 @@ class RowPlan:
             rows of an odd length in whole vectors.
         chunk: if not 0, a longer row is reduced in pieces of this length, which a second kernel combines.
         resident: if not 0, how many blocks must fit a multiprocessor: the occupancy, which limits their registers.
+        blocks: if not 0, this many blocks take all the rows in turn. Sums down the columns then share the pass:
+            each block leaves a partial sum, and a second kernel adds those.
+        tile: for windows that overlap, a thread's outputs along the axes before the last, which has its `vector`.
     """
 
     threads: int = 1
@@ -45,14 +50,19 @@ class RowPlan:
     staged: bool = False
     chunk: int = 0
     resident: int = 0
+    blocks: int = 0
+    tile: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.hold not in get_args(Hold):
             raise Error(f"RowPlan: hold must be one of {get_args(Hold)}, got {self.hold!r}")
-        for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", "chunk", "resident"):
+        optional = ("chunk", "resident", "blocks")
+        for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", *optional):
             value = getattr(self, name)
-            if not isinstance(value, int) or value < (name not in ("chunk", "resident")):
+            if not isinstance(value, int) or value < (name not in optional):
                 raise Error(f"RowPlan: {name} must be a positive integer, got {value!r}")
+        if not isinstance(self.tile, tuple) or not all(type(side) is int and side > 0 for side in self.tile):
+            raise Error(f"RowPlan: tile must be a tuple of positive integers, got {self.tile!r}")
 
     def splits(self, length: int | None) -> bool:
         """Whether rows of up to `length` are reduced in pieces."""
@@ -76,6 +86,8 @@ class RowShape:
         read_bytes: what is loaded from memory for each column.
         moved_bytes: what is loaded and stored for each column.
         held_bytes: what a later pass needs again for each column.
+        summed_bytes: the registers that sums down the columns take for each column.
+        only_stored: whether no block uses a reduction's result.
     """
 
     rows: int | None
@@ -87,6 +99,8 @@ class RowShape:
     read_bytes: int
     moved_bytes: int
     held_bytes: int
+    summed_bytes: int = 0
+    only_stored: bool = False
 
 
 def why_not_fit(plan: RowPlan, shape: RowShape, target: Target, *, across: bool) -> str | None:
@@ -99,6 +113,16 @@ def why_not_fit(plan: RowPlan, shape: RowShape, target: Target, *, across: bool)
         return f"{plan} is staged, so its rows must follow one another and stay in one block's registers"
     if plan.staged and shape.length == 1:
         return f"{plan} is staged, but rows of one element are a flat run already"
+    if plan.tile:
+        return f"{plan} has a tile, which only a window of `Reduction` or `Elementwise` can use"
+    if plan.blocks == 1:
+        return f"in {plan}, `blocks` must be at least 2"
+    if plan.blocks and (across or plan.staged or plan.hold != "registers" or plan.cluster > 1 or plan.chunk):
+        return f"{plan} has blocks take rows in turn, so each row must lie along memory, in one block's registers"
+    if shape.summed_bytes and _accesses(plan, shape, across=across) * plan.vector > MAX_COLUMN_SUMS:
+        return f"{plan} gives a thread more than {MAX_COLUMN_SUMS} columns to sum"
+    if gathered_bytes(plan, shape) > target.shared_bytes - SCRATCH_BYTES:
+        return f"{plan} cannot add its teams' column sums in the shared memory of {target.arch}"
     if plan.hold == "stream" or plan.splits(shape.length):
         return None
     if shape.length is None:
@@ -126,6 +150,12 @@ def shared_bytes(plan: RowPlan, shape: RowShape, *, across: bool) -> int:
         return 0
     accesses = ceil_div(_accesses(plan, shape, across=across), plan.steps) * plan.steps
     return accesses * plan.threads * plan.rows * plan.repeats * plan.vector * shape.held_bytes
+
+
+def gathered_bytes(plan: RowPlan, shape: RowShape) -> int:
+    """The shared memory through which a block's teams add their column sums."""
+    columns = _accesses(plan, shape, across=False) * plan.threads * plan.vector
+    return plan.rows * columns * shape.summed_bytes if plan.rows > 1 else 0
 
 
 def ceil_div(a: int, b: int) -> int:

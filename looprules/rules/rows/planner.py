@@ -62,6 +62,22 @@ def plan_unstaged_rows(shape: RowShape, target: Target) -> RowPlan:
     return replace(plan, chunk=plan.chunk * vector) if plan.chunk else _fill_block(plan, shape, target)
 
 
+def plan_in_turn(shape: RowShape, target: Target) -> RowPlan:
+    """For rows that are also summed down their columns: one wave of blocks, which keep those sums in registers."""
+    length = shape.length or 1
+    vector = shape.vector if shape.aligned else 1
+    vectors = ceil_div(length, vector)
+    steps = ceil_div(vectors, MAX_BLOCK) if vector > 1 else min(vectors, MAX_STEPS)
+    threads = ceil_div(vectors, steps)
+    threads = ceil_power(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
+    rows = max(MAX_BLOCK // threads, 1)
+    repeats = max(_steps(shape, vector) // steps, 1)
+    resident = max(1024 // (threads * rows), 1) if steps == 1 else 1
+    blocks = resident * target.multiprocessors
+    blocks = max(min(blocks, ceil_div(shape.rows or blocks * rows * repeats, rows * repeats)), 2)
+    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=blocks)
+
+
 def plan_warp_rows(shape: RowShape, target: Target) -> RowPlan:
     """For rows that are each given a warp at most."""
     if shape.length is None or shape.length > WARP * MAX_STEPS * max(shape.vector, 4):
@@ -241,6 +257,16 @@ def nearby_plans(plan: RowPlan, target: Target) -> list[RowPlan]:
     def around(value: int) -> list[int]:
         return [n for n in (value // 2, value * 2) if n]
 
+    if plan.tile:
+        return _nearby_tiles(plan)
+    if plan.blocks:
+        free = replace(plan, resident=0)
+        return [
+            *(replace(free, threads=n) for n in around(plan.threads)),
+            *(replace(free, rows=n) for n in around(plan.rows)),
+            *(replace(free, repeats=n) for n in around(plan.repeats)),
+            *(replace(free, blocks=n) for n in around(plan.blocks)),
+        ]
     block = plan.threads * plan.rows
     plans = [
         replace(plan, threads=n, rows=max(block // n, 1) if plan.rows > 1 else 1)
@@ -263,3 +289,14 @@ def nearby_plans(plan: RowPlan, target: Target) -> list[RowPlan]:
         plans += [replace(plan, hold="registers", steps=1), replace(plan, hold="shared", steps=2)]
         plans += [replace(plan, hold="stream", steps=4)]
     return [other for other in dict.fromkeys(plans) if other != plan and other.cluster <= target.max_cluster]
+
+
+def _nearby_tiles(plan: RowPlan) -> list[RowPlan]:
+    tiles = [
+        (*plan.tile[:at], n, *plan.tile[at + 1 :])
+        for at, side in enumerate(plan.tile)
+        for n in (side // 2, side * 2)
+        if n
+    ]
+    plans = [replace(plan, tile=tile) for tile in tiles] + [replace(plan, rows=plan.rows * 2)]
+    return plans + ([replace(plan, vector=plan.vector // 2)] if plan.vector > 1 else [])

@@ -42,8 +42,8 @@ class RowRule(Rule):
         across: bool,
     ) -> Claim | Declined:
         rows = AlignedGroup(sch, group, across=across)
-        pairs = [] if context.fast_math is False else rows.max_sum_pairs()
-        shape = rows.shape(pairs)
+        merges = [] if context.fast_math is False else rows.merges()
+        shape = rows.shape(merges)
         plan = self.plan or planner(shape, context.target)
         if plan.chunk and context.last_resort and not self.plan and rows.traffic()[0] and not rows.scans:
             # Splitting would leave the blocks that store whole rows to another rule, and there is none.
@@ -57,10 +57,13 @@ class RowRule(Rule):
                 "add `T.assume(m <= ...)`"
             )
 
-        # Merging saves a pass, or a cluster's barrier. In one block's registers it would only add exponentials.
-        if is_split or plan.hold != "registers" or plan.cluster > 1:
-            for top, total in pairs:
-                sch.merge_max_sum(top, total)
+        # Merging saves a trip to memory. On chip it costs a variance more than it saves, and spares a softmax
+        # a pass over shared memory, or a cluster's barrier.
+        is_read_again = is_split or plan.hold == "stream"
+        for first, second, primitive in merges:
+            is_softmax = primitive is Schedule.merge_max_sum
+            if is_read_again or (is_softmax and (plan.hold == "shared" or plan.cluster > 1)):
+                primitive(sch, first, second)
         if is_split and group.seed.stage.reduce:
             split_reductions(rows, plan.chunk)
         else:

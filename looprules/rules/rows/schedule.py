@@ -14,33 +14,46 @@ from looprules.rules.engine.loop_helpers import extent, split_named
 from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.caches import Caches, Part
 from looprules.rules.rows.plan import RowPlan
-from looprules.rules.rows.thread_layout import AlongRows, Loops
+from looprules.rules.rows.thread_layout import AlongRows, Factors, Loops
 from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, SPLIT_INTERIOR, UNROLL_FACTOR
 from looprules.tir.build import ceildiv
+from looprules.tir.visit import stores
 
 # A short serial loop over a window is unrolled, so that its subscripts become constants.
 MAX_UNROLLED_CHUNKS = 49
-# Inside the grid loop, from the outside in.
-ORDER = ("chunk", "repeat", "team", "rank", "thread", "step", "batch", "element")
 
 
 def schedule_rows(layout: AlongRows) -> None:
     group, plan, sch = layout.group, layout.plan, layout.group.sch
 
     # Keep each row where the plan wants it: in registers, or in shared memory.
-    cached = Caches(group, plan).parts
+    gathered = {step.name for step in group.steps if layout.gathers(step.name)}
+    cached = Caches(group, plan, gathered).parts
     parts = {name: cached[name] for name in block_names(sch.func) if name in cached}
 
-    # Cut the rows into tiles, and fuse the blocks over those.
+    # Cut the rows into tiles, and fuse the blocks over those. Each tile has column sums of its own.
     loops = {name: _split_rows(layout, name, part) for name, part in parts.items()}
+    blocks = {
+        name: sch.rfactor(loops[name]["tile"], 0).name if name in group.column_sums else name
+        for name in parts
+    }
     grid = _merge(sch, [own.pop("tile") for own in loops.values()])
 
     # Deal each block's share of a tile to the threads.
+    gathers: list[Loops] = []
     for name, part in parts.items():
         if "column" in part.roles:
-            loops[name] |= layout.split_columns(name, part, loops[name])
-        _bind_threads(layout, name, loops[name])
-        _load_asynchronously(sch, name, part)
+            loops[name] |= layout.split_columns(blocks[name], part, loops[name])
+        _order_loops(layout, blocks[name], loops[name])
+        if name in gathered:
+            gathers.append(_gather(layout, blocks[name], loops[name], grid))
+    for name, part in parts.items():
+        _bind_threads(layout, loops[name])
+        _load_asynchronously(sch, blocks[name], part)
+    for own in gathers:
+        _bind_threads(layout, own)
+    if laps := _with_role("lap", list(loops.values())):
+        sch.annotate(_merge(sch, laps), UNROLL_FACTOR, 1)
 
     # Fuse the blocks of one pass over the row, so that a chunk is read once for all of them.
     for run in sorted({part.run for part in parts.values() if part.run is not None}):
@@ -89,15 +102,45 @@ def _split_rows(layout: AlongRows, name: str, part: Part) -> Loops:
     return loops
 
 
-def _bind_threads(layout: AlongRows, name: str, loops: Loops) -> None:
-    """Orders a block's loops, and binds, unrolls or vectorizes each."""
-    sch, order = layout.group.sch, [loops[role] for role in ORDER if role in loops]
+def _order_loops(layout: AlongRows, name: str, loops: Loops) -> None:
+    sch, order = layout.group.sch, [loops[role] for role in layout.order if role in loops]
     if name in layout.group.scans:  # Its steps stay in the order in which they were split.
         steps = [loop for role, loop in loops.items() if role in ("step", "rank", "thread")]
         in_turn = iter(steps)
         order = [next(in_turn) if loop in steps else loop for loop in order]
     if order != [loop for loop in sch.get_loops(name) if loop in order]:
         sch.reorder(*order)
+
+
+def _gather(layout: AlongRows, name: str, loops: Loops, grid: LoopRef) -> Loops:
+    """Has one thread combine the partial results of each output, through shared memory.
+
+    By shuffles, every thread would combine those of all its outputs. `loops` pass to the block that makes them.
+    """
+    sch, plan = layout.group.sch, layout.plan
+    role = {axis: role for role, axis in layout.axes.items()}
+    partial = sch.rfactor(loops[role["threadIdx.y"]], 0)
+    for buffer in dict.fromkeys(store.buffer for store in stores(sch.get(partial).body)):
+        sch.reindex_cache_write(partial, buffer, "shared", [name])
+    for buffer in dict.fromkeys(store.buffer for store in stores(sch.get(partial).body)):
+        # With the outputs last, neighbouring threads use neighbouring banks.
+        last = len(buffer.shape) - 1
+        sch.set_layout(partial, buffer, [last, *range(last)])
+    first, *outputs, turn = sch.get_loops(name)
+    if first != grid:  # The block was alone, so rfactor has copied that loop too.
+        sch.merge(grid, first)
+    sides = {"team": plan.rows, "thread": plan.threads}
+    factors: Factors = {
+        "step": None,
+        **{role[axis]: sides[role[axis]] for axis in ("threadIdx.y", "threadIdx.x")},
+    }
+    sch.unroll(turn)
+    return split_named(sch, sch.fuse(*outputs) if outputs else sch.add_unit_loop(turn), factors)
+
+
+def _bind_threads(layout: AlongRows, loops: Loops) -> None:
+    """Binds, unrolls or vectorizes each of a block's loops."""
+    sch = layout.group.sch
     for role, loop in loops.items():
         if role in layout.axes:
             sch.bind(loop, layout.axes[role])

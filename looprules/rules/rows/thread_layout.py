@@ -1,7 +1,7 @@
 """How a tile of rows is dealt to threads: what each block's row and column loops are split into.
 
-A loop is named for its role. Rows become `tile`, `repeat` and `team`; columns `chunk`, `step`, `rank` and `thread`;
-and one of the two also the `element` of a vector.
+A loop is named for its role. Rows become `lap`, `tile`, `repeat` and `team`; columns `chunk`, `step`, `rank` and
+`thread`; and one of the two also the `element` of a vector.
 """
 
 from __future__ import annotations
@@ -27,11 +27,14 @@ Factors: TypeAlias = dict[str, int | None]
 
 # A loop over rows shorter than this is unrolled to about as many elements.
 MIN_UNROLLED = 8
+# Partial results that take more shared memory than this meet by shuffles.
+MAX_GATHERED_BYTES = 64 * 1024
 
 
 def thread_layout(group: AlignedGroup, plan: RowPlan, shape: RowShape) -> AlongRows:
-    kind = AcrossRows if group.across else Staged if plan.staged else AlongRows
-    return kind(group, plan, None if shape.aligned or plan.vector == 1 else group.start_of_row(plan.vector))
+    kind = AcrossRows if group.across else Staged if plan.staged else InTurn if plan.blocks else AlongRows
+    is_peeled = not (shape.aligned or plan.vector == 1 or group.column_sums)
+    return kind(group, plan, group.start_of_row(plan.vector) if is_peeled else None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,17 @@ class AlongRows:
         "team": "threadIdx.y",
         "thread": "threadIdx.x",
     }
+    # Inside the grid loop, from the outside in.
+    order: ClassVar[tuple[str, ...]] = (
+        "chunk",
+        "repeat",
+        "team",
+        "rank",
+        "thread",
+        "step",
+        "batch",
+        "element",
+    )
     unrolled: ClassVar[tuple[str, ...]] = ("repeat", "step", "batch")
 
     def row_factors(self, part: Part) -> Factors:
@@ -67,6 +81,10 @@ class AlongRows:
     def nested(self, outer: Factors, inner: dict[str, int]) -> Factors:
         """The parts of the column loop, outermost first."""
         return outer | inner
+
+    def gathers(self, name: str) -> bool:
+        """Whether a reduction's partial results along `threadIdx.y` meet in shared memory, not by shuffles."""
+        return name in self.group.column_sums and self.plan.rows > 1
 
     def finish(self, repeats: list[LoopRef]) -> None:
         """Deals with the blocks' loops over a team's rows, unless they are unrolled."""
@@ -93,11 +111,28 @@ class AcrossRows(AlongRows):
     def column_factors(self) -> dict[str, int]:
         return {"rank": self.plan.cluster, "thread": self.plan.threads}
 
+    def gathers(self, name: str) -> bool:
+        plan, step = self.plan, self.group.step(name)
+        is_lone = plan.cluster == plan.repeats == len(self.group.row) == 1 and self.group.is_only_stored(step)
+        partials = plan.threads * plan.rows * plan.vector * sum(e.dtype.bytes for e in step.writes)
+        fits = partials * len(self.group.steps) <= MAX_GATHERED_BYTES
+        return is_lone and fits and plan.threads > 1 and plan.vector > 1 and self.group.is_full(step)
+
     def nested(self, outer: Factors, inner: dict[str, int]) -> Factors:
         """The threads of a scan meet once for each run of neighbouring columns, so a thread's steps make one run."""
         if not self.group.scans:
             return super().nested(outer, inner)
         return {role: n for role, n in outer.items() if role != "step"} | inner | {"step": outer["step"]}
+
+
+class InTurn(AlongRows):
+    """A fixed number of blocks take the rows in laps. A thread meets the same columns in each, and can sum them."""
+
+    # With its rows inside its reduce loops, a team meets once for all of them.
+    order = ("lap", "chunk", "team", "thread", "repeat", "step", "batch", "element")
+
+    def row_factors(self, part: Part) -> Factors:
+        return {"lap": None, "tile": self.plan.blocks, "repeat": self.plan.repeats, "team": self.plan.rows}
 
 
 class Staged(AlongRows):

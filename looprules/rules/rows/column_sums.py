@@ -1,0 +1,95 @@
+"""Finds the sums down columns that can share the pass of a chain over rows, as those of a norm's backward can."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.stage import Stage
+from looprules.rules.engine.anchors import nest_name, stages_from
+from looprules.rules.engine.rule import Declined
+from looprules.rules.rows.align_iterators import Member, align, align_column_sum, seed_of
+from looprules.rules.rows.match import MAX_MEMBERS, RowGroup, group_around, why_not_join
+from looprules.target import VECTOR_BYTES
+from looprules.tir.nodes import PrimFunc, Stmt
+
+# The sums of all columns stay in one block's registers, beside a row. This is half of a multiprocessor's.
+MAX_SUMMED_BYTES, SUM_BYTES = 128 * 1024, 4
+# With fewer rows, writing each block's partial sums costs more than a second read, which the L2 cache serves.
+MIN_ROWS = 1024
+
+
+def rows_and_columns(func: PrimFunc, anchor: str, *, any_size: bool = False) -> RowGroup | None:
+    """A chain over rows and the column sums of its data, if there are any and `anchor` is one of those blocks.
+
+    Unless `any_size`, one pass must also be the faster way.
+    """
+    nests = list(stages_from(func, anchor))
+    sums = [s for _, s in nests if isinstance(s, Stage) and s.reduction and s.full_size_loads]
+    down = [s for s in sums if s.runs_across_rows(s.full_size_loads[0])]
+    first = next((s for s in sums if s not in down), None)
+    if not down or first is None:
+        return None
+    group = group_around(func, first.name, seed_of(first))
+    if isinstance(group, Declined) or not (any_size or _pays(group)):
+        return None
+    longest = first.outside.bounds(group.length)[1]
+    if longest is None:
+        return None
+
+    places = {stage.name: at for at, (_, stage) in enumerate(nests) if isinstance(stage, Stage)}
+    if not all(name in places for name in group.names):
+        return None
+    members = {places[member.stage.name]: member for member in group.members}
+    room = MAX_SUMMED_BYTES // max(longest * SUM_BYTES, 1)
+    # Blocks before the chain are placed backwards, since what they write is what ties them to it.
+    for at in (*reversed(range(min(members))), *range(min(members), len(nests))):
+        stage = nests[at][1]
+        if at in members or isinstance(stage, str) or len(members) == MAX_MEMBERS:
+            continue
+        member: Member | str | None = None
+        others = [other for other in members.values() if not other.is_column_sum]
+        if stage in down and len(stage.writes) <= room:
+            member = align_column_sum(stage, others, group.rows[0], group.length)
+        elif at < min(places[name] for name in group.names):
+            member = align(stage, others, group.rows)
+        if not isinstance(member, Member) or why_not_join(member, group.seed):
+            continue
+        if _can_merge([nest for nest, _ in nests], {**members, at: member}):
+            members[at] = member
+            room -= len(stage.writes) * member.is_column_sum
+    if 0 not in members or not any(member.is_column_sum for member in members.values()):
+        return None
+    joined = tuple(f"{nest_name(nests[at][0])}:" for at in members)
+    left_out = tuple(why for why in group.left_out if not why.startswith(joined))
+    return replace(group, members=tuple(members[at] for at in sorted(members)), left_out=left_out)
+
+
+def _pays(group: RowGroup) -> bool:
+    """Rows that are not whole vectors would be read an element at a time, since a thread must keep its columns."""
+    stage = group.seed.stage
+    most_rows, width = (
+        stage.outside.bounds(group.rows[0])[1],
+        VECTOR_BYTES // stage.full_size_loads[0].dtype.bytes,
+    )
+    return (most_rows is None or most_rows >= MIN_ROWS) and stage.outside.divides(width, group.length)
+
+
+def _can_merge(nests: Sequence[Stmt], members: dict[int, Member]) -> bool:
+    """Whether the nests between the members can make way, and no member needs a column sum before it is whole."""
+    sums = {e.buffer for member in members.values() if member.is_column_sum for e in member.stage.writes}
+    if any(sum(footprint(nests[at]).touches(buffer) for at in members) > 1 for buffer in sums):
+        return False
+    merging: list[Stmt] = []
+    after: list[Stmt] = []
+    for at in range(min(members), max(members) + 1):
+        if at in members and _clashes(nests[at], after):
+            return False
+        if at in members or _clashes(nests[at], (*merging, *after)):
+            (merging if at in members else after).append(nests[at])
+    return True
+
+
+def _clashes(nest: Stmt, others: Collection[Stmt]) -> bool:
+    return any(footprint(nest).clashes(footprint(other)) for other in others)
