@@ -426,8 +426,8 @@ class Schedule:
         """Folds the scale of a block's approximate exponentials, and perhaps their shift, into one operation."""
         self._apply(fold_scale, block, shift=shift)
 
-    def hoist_factor(self, block: BlockArg, buffer: BufferArg) -> BlockRef:
-        """Takes the factors that read `buffer` out of a sum, and returns the block that applies them."""
+    def hoist_factor(self, block: BlockArg, buffer: BufferArg | None = None) -> BlockRef:
+        """Takes factors, or just those that read `buffer`, out of a sum, and returns the block that applies them."""
         return cast(BlockRef, self._apply(hoist_factor, block, buffer))
 
     def hoist_scale(self, block: BlockArg) -> None:

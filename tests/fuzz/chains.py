@@ -15,6 +15,7 @@ import numpy as np
 import looprules as lr
 from looprules.rules import Attention, Context, Declined, default_rules
 from looprules.rules.attention.derive import derive
+from looprules.rules.attention.line_up import line_up
 from looprules.rules.attention.match import chain_from
 from looprules.rules.engine.prepare import prepare
 from looprules.target import DEFAULT_TARGET
@@ -37,7 +38,7 @@ MASKS = {
     "causal length": "j < Length[h] and j <= i",
     "array": "Keep[i, j] != 0",
 }
-BOUNDS = {"causal": "T.min(i + 1, m)", "length": "Length[h]"}
+BOUNDS = {"causal": "T.min(i + 1, m)", "length": "Length[h]", "window": "T.max(i - 4, 0), T.min(i + 1, m)"}
 SCORES = {
     "dot": "{}",
     "scale": "{} * 0.25",
@@ -54,6 +55,7 @@ SHIFTS = {
     "floor": 'T.max({0}, T.min_value("float32"))',
     "zero": f"T.if_then_else({{0}} == {NEG}, T.float32(0), {{0}})",
 }
+ONLINE = ("online", "branching", "normalised")
 # Two roundings of the result, and as many of each weight.
 TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 3e-5}
 
@@ -69,15 +71,16 @@ class Chain:
     group: int = 1
     symbolic: bool = False
     dtype: str = "float16"
-    style: str = "blocks"  # blocks, loops, in place, online
+    style: str = "blocks"  # blocks, loops, in place, online, branching, normalised
     score: str = "scale"
     mask: str = "none"
     hide: str = "select"  # select, guard, if, bound, fill, add
     start: str = NEG
     shift: str = "plain"
-    divide: str = "before"  # before, after
+    divide: str = "before"  # before, after, exponent
     rounds: bool = True
-    end: str = "mix"  # mix, mix and lse, relu, lse, argmin, label
+    end: str = "mix"  # mix, mix and lse, relu, lse, argmin, label, mean label
+    scales_queries: bool = False
 
     def script(self) -> str:
         sizes = "n, m = T.int32(), T.int32()" if self.symbolic else f"n, m = T.meta_var(({self.n}, {self.m}))"
@@ -85,7 +88,7 @@ class Chain:
             f'{name} = T.match_buffer(p{name}, ({shape},), "{t}")' for name, shape, t in self._params()
         ]
         header = ", ".join(f"p{name}: T.handle" for name, _, _ in self._params())
-        body = self._online() if self.style == "online" else self._passes()
+        body = self._online() if self.style in ONLINE else self._passes()
         text = "\n".join([sizes, *buffers, body]).replace("dtype", f'"{self.dtype}"')
         return f"@T.prim_func\ndef chain({header}):\n{textwrap.indent(text, '    ')}\n"
 
@@ -131,7 +134,9 @@ class Chain:
 
     @property
     def _product(self) -> str:
-        return f"T.float32(Q[h, i, k]) * T.float32(K[h // {self.group}, j, k])"
+        return (
+            f"T.float32(Q[h, i, k]){' * 0.75' * self.scales_queries} * T.float32(K[h // {self.group}, j, k])"
+        )
 
     @property
     def _value(self) -> str:
@@ -158,23 +163,38 @@ class Chain:
 
     def _online(self) -> str:
         shift = SHIFTS[self.shift].format("new")
+        features, value = f"for f in range({self.features}):", self._value
+        weights = f"new = T.max(top, x)\nc = T.exp(top - {shift})\np = T.exp(x - {shift})\ntop = new"
+        updates = {
+            "online": [
+                weights,
+                "total = total * c + p",
+                _under(features, f"Acc[f] = Acc[f] * c + p * {value}"),
+            ],
+            "normalised": [
+                weights,
+                "old = total\ntotal = total * c + p",
+                _under(features, f"Acc[f] = (Acc[f] * old * c + p * {value}) / total"),
+            ],
+            "branching": [
+                "if x > top:\n    total *= T.exp(top - x)",
+                textwrap.indent(_under(features, "Acc[f] *= T.exp(top - x)") + "\ntop = x", "    "),
+                "total += T.exp(x - top)",
+                _under(features, f"Acc[f] += T.exp(x - top) * {value}"),
+            ],
+        }
         step = [
             "dot = 0.0",
             _under(f"for k in range({self.depth}):", f"dot += {self._product}"),
             f"x = {self._scored('dot')}",
-            "new = T.max(top, x)",
-            f"c = T.exp(top - {shift})",
-            f"p = T.exp(x - {shift})",
-            "total = total * c + p",
-            _under(f"for f in range({self.features}):", f"Acc[f] = Acc[f] * c + p * {self._value}"),
-            "top = new",
+            *updates[self.style],
         ]
         row = [
             f'Acc = T.alloc_buffer(({self.features},), "float32", scope="local")',
             f"top = {self.start}\ntotal = 0.0",
-            _under(f"for f in range({self.features}):", "Acc[f] = 0.0"),
+            _under(features, "Acc[f] = 0.0"),
             self._over_keys("\n".join(step)),
-            _under(f"for f in range({self.features}):", "Out[h, i, f] = Acc[f] / total"),
+            _under(features, "Out[h, i, f] = Acc[f]" + " / total" * (self.style != "normalised")),
         ]
         return _under(f"for h, i in T.grid({2 * self.group}, n):", "\n".join(row))
 
@@ -193,13 +213,15 @@ class Chain:
             weight = f"T.max({x}, 0.0) * 0.125"
         else:
             passes.append(("J", f"Top[h, i] = {self.start}", f"Top[h, i] = T.max(Top[h, i], {x})"))
-            if in_place and self.end != "label":
+            if in_place and "label" not in self.end and self.divide != "exponent":
                 passes.append(("j", "", f"{x} = {weight}"))
                 weight = x
             passes.append(("J", "Sum[h, i] = 0.0", f"Sum[h, i] += {self._guarded(weight)}"))
         if self.end in ("mix", "mix and lse", "relu"):
-            before = self.divide == "before" and self.end != "relu"
-            weight = self._guarded(f"{weight} / Sum[h, i]" if before else weight)
+            before = self.divide != "after" and self.end != "relu"
+            by_exponent = f"T.exp({x} - (Top[h, i] + T.log(Sum[h, i])))"
+            divided = by_exponent if self.divide == "exponent" else f"{weight} / Sum[h, i]"
+            weight = self._guarded(divided if before else weight)
             passes.append(("j", "", f"P[h, i, j] = {weight}"))
             passes.append(
                 ("fJ", "Acc[h, i, f] = 0.0", f"Acc[h, i, f] += T.float32(P[h, i, j]) * {self._value}")
@@ -220,6 +242,9 @@ class Chain:
                     + f" - {x[0]}[h, i, Label[h, i]]" * (self.end == "label"),
                 )
             )
+        if self.end == "mean label":
+            loss = f"Row[0, 0] += Top[h, i] + T.log(Sum[h, i]) - {x[0]}[h, i, Label[h, i]]"
+            return f"{self._spell(passes)}\n" + _under(f"for h, i in T.grid({2 * self.group}, n):", loss)
         return self._spell(passes)
 
     def _spell(self, passes: list[tuple[str, str, str]]) -> str:
@@ -281,29 +306,36 @@ def random_chain(seed: int) -> Chain:
         group=rng.choice([1, 1, 3]),
         symbolic=rng.random() < 0.25,
         dtype=rng.choice(["float16", "float16", "bfloat16", "float32"]),
-        style=rng.choice(["blocks", "blocks", "loops", "in place", "online"]),
+        style=rng.choice(["blocks", "blocks", "loops", "in place", *ONLINE]),
         score=rng.choice(list(SCORES)),
         mask=rng.choice(list(MASKS)),
         hide=rng.choice(["select", "guard", "if", "bound", "fill", "add"]),
         start=rng.choice([NEG, NEG, 'T.min_value("float32")']),
         shift=rng.choice(["plain", *SHIFTS]),
-        divide=rng.choice(["before", "after"]),
+        divide=rng.choice(["before", "before", "after", "exponent"]),
         rounds=rng.random() < 0.7,
-        end=rng.choice(["mix"] * 5 + ["mix and lse", "relu", "lse", "argmin", "label"]),
+        end=rng.choice(["mix"] * 5 + ["mix and lse", "relu", "lse", "argmin", "label", "mean label"]),
+        scales_queries=rng.random() < 0.2,
     )
+    if chain.style in ONLINE[1:]:  # Their own order makes NaN of a row whose first score is -inf.
+        return replace(chain, end="mix", shift="plain", hide="bound" if chain.hide == "bound" else "if")
     if chain.style == "online":  # From -inf, its own order makes NaN of a row whose first score is hidden.
         return replace(chain, end="mix", shift=chain.shift if chain.hide in ("if", "bound") else "floor")
-    return replace(chain, hide="select") if chain.end == "label" and chain.hide in ("if", "bound") else chain
+    return replace(chain, hide="select") if "label" in chain.end and chain.hide in ("if", "bound") else chain
 
 
-def derived(func: lr.PrimFunc, fast_math: bool | None = None, **tiles: int) -> lr.Schedule | Declined:
+def derived(
+    func: lr.PrimFunc, fast_math: bool | None = None, share: bool = False, **tiles: int
+) -> lr.Schedule | Declined:
     """`func` after the algebra, with no loop bound to threads."""
     sch = lr.Schedule(func)
     prepare(sch, fast_math)
     chains = [chain_from(sch.func, block.name) for block in blocks(sch.func.body)]
     chain = next((each for each in chains if not isinstance(each, Declined)), chains[0])
     if not isinstance(chain, Declined):
-        chain = derive(sch, chain, Context(DEFAULT_TARGET, fast_math), **({"rows": 8, "keys": 8} | tiles))
+        chain = line_up(sch, chain, context := Context(DEFAULT_TARGET, fast_math), share=share)
+    if not isinstance(chain, Declined):
+        chain = derive(chain, context, **({"rows": 8, "keys": 8} | tiles))
     return chain if isinstance(chain, Declined) else sch
 
 
@@ -331,14 +363,14 @@ def check_chain(seed: int, backend: str | None = None) -> str:
         tiles = {"rows": rng.choice([4, 8]), "keys": rng.choice([4, 8]), "splits": rng.choice([1, 1, 3])}
         sch = derived(func, fast_math, features=24, share=rng.random() < 0.3, **tiles)
         if isinstance(sch, Declined):
-            return sch.reason
+            return "fast_math=False" if fast_math is False else sch.reason
         with np.errstate(all="ignore"):
             lr.evaluate(sch.func, *got)
         report, outcome = lr.verify(sch.func), "fused"
         assert (
             report.proved
             or "Length" in chain.script().partition("pRow")[2].partition("for ")[2]
-            or chain.end == "label"
+            or "label" in chain.end
         ), report
     assert_agrees(got, wanted, TOLERANCE[chain.dtype] if not (backend and fast_math) else 3e-2)
     return outcome

@@ -143,7 +143,6 @@ def test_the_other_primitives_refuse():
     refuses(sch, "neither chooses", "harden_mask", "a")
     refuses(sch, "no wider weights", "round_weights", "b")
     refuses(sch, "no mask", "unmask_product", "b")
-    refuses(sch, "is a reduction", "gather_by_sum", "b", "X")
     refuses(sch, "has an init", "split_passes", "b")
     refuses(sch, "also used outside", "tile_rows", loops(sch, 0), 4)
     refuses(sch, "reduces over", "pad_axis", loops(sch), 4)

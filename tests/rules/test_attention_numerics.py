@@ -72,6 +72,11 @@ def test_weights_that_may_overflow_float16_keep_their_division():
     assert isinstance(derived(lr.parse(text)), Declined)
 
 
+def test_weights_that_may_underflow_float16_are_fused_but_not_rounded():
+    _, text = fused(Chain(n=4, m=9, rounds=False, start="0.0"))
+    assert "float16" not in next(line for line in text.splitlines() if line.strip().startswith("Acc_weight["))
+
+
 @pytest.mark.parametrize("start", [NEG, LOWEST])
 @pytest.mark.parametrize("splits", [1, 3])
 def test_a_row_whose_first_tiles_are_hidden(start, splits):
@@ -154,6 +159,9 @@ def test_what_lies_past_a_loaded_length_may_be_anything(style):
         {"hide": "if"},
         {"hide": "bound", "style": "in place"},
         {"hide": "bound", "style": "online"},
+        {"hide": "if", "style": "branching"},
+        {"hide": "bound", "style": "normalised"},
+        {"divide": "exponent"},
     ],
     ids=str,
 )
@@ -162,6 +170,29 @@ def test_each_spelling_of_a_causal_mask_skips_the_same_tiles(changes):
     (i, j), (got, text) = positions(chain), fused(chain)
     assert "for step in range(3 - tile % 3)" in text
     assert_agrees([got], [exact(chain.arguments(), visible=j <= i)], 2e-3)
+
+
+@pytest.mark.parametrize("style", ["loops", "online"])
+def test_a_window_may_be_the_bounds_of_a_loop(style):
+    chain = Chain(n=24, m=24, depth=4, features=4, mask="window", hide="bound", style=style)
+    (i, j), (got, text) = positions(chain), fused(chain)
+    assert "for step in range(3)" not in text
+    assert_agrees([got], [exact(chain.arguments(), visible=(j <= i) & (i - 5 < j))], 2e-3)
+
+
+def test_a_scale_on_the_queries_leaves_the_product_to_tensor_cores():
+    func = lr.parse(Chain(scales_queries=True).script())
+    assert lr.explain(func, target="sm_80").kernels[0].plan.engine == "mma"
+
+
+def test_a_mean_loss_stores_no_logits():
+    chain = Chain(n=5, m=19, depth=4, end="mean label")
+    func, got, wanted = lr.parse(chain.script()), chain.arguments(), chain.arguments()
+    kernel = lr.build(func, [Attention(), *default_rules()], "sm_80", "cpu")
+    kernel(*got)
+    lr.evaluate(func, *wanted)
+    assert_agrees(got, wanted, 1e-5)
+    assert all(len(buffer.shape) < 3 for buffer in lr.emit_cuda(func, "sm_80").workspace)
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -102,6 +102,11 @@ def harmless_approximations(func: PrimFunc) -> dict[str, Allowance]:
     return allowed
 
 
+def is_rounded_away(func: PrimFunc, buffer: Buffer) -> bool:
+    """Whether the elements of `buffer` reach only 16-bit outputs, and no comparison, pole or step on their way."""
+    return _Flow(func).need(_Use(buffer)) is not _Need.EXACT
+
+
 class _Flow:
     """`operations` are those that `approximate` rewrites, for each block that has any."""
 

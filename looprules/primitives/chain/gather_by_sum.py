@@ -21,33 +21,33 @@ from looprules.tir.visit import buffers_read, loads, map_exprs, swap
 def gather_by_sum(func: PrimFunc, block: str, buffer: BufferArg) -> PrimFunc:
     """Replaces each `X[..., at]` in `block` by a sum over `j` of `X[..., j]` where `j == at`, in a block before it.
 
-    Legal when the block is elementwise, `X` holds floats and is all written, and the subscripts can be computed
-    wherever the block runs. A -0.0 becomes 0.0.
+    Legal when `X` holds floats and is all written, and the subscripts can be computed wherever the block runs.
+    A -0.0 becomes 0.0.
     """
     site = find_block(func, block)
     with refusing("gather by a sum in", site):
         stage, source = stage_of(site), buffer_of(site.stmt, buffer, "read")
-        if stage.reduction or not source.dtype.is_float or not source.shape:
-            raise Obstacle(f"It is a reduction, or `{source.name}` is no array of floats.")
+        if not source.dtype.is_float or not source.shape:
+            raise Obstacle(f"`{source.name}` is no array of floats.")
         picks = [load for load in stage.reads if load.buffer is source]
         key, written = replace(iterator("vj", source.shape[-1]), kind="reduce"), footprint(site.stmt).writes
         facts = stage.facts.with_loop(key.var, key.extent)
         for pick in picks:
             element = Load(source, (*pick.indices[:-1], key.var))
             is_safe = all(facts.prove(within_shape(load)) for load in (element, *loads(pick)[1:]))
-            if not is_safe or not written.isdisjoint(buffers_read(pick)) or pick not in loads(site.stmt):
+            if not is_safe or not written.isdisjoint(buffers_read(pick)) or pick not in loads(site.stmt.body):
                 raise Obstacle(f"`{pick}` is not proved to be safe to look for before the block runs.")
     stmts: list[Stmt] = []
-    body = site.stmt.body
+    body, points = site.stmt.body, [replace(it, kind="spatial") for it in site.stmt.iters]
     for n, pick in enumerate(picks):
-        func, picked = temporary_like(func, pick, "picked", site.stmt.iters, source.dtype)
+        func, picked = temporary_like(func, pick, "picked", points, source.dtype)
         term = or_zero(eq(key.var, pick.indices[-1]), Load(source, (*pick.indices[:-1], key.var)))
         update, init = (
             assign_together([picked], [value])
             for value in (binary("+", picked, term), const(0, source.dtype))
         )
         name = new_block_name(func, f"{block}_pick{n or ''}")
-        stmts.append(new_nest(name, (), (*site.stmt.iters, key), update, init))
+        stmts.append(new_nest(name, (), (*points, key), update, init))
         body = map_exprs(body, partial(swap, replacements={pick: picked}))
     func = find_block(func, block).replace(replace(site.stmt, body=body))
     nest = find_block(func, block).ancestor(0)

@@ -25,13 +25,14 @@ from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import FALSE, Binary, Block, Cast, Expr, PrimFunc, Stmt
+from looprules.tir.nodes import FALSE, Binary, Block, Call, Cast, Expr, PrimFunc, Stmt
 from looprules.tir.visit import buffers_read, subexprs, variables
 
 
-def hoist_factor(func: PrimFunc, block: str, buffer: BufferArg) -> tuple[PrimFunc, str]:
+def hoist_factor(func: PrimFunc, block: str, buffer: BufferArg | None = None) -> tuple[PrimFunc, str]:
     """Sums without the factors and conditions that read `buffer`, and applies those in a new block, which it returns.
 
+    With no `buffer` it takes all the factors that stand outside the roundings to 16 bits, such as a literal scale.
     Legal when no reduce iterator changes them, and what is left of a term cannot overflow a float16 that it is
     rounded to. It changes roundings. A sum with no terms stays 0, whatever the factors are.
     """
@@ -74,6 +75,9 @@ class _Factors:
                 left = self.rest(a, holds, guards)
             case Binary("/", a, b) if not holds(b):
                 left = Binary("/", self.rest(a, holds, guards), b)
+            case Call("exp" | "fast_exp", (exponent,)) if found := _less_logarithm(exponent, self.is_hoisted):
+                self._take(self.below, Call("exp", found[1:], term.dtype), guards)
+                self.rounded.append((left := replace(term, args=found[:1]), guards))
             case _:
                 return term
         if term.dtype is DType.FLOAT16 and left != term:
@@ -87,28 +91,43 @@ class _Factors:
         self.guards = guards
 
 
-def _hoisted(site: Site[Block], which: BufferArg) -> tuple[PrimFunc, str]:
+def _less_logarithm(exponent: Expr, is_hoisted: Callable[[Expr], bool]) -> tuple[Expr, Expr] | None:
+    """`x` and `log(y)` such that `exponent` is `x - log(y)`, as in a softmax that subtracts its log-sum-exp."""
+    match exponent:
+        case Binary("-", x, Call("log") as logarithm) if is_hoisted(logarithm):
+            return x, logarithm
+        case Binary("-", x, Binary("+", a, b)):
+            for top, other in ((a, b), (b, a)):
+                if found := _less_logarithm(Binary("-", Binary("-", x, top), other), is_hoisted):
+                    return found
+    return None
+
+
+def _hoisted(site: Site[Block], which: BufferArg | None) -> tuple[PrimFunc, str]:
     func, block, stage = site.func, site.stmt, stage_of(site)
-    buffer, reduction = buffer_of(block, which, "read"), stage.reduction
+    buffer, reduction = None if which is None else buffer_of(block, which, "read"), stage.reduction
     if reduction is None or reduction.reducer.kinds != ("sum",) or not reduction.targets[0].dtype.is_float:
         raise Obstacle("It is not a lone sum of floats.")
     (target,), dtype = reduction.targets, reduction.targets[0].dtype
     if dtype.is_half:
         raise Obstacle("It is a 16-bit sum. Use widen_accumulator first.")
-    if buffer in footprint(block).writes:
+    if buffer is not None and buffer in footprint(block).writes:
         raise Obstacle(f"It writes `{buffer.name}`.")
 
     def holds(expr: Expr) -> bool:
-        return buffer in buffers_read(expr)
+        return buffer in buffers_read(expr) if buffer else expr.dtype.is_float and not expr.dtype.is_half
 
     factors = _Factors(lambda expr: holds(expr) and stage.reduce.keys().isdisjoint(variables(expr)))
     term = canonical(reduction.values[0], stage.facts)
     rest = factors.rest(term, holds, [])
     if rest == term:
-        raise Obstacle(f"No factor of its terms reads `{buffer.name}` and is the same for all of them.")
+        reads = f"reads `{buffer.name}` and " if buffer else ""
+        raise Obstacle(f"No factor of its terms {reads}is the same for all of them.")
     for part, guards in factors.rounded:
         if not (_was_half(part, term) or is_bounded_weight(func, stage, guards, part)):
-            raise Obstacle(f"Without its factor, `{part}` is not proved to stay within the range of float16.")
+            raise Obstacle(
+                f"Without its factor, `{part}` is not proved to stay within the range of {part.dtype}."
+            )
 
     spatial = [it for it in block.iters if it.kind == "spatial"]
     func, total = temporary_like(func, target, "unscaled", spatial, dtype)

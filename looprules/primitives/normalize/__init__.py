@@ -14,6 +14,7 @@ from looprules.primitives.normalize.respell import loosened, unbound, with_rows_
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
 from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch
+from looprules.primitives.normalize.windows import mask_windows
 from looprules.primitives.support.sites import block_names
 from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
 from looprules.tir.visit import replace_buffers
@@ -24,6 +25,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
 
     - locals declared outside all loops are written out, or become temporaries, and temporaries become global;
     - a temporary that each iteration of a loop fills anew becomes that iteration's own;
+    - a loop over a window of keys, whose dot products are reduced later, runs over all keys under a mask;
     - a local that is assigned several times, with no loop between, becomes a `Let` for each value;
     - a block that only groups others is opened, and an independent loop is distributed over its statements;
     - any other loop is distributed if no dependence runs backwards and every part is then a stage;
@@ -40,7 +42,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - a nest that only starts a reduction's results becomes its init;
     - a condition on scalars and sizes around whole nests moves into their blocks.
     """
-    func = privatize_scratch(lift_declarations(func))
+    func = privatize_scratch(mask_windows(lift_declarations(func), function_facts(func)))
     fixed = joint_footprint(filter(is_bound, func.body))
     moved = {
         t: replace(t, scope="global") for t in func.temps if t.scope != "global" and not fixed.touches(t)

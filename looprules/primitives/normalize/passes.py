@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.numerics.float_terms import is_literal, kept_finite
-from looprules.analysis.numerics.repair import known_repair, working_dtype
+from looprules.analysis.numerics.float_terms import is_literal
 from looprules.analysis.patterns.assignments import net_updates
+from looprules.analysis.patterns.match_online import is_running_maximum, rescaled_term
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.primitives.normalize.uneven import padded
@@ -20,7 +20,6 @@ from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
-    Binary,
     Block,
     Body,
     Buffer,
@@ -42,9 +41,7 @@ from looprules.tir.visit import (
     loads,
     replace_variables,
     statements,
-    subexprs,
     substitute_body,
-    swap,
     variables,
 )
 
@@ -105,22 +102,27 @@ def _passes(site: Site[Block]) -> tuple[Body, list[Buffer]]:
 
     (top, new_top, step_guard), *others = sorted(
         ((target, *_guarded(target, update, carried)) for target, update in updates.items()),
-        key=lambda each: not _is_maximum(each[0], each[1], carried),
+        key=lambda each: not is_running_maximum(each[0], each[1], carried),
     )
-    if not others or top.buffer in features or not _is_maximum(top, new_top, carried):
+    if not others or top.buffer in features or not is_running_maximum(top, new_top, carried):
         raise Obstacle("It keeps no running maximum with sums beside it.")
     mask = all_of([guard, step_guard])
     passes = [Store(top.buffer, top.indices, new_top)]
-    for target, update, own_guard in others:
+    # A sum that is kept divided by another comes after that one.
+    done: dict[Expr, Expr] = {}
+    for target, update, own_guard in sorted(others, key=lambda each: len(carried & {*buffers_read(each[1])})):
         start = last_fill(target.buffer, earlier, facts)
         if own_guard != step_guard or start is None or not is_literal(start[1], 0):
             raise Obstacle(
                 f"`{target.buffer.name}` does not start from 0, or has other steps than the maximum."
             )
-        store = Store(
-            target.buffer, target.indices, binary("+", target, _term(target, update, top, new_top, carried))
-        )
-        passes.append(store)
+        term = rescaled_term(target, update, top, new_top, done, carried)
+        if term is None:
+            raise Obstacle(
+                f"`{target.buffer.name}` is not a sum that is rescaled as `{top.buffer.name}` grows."
+            )
+        passes.append(Store(target.buffer, target.indices, binary("+", target, term)))
+        done |= {} if target.buffer in features else {update: target}
 
     def fresh(around: list[Loop], condition: Expr, stmts: Body) -> Stmt:
         (nest,) = wrap(around, stmts if condition == TRUE else (If(condition, stmts),))
@@ -164,24 +166,3 @@ def _guarded(target: Load, update: Expr, carried: frozenset[Buffer]) -> tuple[Ex
         value, inner = _guarded(target, update.then, carried)
         return value, all_of([update.condition, inner])
     return update, TRUE
-
-
-def _is_maximum(target: Load, update: Expr, carried: frozenset[Buffer]) -> bool:
-    match update:
-        case Binary("max", a, b) if target in (a, b) and target.dtype is working_dtype(target.dtype):
-            return carried.isdisjoint(buffers_read(b if a == target else a))
-    return False
-
-
-def _term(total: Load, update: Expr, top: Load, new_top: Expr, carried: frozenset[Buffer]) -> Expr:
-    """`g(top)`, if `update` is `total * repair + g(new_top)`."""
-    kept = (part for part in subexprs(update) if (found := kept_finite(part)) and found[0] == new_top)
-    shift, r = next(kept, new_top), Var("r", top.dtype)
-    match swap(update, {shift: r}):
-        case Binary("+", a, b) if total.dtype is top.dtype:
-            for old, term in ((a, b), (b, a)):
-                repair = known_repair(term, r, top.dtype) if carried.isdisjoint(buffers_read(term)) else None
-                factor = None if repair is None else repair.at(top, r)[0][0]
-                if factor is not None and old in (Binary("*", total, factor), Binary("*", factor, total)):
-                    return swap(term, {r: swap(shift, {new_top: top})})
-    raise Obstacle(f"`{total.buffer.name}` is not a sum that is rescaled as `{top.buffer.name}` grows.")

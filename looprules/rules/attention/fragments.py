@@ -63,7 +63,7 @@ def _can_store_in_vectors(sch: Schedule, block: BlockRef) -> bool:
         not site.stmt.init
         and len(site.stmt.body) == len({access.load for access in own}) == 1
         and all(column.var in variables(x.indices[-1]) for x in found if x.is_write or x in own)
-        and not any(access.is_write for access in own)
+        and all(access.buffer.scope == "global" for access in found if access.is_write)
     )
 
 

@@ -8,17 +8,15 @@ from typing import Literal
 
 from looprules.analysis.index_maps.iter_map import complete, covers
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.analysis.patterns.match_follower import MAXIMA
-from looprules.analysis.patterns.stage import Stage
+from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.rule import Declined
 from looprules.rules.gemm.match import Product, as_product
 from looprules.rules.rows.align_iterators import Member, link_through
 from looprules.rules.rows.match import MAX_MEMBERS
 from looprules.tir.build import as_int, flat_index, index, product
-from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Call, Expr, PrimFunc, Stmt, Var
-from looprules.tir.visit import blocks, loads, subexprs, substitute, variables
+from looprules.tir.nodes import Binary, Buffer, Expr, PrimFunc, Stmt, Var
+from looprules.tir.visit import blocks, buffers_read, loads, subexprs, substitute, variables
 
 ORDERINGS = ("<", "<=", ">", ">=")
 
@@ -55,6 +53,8 @@ class Chain:
     second: Product | None
     # The extent of each coordinate of the batch, then the number of rows.
     extents: tuple[Expr, ...]
+    # Other stages that may only pick an element of each row, as a mean loss does, and the buffer that each reads.
+    pickers: tuple[tuple[str, Buffer], ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -64,35 +64,6 @@ class Chain:
     def elementwise(self) -> list[str]:
         """The stages that compute something for each row and key, after the first product."""
         return [link.stage.name for link in self.links[1:] if _has_elements(link, self.links)]
-
-    @property
-    def rounds_weights(self) -> bool:
-        """Whether only the type of its weights keeps the second product from tensor cores, and need not.
-
-        Weights whose exponential is approximated already reach no result that would show their rounding.
-        """
-        if self.second is None or self.second.suits_tensor_cores or not self.first.suits_tensor_cores:
-            return False
-        dtypes = {operand.value.dtype for operand in self.second.operands}
-        weights = [self.second.stage.block]
-        for link in reversed(self.links):
-            if (
-                link.stage.name in self.elementwise
-                and footprint(link.stage.block).writes & joint_footprint(weights).reads
-            ):
-                weights.append(link.stage.block)
-        is_approximate = any(isinstance(e, Call) and e.op == "fast_exp" for e in subexprs(tuple(weights)))
-        reducers = (link.stage.reduction.reducer for link in self.links if link.stage.reduction)
-        has_maximum = any(reducer.kinds[0] in MAXIMA for reducer in reducers)
-        return dtypes == {DType.FLOAT32, self.first.terms[0].a.dtype} and is_approximate and has_maximum
-
-    @property
-    def suits_tensor_cores(self) -> bool:
-        """Whether the products, once derived, multiply 16-bit floats of one type."""
-        if self.second is None or not self.first.suits_tensor_cores:
-            return self.first.suits_tensor_cores
-        same = self.second.terms[0].a.dtype is self.first.terms[0].a.dtype
-        return self.rounds_weights or (same and self.second.suits_tensor_cores)
 
     @property
     def batch(self) -> Expr:
@@ -115,14 +86,11 @@ class Chain:
         return next((link.features for link in self.links if link.features is not None), None)
 
     @property
-    def shared(self) -> tuple[Var, int] | None:
-        """An iterator of the batch that the keys' operand uses only as `iterator // group`, and that group."""
-        return _shared(self.first, self.links[0].member)
-
-    @property
     def group(self) -> int:
-        """How many neighbouring points of the batch have the same keys."""
-        return self.shared[1] if self.shared else 1
+        """How many points of the batch have the same keys: by a quotient, or by iterators that the keys lack."""
+        shared = _shared(self.first, self.links[0].member)
+        others = self.extents[len(self.first.batch) : -1]
+        return (shared[1] if shared else 1) * (as_int(self._simplified(others)) or 1)
 
     @property
     def bounded(self) -> bool:
@@ -175,9 +143,18 @@ def chain_from(func: PrimFunc, anchor: str, *, share: bool = False) -> Chain | D
 
     elements = joint_footprint(link.stage.block for link in links if _has_elements(link, links)).writes
     names = {link.stage.name for link in links}
+    pickers = []
     for nest in func.body:
-        if footprint(nest).reads & elements and names.isdisjoint(block.name for block in blocks(nest)):
-            return Declined(f"{nest_name(nest)} needs the whole of `{anchor}`, but does not work on its rows")
+        read = [buffer for buffer in buffers_read(nest) if buffer in elements]
+        if read and names.isdisjoint(block.name for block in blocks(nest)):
+            stage = as_stage(nest, facts := first.stage.outside)
+            if not (
+                isinstance(stage, Stage) and facts.equal(product(stage.ranges.values()), product(extents))
+            ):
+                return Declined(
+                    f"{nest_name(nest)} needs the whole of `{anchor}`, but does not work on its rows"
+                )
+            pickers += [(stage.name, buffer) for buffer in read]
     if stored := next((buffer for buffer in func.params if buffer in elements), None):
         return Declined(f"`{stored.name}` is as large as `{anchor}`, and has to be stored anyway")
     mixes = [link for link in links if link.feature is not None]
@@ -186,7 +163,7 @@ def chain_from(func: PrimFunc, anchor: str, *, share: bool = False) -> Chain | D
     second = as_product(func, mixes[0].stage.name) if mixes else None
     if isinstance(second, str):
         return Declined(f"`{mixes[0].stage.name}` has many results for each row, but is no product: {second}")
-    return Chain(tuple(links), first, second, extents)
+    return Chain(tuple(links), first, second, extents, tuple(pickers))
 
 
 def _has_elements(link: Link, links: Sequence[Link]) -> bool:

@@ -52,21 +52,22 @@ def candidate_plans(shape: ChainShape, target: Target) -> list[AttentionPlan]:
     return [_with_splits(plan, shape, target) for plan in dict.fromkeys(plans)]
 
 
+def shares_rows(shape: ChainShape) -> bool:
+    """Heads with the same keys share a tile only where each alone would leave most of it empty."""
+    return shape.group > 1 and shape.rows <= _FEW_ROWS
+
+
 def _plans(shape: ChainShape, target: Target) -> Iterator[AttentionPlan]:
     engine: Engine = "mma" if shape.tensor_cores and target.has_async_copy else "fma"
-    is_deep = shape.depth > _MAX_WHOLE_DEPTH
+    is_deep, grouped = shape.depth > _MAX_WHOLE_DEPTH, shares_rows(shape)
     depth = 128 // max(2, shape.item_bytes) // (2 if engine == "fma" else 1) * is_deep
     if shape.rows * shape.group <= _FEW_ROWS:
         warps = -(-shape.rows * shape.group // FRAGMENT_ROWS)
         for keys in (32, 16):
-            yield AttentionPlan(
-                engine, FRAGMENT_ROWS * warps, keys, warps, 3, depth=depth, grouped=shape.group > 1
-            )
+            yield AttentionPlan(engine, FRAGMENT_ROWS * warps, keys, warps, 3, depth=depth, grouped=grouped)
         return
     engine = "wgmma" if engine == "mma" and target.sm == 90 else engine
     bulk = engine == "wgmma" and shape.bulk
-    # Heads share a tile only where each alone would leave most of it empty.
-    grouped = shape.group > 1 and shape.rows <= _FEW_ROWS
     for rows, keys, warps in (_DEEP_TILES if is_deep else _TILES)[engine]:
         if not shape.uneven or shape.keys < keys:  # As many steps, with less padding.
             keys = padded(-(-shape.keys // -(-shape.keys // keys)))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.rules.attention.derive import derive
+from looprules.rules.attention.line_up import PICKS_INEXACTLY, line_up
 from looprules.rules.attention.match import Chain, chain_from
 from looprules.rules.attention.plan import AttentionPlan, ChainShape, padded, why_unfit
-from looprules.rules.attention.planner import nearby_plans, plan_attention
+from looprules.rules.attention.planner import nearby_plans, plan_attention, shares_rows
 from looprules.rules.attention.schedule import schedule_chain
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import TYPICAL_SIZE, typical_size
@@ -37,7 +39,14 @@ class Attention(Rule):
             return chain
         if changed := _overwritten_input(chain):
             return Declined(f"it overwrites `{changed.name}`, whose tiles would be loaded ahead of their use")
+        names, chain = chain.names, _tidied(sch, chain, context)
+        if isinstance(chain, Declined):
+            return chain
         shape, target = _shape_of(chain), context.target
+        group = line_up(sch, chain, context, share=self.plan.grouped if self.plan else shares_rows(shape))
+        if isinstance(group, Declined):
+            return group
+        shape = replace(shape, second_on_tensor_cores=group.suits_tensor_cores)
         plan = self.plan or plan_attention(shape, target)
         if plan is None:
             return Declined("its rows are too long for any tile to fit in registers and shared memory")
@@ -51,27 +60,35 @@ class Attention(Rule):
         ):
             return Poorly("it has too few rows to fill the card")
         features = padded(shape.features) or None
-        rolled = derive(
-            sch,
-            chain,
-            context,
-            rows=plan.rows,
-            keys=plan.keys,
-            features=features,
-            share=plan.grouped,
-            splits=plan.splits,
-        )
+        rolled = derive(group, context, rows=plan.rows, keys=plan.keys, features=features, splits=plan.splits)
         if isinstance(rolled, Declined):
             return rolled
         followed = schedule_chain(sch, rolled, plan, shape, target)
         if self.plan and followed != plan:
             return Declined("the plan does not fit: TMA needs each operand tile to be a slice of a tensor")
-        return Claim(chain.names, followed)
+        return Claim(names, followed)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         if not isinstance(plan, AttentionPlan):
             return []
         return [Attention(other) for other in nearby_plans(plan)]
+
+
+def _tidied(sch: Schedule, chain: Chain, context: Context) -> Chain | Declined:
+    """`chain` with reductions for what other stages pick from it, and without a scale inside its first product."""
+    anchor, before = chain.names[0], sch.func
+    if context.fast_math is False:
+        return Declined(PICKS_INEXACTLY) if chain.pickers else chain
+    for name, buffer in chain.pickers:
+        if why := checks.why_not_gather_by_sum(sch, name, buffer):
+            return Declined(why)
+        sch.gather_by_sum(name, buffer)
+    if not chain.first.suits_tensor_cores and checks.why_not_hoist_factor(sch, anchor) is None:
+        sch.hoist_factor(anchor)
+    tidied = chain if sch.func is before else chain_from(sch.func, anchor)
+    if isinstance(tidied, Chain) and tidied.pickers:
+        return Declined(f"`{tidied.pickers[0][0]}` reads `{anchor}`, but does not work on its rows")
+    return tidied
 
 
 def _overwritten_input(chain: Chain) -> Buffer | None:
@@ -98,7 +115,6 @@ def _shape_of(chain: Chain) -> ChainShape:
         features=features,
         item_bytes=max(operand.value.dtype.bytes for operand in inputs),
         tensor_cores=chain.first.suits_tensor_cores,
-        second_on_tensor_cores=chain.suits_tensor_cores,
         sum_bytes=max(
             4,
             *(
