@@ -107,7 +107,7 @@ def run(job: Job, func: lr.PrimFunc) -> Result:
     save_outputs(files, dict(zip(func.params, args, strict=True)))
     tolerance = options.tolerance
     if tolerance is None:
-        tolerance = tolerance_for(func, args, options.fast_math)
+        tolerance = tolerance_for(func, args, options.fast_math, options.tf32)
     agreements = compare_outputs(func, args, expected, tolerance)
     ok = all(agreement.ok for agreement in agreements)
     outputs = [
@@ -139,7 +139,7 @@ def bench(job: Job, func: lr.PrimFunc) -> Result:
     record = {**heading.record, "microseconds": seconds * 1e6, "bytes": moved}
     if options.tune:
         rules = lr.tune(func, *args, backend=kernel.backend, **_settings(job))
-        tuned = lr.build(func, rules, options.target, kernel.backend, options.fast_math).time(*args)
+        tuned = lr.build(func, backend=kernel.backend, **{**_settings(job), "rules": rules}).time(*args)
         lines.append(f"  {speed(tuned)} with the rules {rules}")
         record["tuned"] = {"microseconds": tuned * 1e6, "rules": repr(rules)}
     if not kernel.backend.on_gpu:
@@ -179,7 +179,13 @@ def _given(job: Job, func: lr.PrimFunc) -> tuple[Own, Values]:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    return {"rules": job.options.rule, "target": job.options.target, "fast_math": job.options.fast_math}
+    options = job.options
+    return {
+        "rules": options.rule,
+        "target": options.target,
+        "fast_math": options.fast_math,
+        "tf32": options.tf32,
+    }
 
 
 def _explanation(job: Job, func: lr.PrimFunc, values: Values) -> Explanation:

@@ -63,6 +63,11 @@ def _add_options(name: str, command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="allow approximations everywhere, or nowhere (default: on the way to 16-bit outputs)",
     )
+    add(
+        "--tf32",
+        action="store_true",
+        help="let float32 products keep 11 bits of each factor, for tensor cores",
+    )
     if name != "schedule":
         add("--json", action="store_true", help="report in JSON, one object for each function")
     if name == "verify":

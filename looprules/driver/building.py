@@ -53,10 +53,12 @@ def build(
     fast_math: bool | None = None,
     *,
     check_indices: bool = False,
+    tf32: bool = False,
 ) -> Kernel:
     """A kernel that takes arrays in parameter order. It compiles a variant for each class of sizes it meets.
 
     With `check_indices`, a call whose data would lead to an index out of bounds raises before it runs.
+    With `tf32`, float32 products may use tensor cores, which keep 11 bits of each factor.
     """
     if not isinstance(check_indices, bool):
         raise Error(f"check_indices must be True or False, got {check_indices!r}")
@@ -69,7 +71,9 @@ def build(
         check = IndexCheck(
             one.name, build(checker.func, None, target, backend, fast_math=False), checker.axes
         )
-    variants = _Variants(runs, rule_list(rules), context_for(target, fast_math), not chosen_target(target))
+    variants = _Variants(
+        runs, rule_list(rules), context_for(target, fast_math, tf32), not chosen_target(target)
+    )
     # Strides that are left open are for the arguments to decide, and most are dense.
     usual = variants.for_views(all_dense(runs))[0] if stride_symbols(runs) else variants
     usual.fail_early(typical=rules is not None)

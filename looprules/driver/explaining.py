@@ -74,10 +74,15 @@ class Explanation:
 
 
 def explain(
-    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+    func: Script,
+    rules: Rules = None,
+    target: TargetName = None,
+    fast_math: bool | None = None,
+    *,
+    tf32: bool = False,
 ) -> Explanation:
     """For each kernel: its blocks, its rule and plan, the bytes it must move, and why earlier rules declined."""
-    context = context_for(target, fast_math)
+    context = context_for(target, fast_math, tf32)
     sch, decisions = apply_rules(one_function(func), rule_list(rules), context)
     made = {name: decision for decision in decisions for name in decision.launches}
     kernels = []

@@ -32,20 +32,35 @@ _made_by_rules: deque[PrimFunc] = deque(maxlen=16)
 
 @overload
 def schedule(
-    func: PrimFunc, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+    func: PrimFunc,
+    rules: Rules = ...,
+    target: TargetName = ...,
+    fast_math: bool | None = ...,
+    *,
+    tf32: bool = ...,
 ) -> PrimFunc: ...
 @overload
 def schedule(
-    func: Script, rules: Rules = ..., target: TargetName = ..., fast_math: bool | None = ...
+    func: Script,
+    rules: Rules = ...,
+    target: TargetName = ...,
+    fast_math: bool | None = ...,
+    *,
+    tf32: bool = ...,
 ) -> PrimFunc | IRModule: ...
 def schedule(
-    func: Script, rules: Rules = None, target: TargetName = None, fast_math: bool | None = None
+    func: Script,
+    rules: Rules = None,
+    target: TargetName = None,
+    fast_math: bool | None = None,
+    *,
+    tf32: bool = False,
 ) -> PrimFunc | IRModule:
     """Schedules a function, or each function of a module, for all values of its sizes.
 
     With no `rules` this always succeeds. With a list, a block that none takes is an error.
     """
-    parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math)
+    parsed, listed, context = parse(func), rule_list(rules), context_for(target, fast_math, tf32)
 
     def scheduled(one: PrimFunc) -> PrimFunc:
         with collector_paused():
@@ -87,10 +102,12 @@ def check_hand_schedule(func: PrimFunc) -> None:
             warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {doubt}", stacklevel=3)
 
 
-def context_for(target: TargetName, fast_math: bool | None) -> Context:
+def context_for(target: TargetName, fast_math: bool | None, tf32: bool = False) -> Context:
+    if not isinstance(tf32, bool):
+        raise Error(f"tf32 must be True or False, got {tf32!r}")
     if not isinstance(fast_math, bool | None):
         raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
-    return Context(chosen_target(target) or present_target() or DEFAULT_TARGET, fast_math)
+    return Context(chosen_target(target) or present_target() or DEFAULT_TARGET, fast_math, tf32=tf32)
 
 
 def chosen_target(target: TargetName) -> Target | None:

@@ -67,12 +67,14 @@ def compare_outputs(
     ]
 
 
-def tolerance_for(func: PrimFunc, args: Sequence[Any], fast_math: bool | None) -> float:
+def tolerance_for(func: PrimFunc, args: Sequence[Any], fast_math: bool | None, tf32: bool = False) -> float:
     """That of the coarsest float that `func` rounds to, and more where its sums may be very long."""
     dtypes = {store.buffer.dtype for store in stores(func.body)}
     dtypes |= {e.dtype for e in subexprs(func.body) if isinstance(e, Binary | Cast | Call)}
-    if fast_math:
-        dtypes.add(DType.FLOAT16)  # The GPU's tanh has about as many bits.
+    if fast_math or tf32:
+        dtypes.add(DType.FLOAT16)  # The GPU's tanh has about as many bits, and so has tf32.
+    if fast_math is not False and any(e.dtype.is_float8 for e in subexprs(func.body)):
+        dtypes.add(DType.BFLOAT16 if fast_math else DType.FLOAT16)  # Tensor cores sum those in few bits.
     coarsest = max((TOLERANCES[dtype] for dtype in dtypes if dtype.is_float), default=0.0)
     summed_in = np.float64 if coarsest <= TOLERANCES[DType.FLOAT64] else np.float32
     terms = max((np.size(arg) for arg in args), default=0)

@@ -48,6 +48,7 @@ def tune(
     backend: Backend | str | None = None,
     fast_math: bool | None = None,
     progress: bool = True,
+    tf32: bool = False,
 ) -> list[Rule]:
     """`rules`, with the fastest plan of each kernel for these arguments put in. Pass the result to `build`.
 
@@ -58,9 +59,9 @@ def tune(
     one = with_layouts(one, all_dense(one))[0]  # Plans are timed on dense copies.
     if one.is_scheduled:
         raise Error(f"`{one.name}` is already scheduled, so it has no plans to choose: tune its plain loops")
-    untuned = build(one, listed, target, backend, fast_math)
+    untuned = build(one, listed, target, backend, fast_math, tf32=tf32)
     # Bad arguments are refused here, as a call would refuse them.
-    context = context_for(untuned.compile_for(*args).target, fast_math)
+    context = context_for(untuned.compile_for(*args).target, fast_math, tf32)
     arrays = [array for array in map(view, args) if array]
     # Calls on host copies go to the current GPU.
     gpu = call_context(one, arrays) if untuned.backend.on_gpu else None
@@ -146,7 +147,7 @@ class _Bench:
         classifier = Classifier(func)
         self._specialized = classifier.specialize(classifier.classify(match.values))
         self._expected = self._run(untuned)
-        self._tolerance = tolerance_for(func, self.args, context.fast_math)
+        self._tolerance = tolerance_for(func, self.args, context.fast_math, context.tf32)
 
     def schedule(self, rules: list[Rule]) -> _Trial:
         sch, decisions = apply_rules(self._specialized, rules, self.context)

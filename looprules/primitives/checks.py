@@ -102,6 +102,9 @@ why_not_split_scan = _check(Schedule.split_scan)
 
 why_not_cache_operands = _check(Schedule.cache_operands)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
+why_not_sum_in_parts = _check(Schedule.sum_in_parts)
+why_not_narrow_factors = _check(Schedule.narrow_factors)
+why_not_round_to_tf32 = _check(Schedule.round_to_tf32)
 why_not_cache_loads = _check(Schedule.cache_loads)
 why_not_cache_stores = _check(Schedule.cache_stores)
 why_not_cache_invariants = _check(Schedule.cache_invariants)
@@ -159,6 +162,7 @@ __all__ = [
     "why_not_merge_mean_variance",
     "why_not_merge_moments",
     "why_not_move_before",
+    "why_not_narrow_factors",
     "why_not_operand_from_registers",
     "why_not_order_ties",
     "why_not_pad_axis",
@@ -177,6 +181,7 @@ __all__ = [
     "why_not_rfactor_chain",
     "why_not_rfactor_segments",
     "why_not_roll",
+    "why_not_round_to_tf32",
     "why_not_round_weights",
     "why_not_select_top_k",
     "why_not_set_layout",
@@ -187,6 +192,7 @@ __all__ = [
     "why_not_split_passes",
     "why_not_split_scan",
     "why_not_split_segments",
+    "why_not_sum_in_parts",
     "why_not_swizzle",
     "why_not_tensorize",
     "why_not_tile_rows",

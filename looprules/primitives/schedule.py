@@ -15,6 +15,7 @@ from looprules.primitives import annotate
 from looprules.primitives.cache.at_loop import cache_loads
 from looprules.primitives.cache.invariants import cache_invariants
 from looprules.primitives.cache.layout import set_layout
+from looprules.primitives.cache.partial_sums import sum_in_parts
 from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
 from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
@@ -34,6 +35,7 @@ from looprules.primitives.compute.reverse_inline import reverse_compute_inline
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
 from looprules.primitives.hardware.approximate import approximate, fold_scale
+from looprules.primitives.hardware.narrow import narrow_factors, round_to_tf32
 from looprules.primitives.hardware.relax import relax
 from looprules.primitives.indexed import atomic, groups, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
@@ -510,11 +512,30 @@ class Schedule:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
         return cast(list[BlockRef], self._apply(cache_accumulator, block, loop))
 
+    def sum_in_parts(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
+        """Sums each run of `loop` apart, without its scale. Returns the blocks that clear the parts and add them."""
+        return cast(list[BlockRef], self._apply(sum_in_parts, block, loop))
+
+    def narrow_factors(self, block: BlockArg, float8: bool = True) -> None:
+        """Spells a quantised product's terms as two factors in a type of the tensor cores, times a scale."""
+        self._apply(narrow_factors, block, float8=float8)
+
+    def round_to_tf32(self, block: BlockArg) -> None:
+        """Cuts the float32 factors of a product's terms to tf32."""
+        self._apply(round_to_tf32, block)
+
     def cache_loads(
-        self, block: BlockArg, loop: LoopRef, source: Scope, storage_scope: ScopeArg
+        self,
+        block: BlockArg,
+        loop: LoopRef,
+        source: Scope,
+        storage_scope: ScopeArg,
+        only: BufferArg | None = None,
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
-        return cast(list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope)))
+        return cast(
+            list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope), only=only)
+        )
 
     def cache_stores(self, block: BlockArg, loop: LoopRef, storage_scope: ScopeArg) -> list[BlockRef]:
         """Gathers a block's stores in each iteration of `loop`. Returns the blocks that then make them."""

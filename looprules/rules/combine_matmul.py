@@ -8,8 +8,10 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.checks import why_not_concatenate_products, why_not_pair_products
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.gemm.match import Product, as_product, product_again, shape_of
+from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.rule import ProductRule, choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.matmul import as_matmul
@@ -44,6 +46,8 @@ class CombineParallelBatchMatmul(ProductRule):
             branches, why = (branches, obstacle) if obstacle else ([*branches, other], why)
         if len(branches) == 1:
             return Declined(why)
+        known = set(block_names(sch.func))
+        branches = [narrow_terms(sch, product_again(sch.func, b.stage.name), context) for b in branches]
         names, shapes = [b.stage.name for b in branches], [shape_of(sch.func, b, context) for b in branches]
         widths = tuple(shape.columns for shape in shapes)
         shape = replace(shapes[0], columns=sum(widths), widths=widths, bulk=all(s.bulk for s in shapes))
@@ -53,7 +57,7 @@ class CombineParallelBatchMatmul(ProductRule):
             return plan
         combined = sch.concatenate_products(names, plan.columns)
         fused = schedule_product(sch, product_again(sch.func, combined.name), shape, plan, context.target)
-        return Claim(tuple(dict.fromkeys([*names, *fused])), plan)
+        return Claim(tuple(dict.fromkeys([*names, *(name for name in fused if name in known)])), plan)
 
 
 def _partners(func: PrimFunc, first: Product) -> list[Product]:

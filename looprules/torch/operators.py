@@ -13,7 +13,7 @@ from looprules.tir.nodes import PrimFunc
 from looprules.torch.gradients import Gradients
 from looprules.torch.schema import Operator, identifier
 
-_BUILD_OPTIONS = ("rules", "target", "backend", "fast_math", "check_indices")
+_BUILD_OPTIONS = ("rules", "target", "backend", "fast_math", "tf32", "check_indices")
 
 
 class _Registered(NamedTuple):

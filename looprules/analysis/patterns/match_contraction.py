@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.numerics.float_terms import refutation, with_safe_loads
+from looprules.analysis.patterns.match_quantized import match_quantized
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.tir.build import all_of, conjuncts, const, or_zero, product
+from looprules.tir.functions import TF32
 from looprules.tir.nodes import TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import (
     always_computed,
@@ -77,7 +79,7 @@ class _Matcher:
 
     def __init__(self, block: Block, facts: Facts) -> None:
         self.spatial = {it.var: it.extent for it in block.iters if it.kind == "spatial"}
-        self.reduce = {it.var for it in block.iters if it.kind == "reduce"}
+        self.reduce = {it.var: it.extent for it in block.iters if it.kind == "reduce"}
         self.facts = facts.inside(block)
         # Those facts assume that the sum has terms, and a mask is also read where it has none.
         lengths = (it.extent for it in block.iters if it.kind == "reduce")
@@ -116,7 +118,8 @@ class _Matcher:
         summed = [load for load in dict.fromkeys(loads(value)) if self._is_summed(load)]
         everything = {var for load in summed for var in self._outputs(load)}
         largest = list(dict.fromkeys(map(as_stored, self._parts(value, everything))))
-        for parts in (largest, summed):
+        # Scales that are factors of the term itself are read where they lie.
+        for parts in (largest, summed, self._codes(value, largest)):
             sides = [x for x in parts if not all(self._outputs(x) <= self._outputs(other) for other in parts)]
             if len(sides) == 2 and all(self._outputs(x) - self._outputs(y) for x, y in (sides, sides[::-1])):
                 return sides[0], sides[1]
@@ -129,6 +132,11 @@ class _Matcher:
         if len(sides) > 2:
             return f"its terms have {len(sides)} operands, and tiles are for two"
         return "what it sums is no product of two tensors"
+
+    def _codes(self, value: Expr, parts: list[Expr]) -> list[Expr]:
+        """Those of the `parts` of a quantised term that are no scales."""
+        found = match_quantized(value, self.reduce, self.facts) if len(parts) > 2 else None
+        return [x for x in parts if found and set(loads(x)) <= {*loads(found.a), *loads(found.b)}]
 
     def _parts(self, expr: Expr, everything: set[Var]) -> Iterator[Expr]:
         """The largest parts of `expr` that read along the sum, and do without one of `everything`."""
@@ -144,7 +152,7 @@ class _Matcher:
         return self.spatial.keys() & variables(expr)
 
     def _is_summed(self, expr: Expr) -> bool:
-        return not self.reduce.isdisjoint(variables(expr))
+        return not self.reduce.keys().isdisjoint(variables(expr))
 
     def _saves_loads(self, condition: Expr, a: Expr, b: Expr) -> bool:
         """Whether `a` and `b` are still to be fetched, and no element is needed where `condition` fails."""
@@ -192,7 +200,7 @@ def _vanishes(expr: Expr, zeros: tuple[Expr, ...]) -> bool:
             return expr.value == 0
         case Binary("*", Const() as scale, other) | Binary("*" | "/", other, Const() as scale):
             return 0 < abs(scale.value) < float("inf") and is_zero(other)
-        case Cast() | Binary("+" | "-" | "*" | "min" | "max" | "&" | "|" | "^") | Call("abs"):
+        case Cast() | Binary("+" | "-" | "*" | "min" | "max" | "&" | "|" | "^") | Call("abs" | "tf32"):
             return is_zero(*operands(expr))
         case Select():
             return not loads(expr.condition) and is_zero(expr.then, expr.otherwise)
@@ -200,7 +208,9 @@ def _vanishes(expr: Expr, zeros: tuple[Expr, ...]) -> bool:
 
 
 def as_stored(factor: Expr) -> Expr:
-    """`factor` without the casts that widen it, which cost least when they come last."""
+    """`factor` without the casts that widen it, which cost least when they come last. So does a cut to tf32."""
+    if isinstance(factor, Call) and factor.op == TF32:
+        return factor.args[0]
     while isinstance(factor, Cast) and factor.dtype.bits > factor.value.dtype.bits:
         if factor.dtype.is_float != factor.value.dtype.is_float:
             break

@@ -11,9 +11,10 @@ from looprules.analysis.index_maps.merge_dimensions import dimensions
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.cache.cache import Cache, read_through
+from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, index
+from looprules.tir.build import all_of, index, or_zero
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
     TRUE,
@@ -46,12 +47,13 @@ from looprules.tir.visit import (
 
 
 def cache_loads(
-    func: PrimFunc, block: str, loop: Var, source: Scope, scope: Scope
+    func: PrimFunc, block: str, loop: Var, source: Scope, scope: Scope, only: BufferArg | None = None
 ) -> tuple[PrimFunc, tuple[str, ...]]:
     """Prefetches a spatial block's loads from `source` memory, in each iteration of `loop`.
 
     Returns the copies, whose loops are like those that each load depends on. A load that is only ever
     narrowed is cached narrow. Indirect loads, and those that the block's nest overwrites, stay in place.
+    With `only`, just that buffer is cached, and as TMA would: with zeros for the elements that do not exist.
     """
     site = find_block(func, block)
     with refusing("cache the loads of", site):
@@ -60,7 +62,10 @@ def cache_loads(
         if not plain or any(it.kind != "spatial" for it in old.iters):
             raise Obstacle("It must be spatial, and hold only stores and locals: see cache_operands.")
         for written, element, layout in at.early_loads(source):
-            at.prefetch(written, at.resolve(written), layout, scope, exists(element, at.facts))
+            if only is None:
+                at.prefetch(written, at.resolve(written), layout, scope, exists(element, at.facts))
+            elif element.buffer is buffer_of(old, only, "read"):
+                at.prefetch(loads(written)[0], or_zero(exists(element, at.facts), element), layout, scope)
         body = map_exprs(old.body, lambda expr: at.resolve(swap(expr, at.elements)))
         return at.finish(block_on_loops(block, at.loops, body, old.predicate))
 

@@ -9,7 +9,9 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.numerics.float_terms import with_safe_loads
 from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
+from looprules.analysis.patterns.match_quantized import EXACT_TERMS, split_scale
 from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, depth_of, exists, nest_like
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
@@ -112,7 +114,8 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     """Sums products in registers over `loop`, which must be their outermost reduce loop.
 
     Returns the block before `loop` that clears the registers, and the block after it that stores the result.
-    16-bit sums are kept in float32. Sums past the edge of the output are made too, of zeros where their
+    16-bit sums are kept in float32, and float32 sums of few enough products of 8-bit integers in int32.
+    Sums past the edge of the output are made too, of zeros where their
     operands may not exist, and only the store keeps that part of the predicate. A mask that is the same for
     all the terms of a sum moves to the store likewise.
     """
@@ -135,17 +138,29 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     has_terms = site.ancestor(at.depth).facts.simplify(
         all_of(x.extent > 0 for x in at.loops if x.var in summed)
     )
+    count = product(x.extent for x in at.loops if x.var in summed)
     clears, updates, results = [], [], []
     for term in terms:
-        zero = const(0, DType.FLOAT32 if term.target.dtype.is_half else term.target.dtype)
+        conditions, value = peel_zeros(_resolve_term(at, term.value, {x: x for x in (term.a, term.b)}))
+        wide, (core, scale) = (
+            DType.FLOAT32 if term.target.dtype.is_half else term.target.dtype,
+            split_scale(value),
+        )
+        zero = const(0, wide)
+        scale = None if scale is None or not _divides_safely(scale, at.facts) else scale
+        if scale is not None:
+            value = binary("*", cast(value.dtype, core), with_safe_loads(scale, at.facts))
+        elif value == cast(wide, core) and at.facts.prove(count <= EXACT_TERMS):
+            value, zero = core, const(0, core.dtype)
         total = at.declare(term.target.buffer.name, "local", spatial, zero).at([each.var for each in spatial])
         clears.append(Store(total.buffer, total.indices, zero))
-        conditions, value = peel_zeros(_resolve_term(at, term.value, {x: x for x in (term.a, term.b)}))
         value = or_zero(all_of(conditions), widened(value, zero.dtype))
-        value = value if _is_safe(value, at.facts) else or_zero(all_of(edge), value)
+        value = (
+            value if _is_safe(value if scale is None else core, at.facts) else or_zero(all_of(edge), value)
+        )
         updates.append(Store(total.buffer, total.indices, binary("+", total, value)))
-        start = cast(zero.dtype, at.resolve(term.init))
-        result = cast(term.target.dtype, total if start == zero else binary("+", start, total))
+        start, gained = cast(wide, at.resolve(term.init)), cast(wide, total)
+        result = cast(term.target.dtype, gained if start == const(0, wide) else binary("+", start, gained))
         if term.mask != TRUE:
             result = select(all_of([has_terms, at.resolve(term.mask)]), result, at.resolve(term.init))
         results.append(Store(term.target.buffer, tuple(map(at.resolve, term.target.indices)), result))
@@ -160,8 +175,11 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
 
 def _is_safe(value: Expr, facts: Facts) -> bool:
     """Whether `value` stays in bounds and divides by no zero. `facts` must hold past the edge of the output too."""
-    divides = (as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors(value))
-    return all(facts.prove(within_shape(load)) for load in loads(value)) and all(divides)
+    return all(facts.prove(within_shape(load)) for load in loads(value)) and _divides_safely(value, facts)
+
+
+def _divides_safely(value: Expr, facts: Facts) -> bool:
+    return all(as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors(value))
 
 
 def _resolve_term(at: AtLoop, expr: Expr, operands: Mapping[Expr, Expr]) -> Expr:

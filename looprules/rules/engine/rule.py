@@ -22,6 +22,7 @@ class Context:
     fast_math: bool | None = None
     later: tuple[Rule, ...] = ()
     last_resort: bool = True
+    tf32: bool = False
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,8 @@ def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
 def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
     rows, columns = plan.rows, plan.columns * shape.terms
     arithmetic = (rows * columns + _REUSE * (rows + columns)) * plan.depth / _RATES[plan.engine]
+    if plan.engine != "fma":  # Their rate is one of bytes.
+        arithmetic *= shape.item_bytes / 2
     arithmetic *= _CROWDED if plan.warp_count * plan.teams > 8 else 1
     speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
     fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)

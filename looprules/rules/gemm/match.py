@@ -13,14 +13,14 @@ from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
+from looprules.rules.gemm.arithmetic import Arithmetic, arithmetic_of
 from looprules.rules.gemm.epilogues import epilogue_work
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
 from looprules.rules.gemm.sliding import Sliding, sliding_of
 from looprules.target import CACHE_LINE, VECTOR_BYTES
-from looprules.tir.build import as_int, cast, const, index
+from looprules.tir.build import as_int, const, index
 from looprules.tir.build import product as product_of
-from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Buffer, Expr, Load, PrimFunc, Select, Var
+from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
 from looprules.tir.visit import loads, swap, variables
 
@@ -62,16 +62,18 @@ class Product:
     def is_constant(self, iterators: Iterable[Var]) -> bool:
         return all(as_int(self.stage.ranges[var]) is not None for var in iterators)
 
+    @cached_property
+    def arithmetic(self) -> Arithmetic | None:
+        return arithmetic_of(self.stage, self.terms, self.depth)
+
     @property
     def suits_tensor_cores(self) -> bool:
-        """Whether it multiplies 16-bit floats of one type exactly, or may do so by contraction."""
-        dtype = self.terms[0].a.dtype
+        return self.arithmetic is not None
 
-        def suits(term: Term) -> bool:
-            forms = [Binary("*", cast(to, term.a), cast(to, term.b)) for to in (dtype, DType.FLOAT32)]
-            return term.a.dtype is term.b.dtype is dtype and term.value in forms
-
-        return dtype.is_half and all(map(suits, self.terms))
+    @property
+    def can_transpose(self) -> bool:
+        """Whether tiles can be used as they are stored, even if their rows run across the sum."""
+        return self.arithmetic is None or self.arithmetic.types.can_transpose
 
     @cached_property
     def sliding(self) -> Sliding | None:
@@ -204,9 +206,14 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     plain = all(
         operand.is_plain and has_aligned_rows(operand, product, VECTOR_BYTES) for operand in product.operands
     )
-    bulk = plain and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
-    by_registers = not all(x.is_plain and has_aligned_rows(x, product, 4) for x in product.operands)
-    is_bulk = bulk and product.suits_tensor_cores and context.target.sm == 90
+    arithmetic = product.arithmetic if product.arithmetic and product.arithmetic.is_allowed(context) else None
+    # Only threads can transpose a tile on its way to shared memory.
+    turns = arithmetic is not None and not (
+        product.can_transpose or all(x.along_sum for x in product.operands)
+    )
+    bulk = plain and not turns and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
+    by_registers = turns or not all(x.is_plain and has_aligned_rows(x, product, 4) for x in product.operands)
+    is_bulk = bulk and arithmetic is not None and context.target.sm == 90
     window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
     is_long = (sums_pixels or not product.slides) and product.stage.outside.prove(
         product_of(product.stage.reduce.values()) > LONG_SUM
@@ -219,7 +226,9 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         item_bytes=max(operand.value.dtype.bytes for operand in product.operands),
         sum_bytes=_sum_bytes(product),
         terms=len(product.terms),
-        tensor_cores=product.suits_tensor_cores,
+        tensor_cores=arithmetic is not None,
+        part=arithmetic.part(context) if arithmetic else 0,
+        whole=arithmetic.whole if arithmetic else 0,
         bulk=bulk,
         # The second kernel of split-K is left to a later rule.
         can_split=(product.is_constant(product.depth) or is_long)

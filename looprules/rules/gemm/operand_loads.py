@@ -26,6 +26,8 @@ from looprules.tir.visit import stores, substitute, substitute_body, variables
 
 def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
     """Why TMA cannot load the operands in the tiles of `plan`, if it cannot."""
+    if plan.engine != "fma" and not (product.can_transpose or all(x.along_sum for x in product.operands)):
+        return "tensor cores take this type only in rows that run along the sum"
     product = product.tiled_by(plan)
     ranges = product.stage.ranges
 

@@ -90,6 +90,8 @@ def _layouts(product: Product, forced: bool) -> list[Layout]:
         # A window of one pixel does not slide, but tiles of planar images would still span several.
         if len(product.columns) > 1 and not (operand.is_left or product.slides):
             last = _channels(product, operand, load) or last
+        if not product.can_transpose:
+            last = max((n for n in moving if product.depth[-1] in variables(load.indices[n])), default=None)
         if last is None:
             return []
         if last == moving[-1] and has_aligned_rows(operand, product, VECTOR_BYTES):

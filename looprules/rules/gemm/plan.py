@@ -8,6 +8,7 @@ from typing import Literal
 
 from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
 from looprules.analysis.patterns.match_intrinsic import WARPGROUP
+from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
 
 Engine = Literal["wgmma", "mma", "fma"]
@@ -75,6 +76,8 @@ class Shape:
     straddles: bool = False  # the operands' rows start in the middle of cache lines
     widths: tuple[int, ...] = ()  # of products that are to be concatenated, each padded to whole tiles
     planar: bool = False  # neighbouring pixels are neighbours in the output
+    part: int = 0  # terms that tensor cores may add up before that joins the sum; 0 for all
+    whole: int = 0  # if no step may hang over the end of the sum, a number that divides its length
     patched: bool = False  # TMA can load the pixels only as boxes, and not as runs
     runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
 
@@ -86,6 +89,14 @@ def spans_runs(side: int, run: int) -> bool:
 
 def step_bytes(plan: ProductPlan, shape: Shape) -> int:
     return (plan.rows + plan.columns * shape.terms) * plan.depth * shape.item_bytes
+
+
+def accumulators(plan: ProductPlan, shape: Shape) -> int:
+    """A thread's registers for sums and for their parts, of which wgmma needs those of 64 rows at a time."""
+    sums = plan.sums_per_thread * shape.terms
+    if not shape.part or plan.engine == "fma":
+        return sums
+    return sums + (sums * 16 * plan.warps[0] // plan.rows if plan.engine == "wgmma" else sums)
 
 
 def shared_room(plan: ProductPlan, target: Target) -> int:
@@ -125,14 +136,19 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
             f"its engine must be one of {', '.join(_GRAINS)}, its numbers positive, and its stages 2 or more"
         )
     if plan.engine != "fma" and not (shape.tensor_cores and target.has_async_copy):
-        return "tensor cores take float16 or bfloat16 operands, from sm_80 on"
+        return "tensor cores take 16-bit floats, 8-bit integers or tf32 from sm_80 on, and 8-bit floats from sm_89 on"
     if (plan.engine == "wgmma" and (target.sm != 90 or plan.warps[0] % WARPGROUP)) or (
         plan.bulk and target.sm < 90
     ):
         return f"wgmma needs sm_90 and warps in groups of {WARPGROUP} down the rows; TMA needs sm_90 or later"
-    rows, columns, depth = _GRAINS[plan.engine]
+    (rows, columns), depth = (
+        _GRAINS[plan.engine],
+        4 if plan.engine == "fma" else DEPTH_BYTES // shape.item_bytes,
+    )
     if plan.rows % (rows * plan.warps[0]) or plan.columns % (columns * plan.warps[1]) or plan.depth % depth:
         return f"each warp needs a multiple of {rows} rows and {columns} columns, and a depth of {depth}"
+    if plan.engine != "fma" and shape.whole % plan.depth:
+        return f"with scales along the sum, its depth must divide {shape.whole}"
     if plan.chunk and (plan.engine == "fma" or plan.chunk % 16 or plan.columns // plan.warps[1] % plan.chunk):
         return "its chunk must be 0, or on tensor cores a multiple of 16 that divides a warp's columns"
     if plan.patch is not None and (
@@ -142,14 +158,18 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
     if (plan.teams > 1 and not plan.bulk) or (plan.warp_count * plan.teams + WARPGROUP) * WARP > MAX_THREADS:
         return "its warps must fit a block, and teams need TMA (`bulk=True`)"
     sums = plan.sums_per_thread * shape.terms
-    if sums > min(MAX_SUMS, plan.registers - 32) or shared_bytes(plan, shape) > shared_room(plan, target):
+    if (
+        sums > MAX_SUMS
+        or accumulators(plan, shape) > plan.registers - 32
+        or shared_bytes(plan, shape) > shared_room(plan, target)
+    ):
         return "its tiles do not fit in registers and shared memory"
     if plan.splits > 1 and not shape.can_split:
         return "this sum does not allow split-K: use `splits=1`"
     return None
 
 
-# What a warp's share of a tile must be a multiple of: rows, columns, depth.
-_GRAINS = {"wgmma": (16, 16, 16), "mma": (16, 8, 16), "fma": (4, 8, 4)}
+# What a warp's share of a tile must be a multiple of: rows and columns.
+_GRAINS = {"wgmma": (16, 16), "mma": (16, 8), "fma": (4, 8)}
 _BARRIER_BYTES = 256
 MAX_SUMS = 128

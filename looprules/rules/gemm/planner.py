@@ -8,11 +8,13 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
+from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.rules.gemm.cost import box_count, cycles, step_count, tile_count
 from looprules.rules.gemm.plan import (
     Engine,
     ProductPlan,
     Shape,
+    accumulators,
     shared_bytes,
     shared_room,
     step_bytes,
@@ -113,7 +115,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
             plan = replace(plan, depth=_depth(plan, shape, target))
             if shape.by_registers and engine != "fma":
                 # Only other blocks can hide the latency of loads that pass through registers.
-                needed = plan.sums_per_thread * shape.terms + _CARRYING_REGISTERS
+                needed = accumulators(plan, shape) + _CARRYING_REGISTERS
                 fitting = (
                     QUARTERS * QUARTER_REGISTERS // (plan.warp_count * needed),
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
@@ -135,12 +137,19 @@ def _splits(plan: ProductPlan, shape: Shape, target: Target) -> set[int]:
 
 def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:
     """A step is a row of 128 bytes where shared memory is plentiful, unless that wastes much of the last."""
-    row = (64 if plan.engine == "fma" or target.shared_bytes < 1 << 17 else 128) // max(2, shape.item_bytes)
+    item = max(2, shape.item_bytes) if plan.engine == "fma" else shape.item_bytes
+    row = (64 if plan.engine == "fma" or target.shared_bytes < 1 << 17 else 128) // item
+    row, least = math.gcd(row, shape.whole), 16 if plan.engine == "fma" else DEPTH_BYTES // item
     run = shape.depth // math.prod(shape.window)
-    depths = (depth for depth in (row, row // 2, 16) if 16 <= depth <= row or depth == row)
-    depth = min(depths, key=lambda depth: -(-run // depth) * (depth + 8))
+    depths = (depth for depth in (row, row // 2, least) if least <= depth <= row or depth == row)
+    depth = min(depths, key=lambda depth: -(-run // depth) * (depth + least // 2))
     while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < _MIN_STEP_BYTES:
-        if depth < row or depth >= 4 * row or run % (2 * depth) or shape.depth < 8 * depth:
+        if (
+            depth < row
+            or depth >= 4 * row
+            or math.gcd(run, shape.whole) % (2 * depth)
+            or shape.depth < 8 * depth
+        ):
             break
         depth *= 2
     return depth

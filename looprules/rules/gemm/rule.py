@@ -9,6 +9,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import Product, shape_of
+from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.packing import pack_operands
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
@@ -38,7 +39,7 @@ def claim_product(
     sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
     before = block_names(sch.func)
-    product = pack_operands(sch, keep_groups_apart(sch, product), given, context)
+    product = pack_operands(sch, keep_groups_apart(sch, narrow_terms(sch, product, context)), given, context)
     shape = shape_of(sch.func, product, context)
     plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):

@@ -12,7 +12,7 @@ from looprules.rules.engine.loop_helpers import extent, loops_of, split
 from looprules.rules.gemm.epilogues import clear_the_way, fuse_epilogues, prefetch, store_runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
-from looprules.rules.gemm.plan import ProductPlan, Shape, shared_bytes, shared_room
+from looprules.rules.gemm.plan import ProductPlan, Shape, accumulators, shared_bytes, shared_room
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
 from looprules.target import Target
 from looprules.tir.annotations import MIN_BLOCKS
@@ -41,13 +41,13 @@ def schedule_product(
     if plan.engine == "fma":
         store = share_among_lanes(sch, tiles, product, plan)
     else:
-        store = share_among_tensor_cores(sch, tiles, runs, plan)
+        store = share_among_tensor_cores(sch, tiles, runs, plan, shape)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
     holders, fused = fuse_epilogues(sch, store, runs.step)
     if plan.engine == "wgmma" or plan.bulk:
         working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
-        spare = plan.registers - plan.sums_per_thread * shape.terms - working
+        spare = plan.registers - accumulators(plan, shape) - working
         room = shared_room(plan, target) - shared_bytes(plan, shape) if plan.bulk else 0
         prefetch(sch, holders, tiles.tile, plan, spare, room)
     if plan.bulk:
@@ -80,7 +80,8 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
     tile, row = _fuse(sch, tiles, "tile"), _fuse(sch, box, "row")
     sch.bind(tile, "blockIdx.x")
 
-    sides = [(row if operand.is_left else column, operand.along_sum) for operand in product.operands]
+    turns = plan.engine != "fma" and not product.can_transpose
+    sides = [(row if operand.is_left else column, operand.along_sum or turns) for operand in product.operands]
     copies = sch.cache_operands(
         block, step, [[side, inner] if along else [inner, side] for side, along in sides]
     )

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from looprules.analysis.patterns.match_intrinsic import DEPTH, MMA, WARPGROUP, WGMMA
+from looprules.analysis.patterns.match_intrinsic import MMA, WARPGROUP, WGMMA
+from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll
 from looprules.rules.gemm.epilogues import Runs
 from looprules.rules.gemm.match import Product
-from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.plan import ProductPlan, Shape
 from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.nodes import Select
@@ -31,7 +32,9 @@ class Tiles:
     copies: list[BlockRef]
 
 
-def share_among_tensor_cores(sch: Schedule, tiles: Tiles, runs: Runs, plan: ProductPlan) -> BlockRef:
+def share_among_tensor_cores(
+    sch: Schedule, tiles: Tiles, runs: Runs, plan: ProductPlan, shape: Shape
+) -> BlockRef:
     """Lays the sums out as the instructions have them. Returns the block that stores them."""
     group = WARPGROUP if plan.engine == "wgmma" else 1
     warp_row, i, member, half, lane_row = split(
@@ -40,15 +43,21 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, runs: Runs, plan: Prod
     warp_column, j, lane_column, pair = split(
         sch, tiles.inner[1], warp_column=plan.warps[1], j=None, lane_column=4, e=2
     )
-    slab, k = split(sch, tiles.inner[2], slab=None, k=DEPTH)
-    sch.reorder(warp_row, warp_column, member, lane_row, lane_column, slab, i, j, half, pair, k)
+    slab, k = split(sch, tiles.inner[2], slab=None, k=DEPTH_BYTES // shape.item_bytes)
+    outer = [slab, i]
+    if shape.part:
+        part, slab = split(sch, slab, part=plan.depth // math.gcd(shape.part, plan.depth), slab=None)
+        outer = [part, i, slab] if plan.engine == "wgmma" else [part, slab, i]
+    sch.reorder(warp_row, warp_column, member, lane_row, lane_column, *outer, j, half, pair, k)
     warp, lane = (
         sch.fuse(warp_row, warp_column, member, name="warp"),
         sch.fuse(lane_row, lane_column, name="lane"),
     )
     clear, store = sch.cache_accumulator(tiles.block, tiles.step)
     bind_warps(sch, warp, lane)
-    unroll(sch, slab, i, j)
+    unroll(sch, *outer, j)
+    if shape.part:
+        _sum_in_parts(sch, tiles, slab, lane)
     sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
     _by_each_thread(sch, clear)
     if plan.chunk:
@@ -56,6 +65,13 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, runs: Runs, plan: Prod
     else:
         _by_each_thread(sch, store, vectorized=True)
     return store
+
+
+def _sum_in_parts(sch: Schedule, tiles: Tiles, slab: LoopRef, lane: LoopRef) -> None:
+    """The loads of the parts' scales start before the products."""
+    restart, add = sch.sum_in_parts(tiles.block, slab)
+    for block in (restart, add):
+        unroll(sch, *sch.get_loops(block)[-2:])
 
 
 def share_among_lanes(sch: Schedule, tiles: Tiles, product: Product, plan: ProductPlan) -> BlockRef:

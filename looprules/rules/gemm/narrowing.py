@@ -1,0 +1,65 @@
+"""Brings the terms of quantised products, and with `tf32` those of float32 ones, to a form for tensor cores."""
+
+from __future__ import annotations
+
+from looprules.analysis.patterns.match_quantized import Quantized, match_quantized
+from looprules.primitives import checks
+from looprules.primitives.schedule import Schedule
+from looprules.rules.engine.rule import Context
+from looprules.rules.gemm.arithmetic import multiplies_float8, scale_group
+from looprules.rules.gemm.match import Product, product_again
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import Binary, Expr
+from looprules.tir.visit import buffers_read, variables
+
+
+def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
+    """Returns the product as it then is. The blocks that this adds are epilogues."""
+    name, float8 = product.stage.name, multiplies_float8(context)
+    if not context.target.has_async_copy:
+        return product
+    if found := _quantized(product, context):
+        if any(term.target.dtype.is_half for term in product.terms):
+            if checks.why_not_widen_accumulator(sch, name):
+                return product
+            sch.widen_accumulator(name)
+        scales = [scale for each in found for scale in each.scales]
+        steady = [
+            buffer for scale in scales if not _is_summed(scale, product) for buffer in buffers_read(scale)
+        ]
+        for buffer in dict.fromkeys(steady):
+            if checks.why_not_hoist_factor(sch, name, buffer) is None:
+                sch.hoist_factor(name, buffer)
+        if checks.why_not_narrow_factors(sch, name, float8) is None:
+            sch.narrow_factors(name, float8)
+    elif context.tf32 and _multiplies_float32(product) and checks.why_not_round_to_tf32(sch, name) is None:
+        sch.round_to_tf32(name)
+    else:
+        return product
+    return product_again(sch.func, name)
+
+
+def _quantized(product: Product, context: Context) -> list[Quantized]:
+    """The terms, if they are quantised, and their scales may and can leave the tensor cores' sums."""
+    stage, found = product.stage, []
+    for value in stage.reduction.values if stage.reduction else ():
+        term = match_quantized(value, stage.reduce, stage.facts, multiplies_float8(context))
+        if term is None or (term.scales and context.fast_math is False):
+            return []
+        sides = [{*variables(x)} & {*product.rows, *product.columns} for x in (term.a, term.b)]
+        summed = [scale for scale in term.scales if _is_summed(scale, product)]
+        if sides[0] & sides[1] or (summed and not scale_group(product.stage, product.depth, summed)):
+            return []
+        found.append(term)
+    return found
+
+
+def _is_summed(scale: Expr, product: Product) -> bool:
+    return not product.stage.reduce.keys().isdisjoint(variables(scale))
+
+
+def _multiplies_float32(product: Product) -> bool:
+    return all(
+        term.a.dtype is term.b.dtype is DType.FLOAT32 and term.value == Binary("*", term.a, term.b)
+        for term in product.terms
+    )
