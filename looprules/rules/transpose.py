@@ -13,7 +13,7 @@ from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.rules.engine.speculation import reads_around_holes
 from looprules.target import BANK_BYTES, VECTOR_BYTES, WARP
 from looprules.tir.annotations import SHARED_PADDING
-from looprules.tir.build import flat_index
+from looprules.tir.build import as_int, flat_index, product
 from looprules.tir.nodes import Load, Var
 
 # A tile is a cache line wide in both directions, for 16-bit elements; wider elements only make it better.
@@ -21,6 +21,8 @@ TILE = 64
 THREADS = 256
 # Along a shorter axis most of a tile would be idle, and the cache does as well.
 MIN_EXTENT = 16
+# A longer axis wastes little in its last tile, and is not joined to the next.
+MAX_JOINED = 4 * TILE
 # Tiles for more inputs than this would leave room for too few blocks.
 MAX_TILES = 2
 
@@ -47,14 +49,18 @@ class Transpose(Rule):
         loaded = _contiguous(stage, turned[0]) if turned else None
         if stored is None or loaded is None:
             return Declined(f"`{anchor}` reads and writes along the same axis")
-        if any(stage.outside.prove(stage.ranges[var] < MIN_EXTENT) for var in (stored, loaded)):
+        read = _axis(stage, turned[0], loaded, [stored])
+        written = _axis(stage, stage.writes[0], stored, read)
+        if any(
+            stage.outside.prove(product(map(stage.ranges.__getitem__, x)) < MIN_EXTENT)
+            for x in (read, written)
+        ):
             return Declined(f"an axis of `{anchor}` is shorter than {MIN_EXTENT}")
         if {load.buffer for load in turned} & {element.buffer for element in stage.writes}:
             return Declined(f"`{anchor}` transposes in place")
 
-        rest = [var for var in stage.ranges if var not in (stored, loaded)]
-        outer = flat_index(rest, [stage.ranges[var] for var in rest])
-        lay_out(sch, stage, [outer, stored, loaded])
+        rest = [var for var in stage.ranges if var not in (*written, *read)]
+        lay_out(sch, stage, [flat_index(x, [stage.ranges[var] for var in x]) for x in (rest, written, read)])
         buffers = [load.buffer for load in turned if _contiguous(stage, load) is loaded]
         lined_up = spatial_stage(sch.func, anchor)
         if isinstance(lined_up, Declined):
@@ -77,7 +83,20 @@ class Transpose(Rule):
 
 
 def _contiguous(stage: Stage, element: Load) -> Var | None:
-    return next((var for var in stage.moving(stage.ranges) if stage.stride(element, var) == 1), None)
+    """The iterator that moves to the next element, or else to the one after that."""
+    moving = stage.moving(stage.ranges)
+    return next((var for step in (1, 2) for var in moving if stage.stride(element, var) == step), None)
+
+
+def _axis(stage: Stage, element: Load, first: Var, taken: list[Var]) -> list[Var]:
+    """`first`, and while that leaves ragged tiles, the next iterators in memory: the lines of an image's plane."""
+    axis, order = [first], stage.in_memory_order(stage.moving(stage.ranges), element)
+    for var in reversed(order[:-1] if order[-1] is first else []):
+        length = as_int(product(stage.ranges[each] for each in axis))
+        if var in taken or length is None or length % TILE == 0 or length > MAX_JOINED:
+            break
+        axis.insert(0, var)
+    return axis
 
 
 def _tile(sch: Schedule, name: str, plan: TransposePlan) -> tuple[LoopRef, LoopRef, LoopRef]:
