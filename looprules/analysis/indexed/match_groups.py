@@ -1,16 +1,17 @@
-"""Recognises groups of rows: a loop between loaded bounds, each of whose iterations stores a row of its own."""
+"""Recognises groups of rows: a loop between loaded bounds, each of whose iterations has a row of its own."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_scatter import summands
-from looprules.analysis.indexed.match_segments import loaded_loop, placement_of
-from looprules.analysis.memory.read_write_sets import footprint
-from looprules.tir.build import cast
+from looprules.analysis.indexed.match_segments import Placement, in_rows, loaded_loop, placement_of
+from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.dependence import Independent, dependence_between
+from looprules.tir.build import cast, within_shape
 from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
-from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, Load, Stmt, Var
+from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, Load, Loop, Stmt, Var
 from looprules.tir.visit import (
     blocks,
     buffers_read,
@@ -31,7 +32,8 @@ from looprules.tir.visit import (
 class Groups:
     """For each point of `groups` and each `step` below `length`, `body` works on `row`, which is `start + step`.
 
-    It touches the buffers that it writes only at that row, along their `axes`. There are `size` rows in all.
+    There are `size` rows in all. If it touches the buffers that it writes only at that row, `axes` says along which.
+    Each of `state` is an element of the group's own, which the innermost loop of `body` carries from row to row.
     """
 
     groups: dict[Var, Expr]
@@ -42,6 +44,7 @@ class Groups:
     row: Var
     body: Body
     axes: dict[Buffer, int]
+    state: tuple[Load, ...]
 
 
 def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
@@ -50,44 +53,72 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
     if any(loop.thread for loop in loops) or isinstance(loaded := loaded_loop(loops, facts), str):
         return "it is no plain nest with one loaded extent"
     groups = {var: n for var, n in ranges_of(loops).items() if var in variables(loaded.extent)}
-    body = rewrite_stmts(body, _without_spatial_iterators)
+    body, step = rewrite_stmts(body, _without_spatial_iterators), loaded.var
     own = {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
     targets = [store.target for store in stores(body) if store.buffer not in own]
-    position = next((i for target in targets for i in target.indices if loaded.var in variables(i)), None)
-    if position is None or not footprint(nest).writes.isdisjoint(buffers_read(loaded.extent)):
-        return "its steps do not store rows of their own, between bounds that stay as they are"
-    axes = {e.buffer: e.indices.index(position) for e in targets if position in e.indices}
     written = {target.buffer for target in targets}
-    for element in (e for e in (*targets, *loads(body)) if e.buffer in written):
-        rest = [i for axis, i in enumerate(element.indices) if axis != axes.get(element.buffer)]
-        is_own = element.buffer in axes and element.indices[axes[element.buffer]] == position
-        if not is_own or any(var in groups for subscript in rest for var in variables(subscript)):
-            return f"it touches `{element.buffer.name}` elsewhere than at the row of its step"
-    size, inner = (
-        targets[0].buffer.shape[axes[targets[0].buffer]],
-        set(declared_variables((nest,))) - {*groups, loaded.var},
-    )
-    along = Load(Buffer("rows", (size,), position.dtype), (position,))
-    placement = placement_of([along], loaded.var, loaded.extent, inner, facts.with_loops(groups))
-    if (
-        placement is None
-        or loaded.var not in summands(position)
-        or written.intersection(buffers_read(placement.start))
-    ):
-        return "its rows do not follow one another from a start that each group has"
+    touched = list(dict.fromkeys(e for e in (*targets, *loads(body)) if e.buffer in written))
+    if not any(step in variables(target) for target in targets):
+        return "its steps do not store rows of their own"
     if any(
-        block.init
-        and any(
-            loaded.var in variables(it.value) or groups.keys() & set(variables(it.value))
-            for it in block.iters
-        )
+        block.init and any({step, *groups} & set(variables(it.value)) for it in block.iters)
         for block in blocks(body)
     ):
         return "an init goes by its groups"
-    row = Var("row", size.dtype)
+
+    inner, known = set(declared_variables((nest,))) - {*groups, step}, facts.with_loops(groups)
+    position, placement = next(_positions([*targets, *loads(body)], loaded, inner, known), (None, None))
+    if position is None or placement is None:
+        return "its rows do not follow one another from a start that each group has"
+    if any(written.intersection(buffers_read(bound)) for bound in (loaded.extent, placement.start)):
+        return "it changes its own bounds"
+
+    axes = _row_axes(touched, position, groups)
     others = [loop for loop in loops if loop is not loaded and loop.var not in groups]
-    body = wrap(others, map_exprs(body, lambda expr: swap(expr, {position: cast(position.dtype, row)})))
-    return Groups(groups, loaded.var, loaded.extent, placement.start, size, row, body, axes)
+    passed = [loop.var for loop in loops[: loops.index(loaded)] if loop in others]
+    found = accesses(nest)
+    if not axes and not isinstance(dependence_between(found, found, passed, facts), Independent):
+        return "the loops around its rows cannot go inside them"
+    if not axes and any(step in variables(it.value) for block in blocks(body) for it in block.iters):
+        return "it reduces over its rows"
+    lanes = {*groups, *(loop.var for loop in others)}
+    state = tuple(
+        e
+        for e in touched
+        if groups
+        and not any(isinstance(stmt, Loop | Block) for stmt in body)
+        and set(e.indices) == lanes
+        and known.with_loops(ranges_of(others)).prove(within_shape(e))
+        and sum(other.buffer is e.buffer for other in touched) == 1
+    )
+    row = Var("row", placement.size.dtype)
+    body = map_exprs(body, lambda expr: swap(expr, {position: cast(position.dtype, row)}))
+    return Groups(
+        groups, step, loaded.extent, placement.start, placement.size, row, wrap(others, body), axes, state
+    )
+
+
+def _positions(
+    elements: list[Load], loaded: Loop, inner: set[Var], facts: Facts
+) -> Iterator[tuple[Expr, Placement]]:
+    """The parts of subscripts that are `start + step`, each with the extent that it walks along."""
+    for element in elements:
+        for subscript, extent in zip(element.indices, element.buffer.shape, strict=True):
+            position, size = in_rows(subscript, extent, loaded.var)
+            along = Load(Buffer("rows", (size,), position.dtype), (position,))
+            found = placement_of([along], loaded.var, loaded.extent, inner, facts)
+            if found and (loads(found.start) or element is elements[0]):
+                yield position, found
+
+
+def _row_axes(touched: list[Load], position: Expr, groups: Mapping[Var, Expr]) -> dict[Buffer, int]:
+    axes = {e.buffer: e.indices.index(position) for e in touched if position in e.indices}
+    for element in touched:
+        rest = [i for axis, i in enumerate(element.indices) if axis != axes.get(element.buffer)]
+        is_own = element.buffer in axes and element.indices[axes[element.buffer]] == position
+        if not is_own or any(var in groups for subscript in rest for var in variables(subscript)):
+            return {}
+    return axes
 
 
 def _without_spatial_iterators(stmt: Stmt) -> Body:

@@ -9,7 +9,7 @@ from functools import cached_property
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.assignments import net_updates
+from looprules.analysis.patterns.assignments import net_updates, reads_any
 from looprules.analysis.patterns.match_reduction import match_updates
 from looprules.analysis.patterns.reducer import Kind
 from looprules.tir.annotations import ATOMIC
@@ -78,6 +78,8 @@ class Scatter:
     updates: dict[Load, Expr]
     # For each target, its subscripts without the digits of the key.
     offsets: dict[Load, tuple[Expr, ...]]
+    # What each iteration stores to elements of its own, from the values that it finds.
+    outputs: dict[Load, Expr]
 
     @cached_property
     def count(self) -> Expr:
@@ -98,7 +100,8 @@ class Scatter:
     @property
     def overwrites(self) -> bool:
         """Whether it only stores, so that the last item of a key leaves no trace of the others."""
-        return not any(target in loads(value) for target in self.updates for value in self.updates.values())
+        values = (*self.updates.values(), *self.outputs.values())
+        return not any(target in loads(value) for target in self.updates for value in values)
 
     def element(self, target: Load, digits: list[Expr]) -> Load:
         """What `target` is for the key with these digits."""
@@ -128,8 +131,14 @@ def as_scatter(nest: Stmt, facts: Facts) -> Scatter | str:
     guard, updates = found
     if any(has_promise(target.indices) for target in updates):
         return "its indices are promised to be distinct"
-    if not all(any(map(loads, target.indices)) for target in updates):
+    outputs = {target: new for target, new in updates.items() if not any(map(loads, target.indices))}
+    fetches = all(reads_any(new, updates.keys() - outputs.keys()) for new in outputs.values())
+    if not fetches or any(reads_any(new, outputs) for new in updates.values()):
         return "it does not store at a loaded index"
+    moving = {var for var, n in ranges.items() if as_int(n) != 1}
+    if not all(moving <= set(inverse_of(e.indices, ranges, facts).values) for e in outputs):
+        return "its iterations share an element that is at no loaded index"
+    updates = {target: new for target, new in updates.items() if target not in outputs}
     if any(it.kind == "reduce" for it in block.iters) and any(e.dtype.is_half for e in updates):
         return "it may be a 16-bit sum that rounds only at the end of its reduce axes"
     facts_inside = facts.with_loops(ranges)
@@ -148,7 +157,7 @@ def as_scatter(nest: Stmt, facts: Facts) -> Scatter | str:
         offsets[target] = tuple(index(0) if axis in mixed else value for axis, value in enumerate(rest))
     if len(keys) > 1:
         return "its stores go by different keys"
-    return Scatter(block, facts, items, columns, keys.pop(), guard, updates, offsets)
+    return Scatter(block, facts, items, columns, keys.pop(), guard, updates, offsets, outputs)
 
 
 def _steers_itself(block: Block) -> bool:

@@ -86,7 +86,7 @@ def placement_of(
     known = set(always_computed(length))
     for element in elements:
         for axis in range(len(element.indices)):
-            subscript, extent = _in_rows(element.indices[axis], element.buffer.shape[axis], step)
+            subscript, extent = in_rows(element.indices[axis], element.buffer.shape[axis], step)
             rest = [term for term in summands(subscript) if term is not step]
             indices, shape = (
                 [*element.indices[:axis], sum(rest, index(0))],
@@ -100,11 +100,11 @@ def placement_of(
     return None
 
 
-def _in_rows(subscript: Expr, extent: Expr, step: Var) -> tuple[Expr, Expr]:
+def in_rows(subscript: Expr, extent: Expr, step: Var) -> tuple[Expr, Expr]:
     """For a flat `row * 64 + j`, where `step` moves the row: that row, and how many there are."""
     match [term for term in summands(subscript) if step in variables(term)]:
         case [Binary("*", row, Const(value=int(stride)))] if stride > 0:
-            return _in_rows(row, extent // stride, step)
+            return in_rows(row, extent // stride, step)
     return subscript, extent
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.indexed.match_groups import Groups, as_groups
 from looprules.analysis.indexed.match_scatter import index_type
 from looprules.analysis.memory.accesses import accesses_to
+from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
@@ -18,6 +21,7 @@ from looprules.tir.build import (
     binary,
     cast,
     ceildiv,
+    eq,
     index,
     negate,
     or_zero,
@@ -27,7 +31,7 @@ from looprules.tir.build import (
 )
 from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import guarded, loop_chain, wrap
+from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -36,6 +40,7 @@ from looprules.tir.nodes import (
     Body,
     Buffer,
     Expr,
+    If,
     Let,
     Load,
     Loop,
@@ -85,12 +90,15 @@ def flatten_groups(func: PrimFunc, block: str, tile: int = 1) -> tuple[PrimFunc,
     )
     kept = wrap(list(unless), body) if groups.groups else guarded(negate(flat.in_order), (top.stmt,))
     new.keep(*kept)
-    search = flat.by_rows() if tile == 1 else flat.by_tiles(tile)
+    live = {*func.params, *joint_footprint(func.body[top.position + 1 :]).reads}
+    search = flat.by_rows(live) if tile == 1 else flat.by_tiles(tile)
     return new.done(), search
 
 
 def why_not_tiles(groups: Groups, facts: Facts) -> str | None:
     """A tile computes all its rows, whichever group they belong to, and stores only its own."""
+    if not groups.axes:
+        return "It touches what it writes elsewhere than at the row of its step."
     if not facts.prove(product(groups.groups.values()) >= 1):
         return "There may be no group at all."
     for stmt in statements(groups.body):
@@ -128,7 +136,7 @@ class _Flattener:
             | {self.groups.row: row, self.groups.step: row - self.start(group)},
         )
 
-    def by_rows(self) -> str:
+    def by_rows(self, live: Collection[Buffer | Var]) -> str:
         new, row, size = self.new, self.groups.row, self.groups.size
         group = Load(new.temp(f"{self.name}_group", [size], self.dtype), (row,))
         search, found = count_leading(self.count, lambda number: self.start(number) <= row, new.facts)
@@ -139,8 +147,38 @@ class _Flattener:
             {row: size},
             (*search, last, store(group, select(has_it, last.var, index(-1)))),
         )
-        new.loose(Loop(row, size, guarded(group >= 0, self._of(group, row, self.groups.body))))
+        body, after = self._with_carried_state(live)
+        loops, body = (
+            loop_chain(Loop(row, size, body)) if self.groups.state else ([Loop(row, size, ())], body)
+        )
+        new.loose(*wrap(loops, guarded(group >= 0, self._of(group, row, body))))
+        for state, left in after.items():
+            points = {var: n for var, n in (self.groups.groups | ranges_of(loops)).items() if var is not row}
+            end = cast(DType.INT64, self.groups.start) + self.groups.length
+            has_rows = all_of((self.in_order, self.groups.length > 0))
+            new.add(
+                f"{self.name}_end",
+                points,
+                guarded(has_rows, (store(state, substitute(left, {row: end - 1})),)),
+            )
         return name
+
+    def _with_carried_state(self, live: Collection[Buffer | Var]) -> tuple[Body, dict[Load, Load]]:
+        """All groups share one state, which each resets: a segmented scan. Also where each row leaves it."""
+        groups, after = self.groups, {}
+        (_, *loops), body = loop_chain(Loop(groups.row, groups.size, groups.body))
+        for state in groups.state:
+            lanes = {loop.var: loop.extent for loop in loops if loop.var in state.indices}
+            name, shape = state.buffer.name, list(lanes.values())
+            now = Load(self.new.temp(f"{name}_now", shape, state.dtype), tuple(lanes))
+            self.new.add(f"{name}_now", lanes, (store(now, 0),))
+            body = map_accesses(body, partial(_moved, state, now))
+            body = (If(eq(groups.step, 0), (store(now, state),)), *body)
+            if state.buffer in live:
+                kept = self.new.temp(f"{name}_after", [groups.size, *shape], state.dtype)
+                after[state] = Load(kept, (groups.row, *lanes))
+                body = (*body, store(after[state], now))
+        return wrap(loops, body), after
 
     def by_tiles(self, tile: int) -> str:
         """Group `g` has the slots from `start // tile + g` on, one for each aligned tile that it reaches into."""
@@ -230,6 +268,10 @@ class _Flattener:
         )
         whole = covers(_without(first.indices, axis), used, _without(buffer.shape, axis), self.new.facts)
         return first.is_write and is_sure and comes_first and whole
+
+
+def _moved(old: Load, new: Load, element: Load) -> Load:
+    return new if element == old else element
 
 
 def _without(items: tuple[Expr, ...], axis: int) -> tuple[Expr, ...]:

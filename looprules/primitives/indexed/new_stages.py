@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
 from looprules.primitives.normalize.respell import as_blocks
 from looprules.primitives.normalize.single_assignment import fill_whole
@@ -106,8 +107,11 @@ class NewStages:
             list[Buffer](),
         )
         nests = tuple(as_blocks(body, made, self._blocks, self.facts))
+        nests = expose_scans(
+            fill_whole(nests, [*self._temps, *made], self.facts), made, self._blocks, self.facts
+        )
         self._temps += made
-        self._nests += fold_starts(fill_whole(nests, self._temps, self.facts), self.facts)
+        self._nests += fold_starts(nests, self.facts)
 
     def take_fills(self, targets: Sequence[Load], points: Mapping[Var, Expr]) -> tuple[Expr, ...] | None:
         """The values that earlier nests set all of `targets` to. Those nests go, so the caller must store all."""

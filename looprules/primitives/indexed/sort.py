@@ -16,7 +16,7 @@ from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import guarded, unflatten
 from looprules.tir.nodes import TRUE, Buffer, Call, Expr, IterKind, Let, Load, PrimFunc, Var
-from looprules.tir.visit import substitute, swap
+from looprules.tir.visit import substitute, substitute_body, swap
 
 # Items whose digits one word marks.
 WORD = 64
@@ -153,12 +153,22 @@ class _Sorter:
 
         moved = dict[Expr, Expr](states.items())
         ours = iteration(scatter.items, order.item(start + step))
-        values = [substitute(swap(value, moved), ours) for value in scatter.updates.values()]
+        results = scatter.outputs | scatter.updates
+        values = [substitute(swap(value, moved), ours) for value in results.values()]
+        shape = [scatter.count, *scatter.columns.values()]
+        fetched = {e: new.temp(f"{e.buffer.name}_sorted", shape, e.dtype) for e in scatter.outputs}
+        targets = [
+            *(Load(buffer, (step + start, *scatter.columns)) for buffer in fetched.values()),
+            *states.values(),
+        ]
         # Calling the steps a reduction would let a 16-bit sum round less often than it did.
-        kind: IterKind = "opaque" if any(target.dtype.is_half for target in states) else "reduce"
-        new.add(
-            self.name, points, assign_together(list(states.values()), values), {step: end - start}, (), kind
-        )
+        kind: IterKind = "opaque" if fetched or any(target.dtype.is_half for target in states) else "reduce"
+        new.add(self.name, points, assign_together(targets, values), {step: end - start}, (), kind)
+        for output, buffer in fetched.items():
+            unsort = (store(output, Load(buffer, (self.item, *scatter.columns))),)
+            moved_back = substitute_body(unsort, iteration(scatter.items, distinct(order.item(self.item))))
+            is_kept = order.key(self.item) < scatter.keys
+            new.add(f"{self.name}_unsort", self.items | scatter.columns, guarded(is_kept, moved_back))
         if sparse:
             promised = list(map(distinct, digits))
             back = tuple(store(scatter.element(e, promised), state) for e, state in states.items())

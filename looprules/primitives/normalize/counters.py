@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -40,6 +41,7 @@ from looprules.tir.visit import (
     rewrite_stmts,
     statements,
     stores,
+    substitute_body,
     swap,
     variables,
 )
@@ -85,41 +87,72 @@ def _counted(loop: While, earlier: Body, around: list[Loop]) -> Body | None:
 
 
 def counter_apart(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body | None:
-    """A scan of a counter that steers subscripts or extents, as in `Y[count] = x; count += 1`, and then the rest.
+    """A nest for a counter that steers subscripts or extents, as in `Y[count] = x; count += 1`, and then the rest.
 
     Adds to `temps` a buffer of the counter's value before each iteration.
     """
     loops, body = loop_chain(nest)
-    ranges, inner = ranges_of(loops), set(declared_variables(body))
+    ranges = ranges_of(loops)
     if not loops or blocks(nest) or any(loads(n) or not facts.prove(n >= 0) for n in ranges.values()):
         return None
     if any(var in ranges for extent in ranges.values() for var in variables(extent)):
         return None
+    written = footprint(nest).writes
+    body = _with_steady_locals_written_out(body, written)
     elements = [*loads(body), *(store.target for store in stores(body))]
-    extents = [stmt.extent for stmt in statements(body) if isinstance(stmt, Loop)]
-    steering = [
-        load for part in (*extents, *(i for e in elements for i in e.indices)) for load in loads(part)
-    ]
-    for counter in dict.fromkeys(steering):
-        is_plain = (
-            counter.dtype.is_index and len(loads(counter)) == 1 and inner.isdisjoint(variables(counter))
-        )
-        if not is_plain or any(e.buffer is counter.buffer and e != counter for e in elements):
+    for counter in _steering(body, elements):
+        if not counter.dtype.is_index or set(declared_variables(body)) & set(variables(counter)):
+            continue
+        if any(e.buffer is counter.buffer and e != counter for e in elements):
             continue
         counting = _slice(body, counter.buffer)
-        updates = net_updates(counting)
-        if not updates or loops[-1].var in variables(counter) or Alloc(counter.buffer) in statements(body):
+        if not net_updates(counting) or Alloc(counter.buffer) in statements(body):
             continue
         is_steered = any(counter in loads(e) for e in loads(counting) if e != counter)
-        if is_steered or set(buffers_read(counting)) & footprint(nest).writes != {counter.buffer}:
+        if is_steered or set(buffers_read(counting)) & written != {counter.buffer}:
             continue
-        temps.append(Buffer(f"{counter.buffer.name}_before", tuple(ranges.values()), counter.dtype))
-        before = Load(temps[-1], tuple(ranges))
-        scan = wrap(loops, (Store(before.buffer, before.indices, counter), *counting))
-        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(scan)}
-        rest = _given(_with_promise(body, counter, nest), counter, before)
-        return *replace_variables(scan, fresh), *wrap(loops, rest)
+        before = Load(
+            Buffer(f"{counter.buffer.name}_before", tuple(ranges.values()), counter.dtype), tuple(ranges)
+        )
+        keep = Store(before.buffer, before.indices, counter)
+        if len(loads(counter)) == 1 and loops[-1].var not in variables(counter):
+            scan, body = (keep, *counting), _with_promise(body, counter, nest)
+        elif len(loads(counter)) > 1 and (fetching := _fetching(body, counting, keep)):
+            scan = fetching
+        else:
+            continue
+        temps.append(before.buffer)
+        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(wrap(loops, scan))}
+        return *replace_variables(wrap(loops, scan), fresh), *wrap(loops, _given(body, counter, before))
     return None
+
+
+def _with_steady_locals_written_out(body: Body, written: Collection[Buffer]) -> Body:
+    def is_steady(let: Let) -> bool:
+        is_index = let.var.dtype.is_index and isinstance(let.value, Load)
+        return is_index and not any(buffer in written for buffer in buffers_read(let.value))
+
+    while let := next((s for s in statements(body) if isinstance(s, Let) and is_steady(s)), None):
+        body = substitute_body(rewrite_stmts(body, lambda s: () if s == let else (s,)), {let.var: let.value})
+    return body
+
+
+def _steering(body: Body, elements: list[Load]) -> list[Load]:
+    """The loads on which a subscript or an extent depends."""
+    parts = [stmt.extent for stmt in statements(body) if isinstance(stmt, Loop)]
+    parts += [subscript for element in elements for subscript in element.indices]
+    for stmt in reversed(list(statements(body))):
+        if isinstance(stmt, Let) and any(stmt.var in variables(part) for part in parts):
+            parts.append(stmt.value)
+    return list(dict.fromkeys(load for part in parts for load in loads(part)))
+
+
+def _fetching(body: Body, counting: Body, keep: Store) -> Body | None:
+    """A counter for each key exists only where the body counts, so it is fetched under the same conditions."""
+    match body, counting:
+        case (If(_, inner, ()),), (If(condition, then, ()),) if keep.value not in loads(condition):
+            return (found := _fetching(inner, then, keep)) and (If(condition, found),)
+    return (keep, *counting) if any(isinstance(stmt, Store) for stmt in counting) else None
 
 
 def _slice(body: Body, buffer: Buffer) -> Body:
