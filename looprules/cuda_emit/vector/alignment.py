@@ -11,7 +11,7 @@ from looprules.cuda_emit.kernel_ir import effect, read_from, write_to
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import all_of, as_int, binary, cast, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop, Var
+from looprules.tir.nodes import TRUE, Binary, Body, Buffer, Cast, Expr, If, Let, Load, Loop, Stmt, Var
 from looprules.tir.strides import span_of
 from looprules.tir.visit import buffers_read, buffers_written, operands, statements, substitute, variables
 
@@ -36,6 +36,11 @@ class Run:
     @property
     def element(self) -> Load:
         return Load(self.buffer, (self.start + self.offset,))
+
+    @property
+    def can_reach_past(self) -> Expr:
+        """Whether the aligned vectors around it lie in its buffer."""
+        return all_of([self.start >= 0, self.start + 2 * self.count <= span_of(self.buffer)])
 
     def vector(self, name: str) -> Run:
         """Registers that can hold this run."""
@@ -230,6 +235,10 @@ class VectorLoop:
     def _checked(self, helper: str, to: Run, origin: Run, width: int) -> Body:
         base, size = read_from(Load(origin.buffer, (index(0),))), span_of(origin.buffer)
         return (effect(f"{helper}<{to.count}, {width}>", write_to(to.first), base, origin.start, size),)
+
+
+def shifted_copy(to: Run, origin: Run) -> Stmt:
+    return effect(f"lr_copy_shifted<{to.count}>", write_to(to.first), read_from(origin.first))
 
 
 def _inside(run: Run) -> Expr:

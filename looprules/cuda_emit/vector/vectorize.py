@@ -11,9 +11,10 @@ from functools import partial
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.patterns.assignments import always_stored
-from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
+from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.scalar.simplify import simplify_body
-from looprules.cuda_emit.vector.alignment import Run, VectorLoop
+from looprules.cuda_emit.vector.alignment import Run, VectorLoop, shifted_copy
+from looprules.cuda_emit.vector.row_ends import row_ends
 from looprules.cuda_emit.vector.unswitch import split_off_interior
 from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.attrs import Attrs
@@ -57,12 +58,22 @@ def vectorize(kernel: KernelIR) -> KernelIR:
         for stmt in body:
             stmt = map_bodies_with_facts(stmt, facts, in_body)
             if isinstance(stmt, Loop) and stmt.kind == "vectorized":
-                result += _lower(stmt, VectorLoop(stmt, facts, written), kernel)
+                result += _lower_by_rows(stmt, VectorLoop(stmt, facts, written), kernel)
             else:
                 result += (stmt,)
         return result
 
     return replace(kernel, body=split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts))
+
+
+def _lower_by_rows(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
+    if (ends := row_ends(loop, vector_loop)) is None:
+        return _lower(loop, vector_loop, kernel)
+    anywhere = _lower(ends.anywhere, vector_loop, kernel)
+    if ends.within is None:
+        return anywhere
+    condition, within = ends.within
+    return (If(condition, _lower(within, vector_loop, kernel), anywhere),)
 
 
 def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
@@ -82,6 +93,11 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     if guards and copy and copy[0].buffer in kernel.written_once and vector_loop.can_overread(*copy):
         # The elements past the edge land in slots that nobody reads, so the edge needs no slow path.
         overread = vector_loop.overread(*copy, asynchronous=asynchronous)
+        careful = _guarded(vector_loop.in_any(guards), overread)
+        if copy[0].buffer.scope == "shared" and vector_loop.can_shift(*copy):
+            # A test at each step would keep the next loads waiting, so it is in the IR, for unswitching to move.
+            is_clear = all_of([vector_loop.in_any(guards), copy[1].can_reach_past])
+            return _guarded(all_of(uniform), (If(is_clear, (shifted_copy(*copy),), careful),))
         return _guarded(all_of([*uniform, vector_loop.in_any(guards)]), overread)
 
     whole = vector_loop.in_all(guards)
@@ -201,9 +217,7 @@ def _through_registers(loop: Loop, body: Body, vector_loop: VectorLoop, needs: l
                     and vector_loop.can_shift(vector, run)
                     and is_index(run.start)
                 ):
-                    load: Body | None = (
-                        effect(f"lr_copy_shifted<{run.count}>", write_to(vector.first), read_from(run.first)),
-                    )
+                    load: Body | None = (shifted_copy(vector, run),)
                     needs.append(run.start + 2 * run.count <= span_of(buffer))
                 else:
                     load = vector_loop.load(vector, run, guards)
