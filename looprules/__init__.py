@@ -3,6 +3,7 @@
 from looprules import ops, rules, script
 from looprules.analysis.structural_equal import assert_structural_equal, structural_equal
 from looprules.analysis.verify import Report, verify
+from looprules.autodiff import grad
 from looprules.cuda_emit.program import Launch, Program
 from looprules.driver.building import build
 from looprules.driver.explaining import Explanation, explain
@@ -14,6 +15,7 @@ from looprules.errors import (
     EmitError,
     Error,
     EvaluationError,
+    GradientError,
     ParseError,
     ScheduleError,
     VerifyError,
@@ -39,6 +41,7 @@ __all__ = [
     "Error",
     "EvaluationError",
     "Explanation",
+    "GradientError",
     "IRModule",
     "Kernel",
     "Launch",
@@ -57,6 +60,7 @@ __all__ = [
     "emit_cuda",
     "evaluate",
     "explain",
+    "grad",
     "ops",
     "parse",
     "rules",

@@ -6,6 +6,7 @@ __all__ = [
     "EmitError",
     "Error",
     "EvaluationError",
+    "GradientError",
     "ParseError",
     "ScheduleError",
     "VerifyError",
@@ -36,6 +37,10 @@ class EvaluationError(Error):
 
 class ScheduleError(Error):
     """A primitive could not prove itself legal, or no rule took a block."""
+
+
+class GradientError(Error):
+    """A function has no gradient, or one that cannot be derived."""
 
 
 class VerifyError(Error):

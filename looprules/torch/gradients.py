@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from looprules.autodiff.signature import gradient_names
 from looprules.errors import Error
 from looprules.tir.nodes import Buffer, Var
 from looprules.torch.schema import Operator
@@ -33,7 +34,7 @@ class Gradients:
         params = self._forward.func.params
         if (position := _find(params, lambda name: name == param.name)) is not None:
             return position, False
-        position = _find(self._forward.results, lambda name: param.name in _gradient_names(name))
+        position = _find(self._forward.results, lambda name: param.name in gradient_names(name))
         if position is None:
             raise Error(
                 f"the input `{param.name}` of {self.backward.func.name} must be named as a parameter of "
@@ -43,7 +44,7 @@ class Gradients:
         return len(self._forward.inputs) + position, True
 
     def _target(self, result: Buffer) -> int:
-        position = _find(self._forward.inputs, lambda name: result.name in _gradient_names(name))
+        position = _find(self._forward.inputs, lambda name: result.name in gradient_names(name))
         if position is None or not isinstance(self._forward.inputs[position], Buffer):
             arrays = [param for param in self._forward.inputs if isinstance(param, Buffer)]
             raise Error(
@@ -109,10 +110,6 @@ _must_be_zero = torch.library.custom_op(
     "looprules::must_be_zero", _check_zero, mutates_args=(), schema="(Tensor gradient, str message) -> Tensor"
 )
 _must_be_zero.register_fake(lambda gradient, message: gradient.new_empty(()))
-
-
-def _gradient_names(name: str) -> tuple[str, ...]:
-    return (f"d{name}", f"d_{name}", f"grad_{name}", f"{name}_grad")
 
 
 def _find(params: Sequence[Buffer | Var], fits: Callable[[str], bool]) -> int | None:

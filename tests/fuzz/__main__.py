@@ -18,7 +18,7 @@ from pathlib import Path
 from looprules.driver import program_cache
 
 from .cases import make_case
-from .checks import Outcome, check_batch
+from .checks import Outcome, check_batch, check_gradient
 
 
 def _options() -> argparse.Namespace:
@@ -31,6 +31,7 @@ def _options() -> argparse.Namespace:
     add("--jobs", type=int, default=os.cpu_count(), help="processes")
     add("--batch", type=int, default=25, help="programs in one compile")
     add("--thorough", type=int, default=1, metavar="N", help="verify and replay one program in N; 0 for none")
+    add("--gradients", action="store_true", help="check lr.grad of each program against finite differences")
     add("--seconds", type=float, default=float("inf"), help="start no batch after this long")
     add("--log", type=Path, help="add outcomes to this file, skip the seeds in it, and report on all of it")
     options = parser.parse_args()
@@ -41,7 +42,11 @@ def _options() -> argparse.Namespace:
 def _check(seeds: list[int], options: argparse.Namespace) -> list[Outcome]:
     if time.time() > options.deadline:
         return []
-    outcomes = check_batch([make_case(seed) for seed in seeds], options.backend, options.thorough)
+    cases = [make_case(seed) for seed in seeds]
+    if options.gradients:
+        outcomes = [check_gradient(case, options.backend) for case in cases]
+    else:
+        outcomes = check_batch(cases, options.backend, options.thorough)
     if options.log:
         with options.log.open("a") as log:
             log.write("".join(json.dumps([o.seed, sorted(o.reached), o.faults]) + "\n" for o in outcomes))

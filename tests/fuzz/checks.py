@@ -25,10 +25,14 @@ from looprules.runtime.variants import SingleProgram
 
 from . import views
 from .cases import Case
+from .draft import volume
+from .gradients import compare_with_differences
 from .tolerance import tolerances
 
 # Seconds of processor time for one stage of one program. Most take a tenth of one.
 PATIENCE = 20
+# Finite differences evaluate a program many times, and a recurrence step by step.
+MAX_DIFFERENCED = 5000
 ANNOTATIONS = {
     ("async_copy", 1): 6,
     ("split_interior", 1): 2,
@@ -129,6 +133,32 @@ def check_batch(cases: Sequence[Case], backend: str = "cpu", thorough: int = 1) 
             with outcome.attempt("run"):
                 _compare(case, *kernels[case.seed], sizes)
     return outcomes
+
+
+def check_gradient(case: Case, backend: str | None) -> Outcome:
+    """With a `backend` the backward function is built and run, and with none it is evaluated."""
+
+    def run(backward: lr.PrimFunc, *args: Any) -> None:
+        lr.build(backward, target=case.target, backend=backend)(*args)
+
+    outcome = Outcome(case.seed)
+    # The data of the first two lie where there is no derivative.
+    if case.draft.edge or case.holes or any(volume(t.shape) > MAX_DIFFERENCED for t in case.draft.tensors):
+        return outcome
+    with outcome.attempt("gradient"), warnings.catch_warnings(action="ignore"):
+        func = lr.parse(case.script)
+        try:
+            backward = lr.grad(func)
+        except lr.GradientError as error:
+            if "no float" in str(error):
+                return outcome
+            raise
+        args = case.arguments(case.draft.sizes)
+        if compare_with_differences(func, args, case.seed, run=run if backend else lr.evaluate):
+            outcome.reached.add("check: gradient compared")
+        if backend:  # The comparison was in float64.
+            lr.emit_cuda(backward, target=case.target)
+    return outcome
 
 
 def _compile(case: Case, backend: Any, outcome: Outcome, is_thorough: bool) -> tuple[lr.PrimFunc, lr.Kernel]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from looprules.cuda_emit import emit
 
 from .cases import make_case
-from .checks import check_batch
+from .checks import check_batch, check_gradient
 
 
 def failures(cases, outcomes):
@@ -29,6 +29,13 @@ def test_random_programs_give_the_values_of_the_evaluator(shard, start):
     # A batch shares one compile. `python -m tests.fuzz --only SEED` repeats a program alone.
     cases = [make_case((start * 4 + shard) * 8 + i) for i in range(8)]
     assert not failures(cases, check_batch(cases, thorough=4))
+
+
+def test_gradients_agree_with_finite_differences():
+    cases = [make_case(seed) for seed in range(30)]
+    outcomes = [check_gradient(case, None) for case in cases]
+    assert not failures(cases, outcomes)
+    assert sum(bool(outcome.reached) for outcome in outcomes) >= 5
 
 
 def test_a_seed_always_gives_the_same_case():

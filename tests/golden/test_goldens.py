@@ -11,6 +11,8 @@ import looprules as lr
 
 MARKER = "# ---- scheduled; refresh with `pytest tests/golden --update-goldens` ----\n"
 FILES = sorted((Path(__file__).parent / "ir").glob("*.py"))
+GRADIENT_MARKER = MARKER.replace("scheduled", "backward")
+GRADIENTS = sorted((Path(__file__).parent / "gradients").glob("*.py"))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -31,3 +33,13 @@ def test_golden(path, request):
     assert all(reason and reason in claim.reason for claim in lr.verify(stored).unknown)
     check_kernel(func, partial(lr.evaluate, stored), **sizes)
     check_kernel(func, lr.build(stored, target=target, backend="cpu"), **sizes)
+
+
+@pytest.mark.parametrize("path", GRADIENTS, ids=lambda path: path.stem)
+def test_golden_gradient(path, request):
+    source, _, golden = path.read_text().partition(GRADIENT_MARKER)
+    backward = lr.grad(source)
+    if request.config.getoption("--update-goldens"):
+        golden = backward.script()
+        path.write_text(f"{source.rstrip()}\n\n\n{GRADIENT_MARKER}{golden}")
+    lr.assert_structural_equal(backward, lr.parse(golden))

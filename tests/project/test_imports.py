@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "ops": {"tir", "script"},
     "analysis": {"tir"},
     "primitives": {"tir", "analysis"},
+    "autodiff": {"tir", "analysis", "primitives"},
     "rules": {"tir", "analysis", "primitives"},
     "cuda_emit": {"tir", "analysis"},
     "runtime": {"tir", "cuda_emit"},
