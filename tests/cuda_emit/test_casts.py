@@ -20,3 +20,13 @@ def test_a_wide_integer_rounds_once_to_bfloat16():
         np.testing.assert_array_equal(
             y, [2.0**power + 2.0 ** (power - 7) for power in ABOVE_A_TIE.values()] * 2
         )
+
+
+def test_a_double_rounds_once_to_bfloat16():
+    func = lr.parse(
+        '@T.prim_func\ndef main(X: T.Buffer((6,), "float64"), Y: T.Buffer((6,), "float64")):\n'
+        '    for i in range(6):\n        Y[i] = T.Cast("bfloat16", X[i])'
+    )
+    x = np.array([257 + 2.0**-30, -259 + 2.0**-30, 257, 1e300, 1e-300, np.nan])
+    for run in (lr.build(func, backend="cpu", target="sm_90"), lambda x: lr.evaluate(func, x)):
+        np.testing.assert_array_equal(run(x), [258, -258, 256, np.inf, 0, np.nan])

@@ -38,6 +38,8 @@ def as_fold(target: Load, value: Expr) -> tuple[np.ufunc, Expr] | None:
 
 @cache
 def _operation(op: str, dtype: DType) -> Operation:
+    if op == "cast" and dtype.is_float and dtype.bits < 32:
+        return lambda x: _rounded_to_odd(x).astype(dtype.numpy)
     if op == "cast":
         return lambda x: x.astype(dtype.numpy)
     if op == "reinterpret":
@@ -57,6 +59,15 @@ def _rounded(function: Operation, dtype: DType) -> Operation:
     """Computes in float64, so that results do not depend on how NumPy approximates float32 functions."""
     computed = np.float32 if dtype.is_half else dtype.numpy
     return lambda *xs: function(*[x.astype(np.float64) for x in xs]).astype(computed).astype(dtype.numpy)
+
+
+def _rounded_to_odd(x: Value) -> Value:
+    """A float32 that a narrower type rounds as it would `x`. Some releases of ml_dtypes round twice from `x` itself."""
+    near = np.asarray(x.astype(np.float32))
+    if x.itemsize < 4 or x.dtype == np.float32:
+        return near[()]
+    exact, got = np.abs(x.astype(np.longdouble)), np.abs(near)
+    return np.asarray((near.view(np.uint32) - (got > exact)) | (got != exact)).view(np.float32)[()]
 
 
 def _dividing(divide: Operation) -> Operation:
