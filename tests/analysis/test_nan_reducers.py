@@ -116,8 +116,9 @@ def test_kernels_agree_with_the_evaluator(update, start, dtype, is_parallel):
         ("A[vi] = T.max(A[vi], X[vi, vk])", f"A[vi] = {NAN}"),
         ("A[vi] = T.max(A[vi], X[vi, vk])\nB[vi] += 1", f"A[vi] = {MINUS_INF}; B[vi] = At[vi]"),
         ("A[vi] = T.min(A[vi], X[vi, vk])\nX[vi, vk] = A[vi]", f"A[vi] = {NAN}"),
+        ("if vk % 2 == 1:\n    A[vi] = T.max(A[vi], X[vi, vk])", "A[vi] = X[vi, 0]"),
     ],
-    ids=["from NaN", "beside a loaded init", "a scan"],
+    ids=["from NaN", "beside a loaded init", "a scan", "masked"],
 )
 def test_an_extreme_of_nothing_but_nan_is_its_init(update, init):
     func = function(nest(update, init))

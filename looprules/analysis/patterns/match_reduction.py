@@ -156,8 +156,9 @@ class _Matcher:
 
     def _contribution(self, expr: Expr, target: Load | Cast, slot: Slot) -> Expr | None:
         """The `value` for which `expr` is `target op value`, where `op` is the operator of `slot`."""
+        skipped = slot.neutral(self.starts[target]) if isinstance(target, Load) else slot.identity
         if expr == target:
-            return slot.identity
+            return skipped
         op = OPERATORS.get(slot.kind)
         match expr:
             case Binary(op="-", a=rest, b=term) if op == "+" and self._is_free(term):
@@ -183,7 +184,7 @@ class _Matcher:
             choice = match_choice({**self.updates, target: expr}, target)
             if choice is not None and choice.largest == slot.kind.endswith("max"):
                 value = self._offer(choice, target, slot)
-                return None if value is None else select(choice.guard, value, slot.identity)
+                return None if value is None else select(choice.guard, value, skipped)
         return None
 
     def _offer(self, choice: Choice, target: Load, slot: Slot) -> Expr | None:
