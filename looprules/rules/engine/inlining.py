@@ -95,9 +95,13 @@ def _spoils_an_operand(nest: Stmt, reader: Stage, uses: list[Load]) -> bool:
     """
     if not (reader.reduction and reader.is_product):
         return False
-    values = [peel_zeros(store.value)[1] for store in stores(nest)]
+    values = [peel_zeros(store.value) for store in stores(nest)]
     (result,) = footprint(nest).writes
-    if all(isinstance(value, Load) for value in values) or not result.dtype.is_half:
+    tested = (load for conditions, _ in values for condition in conditions for load in loads(condition))
+    is_padding = all(isinstance(value, Load) for _, value in values) and not any(
+        e.dtype.is_float for e in tested
+    )
+    if is_padding or not result.dtype.is_half:
         return False
     if any(
         read.dtype.bytes < result.dtype.bytes or not read.dtype.is_float for read in footprint(nest).reads
