@@ -21,7 +21,6 @@ from looprules.autodiff.opening import as_accumulation, from_positions, opened
 from looprules.autodiff.preimage import preimage
 from looprules.autodiff.scopes import Scope
 from looprules.primitives.support.refusals import Obstacle
-from looprules.tir.arguments import Parameters
 from looprules.tir.build import all_of, cast, const, eq, in_range, negate, select
 from looprules.tir.distinct import without_promise
 from looprules.tir.nests import guarded, wrap
@@ -50,7 +49,8 @@ from looprules.tir.visit import (
     loads,
     map_exprs,
     map_operands,
-    own_exprs, replace_buffers,
+    own_exprs,
+    replace_buffers,
     statements,
     stores,
     variables,
@@ -121,7 +121,10 @@ class _Dataflow:
         self.equations: list[Equation] = []
         self.aliases: set[Buffer] = set()
         self.state: dict[Buffer, _Contents] = {}
-        self._unset = {*func.temps, *(output for output in self.before if _is_stored_first(output, func.body))}
+        self._unset = {
+            *func.temps,
+            *(output for output in self.before if _is_stored_first(output, func.body)),
+        }
         self._locals: dict[Var, Expr] = {}
         self._folding: dict[Buffer, _Folding] = {}
         self._block = ""

@@ -55,7 +55,12 @@ def chosen_inputs(
 
 def with_sizes(params: Sequence[Param], used: set[Param], seeds: Iterable[Buffer]) -> list[Param]:
     """Those of the forward `params` that are `used`, or without which a call could not tell a size."""
-    known = {n for p in (*used.intersection(params), *seeds) if isinstance(p, Buffer) for n in (*p.shape, *p.strides)}
+    known = {
+        n
+        for p in (*used.intersection(params), *seeds)
+        if isinstance(p, Buffer)
+        for n in (*p.shape, *p.strides)
+    }
     kept = []
     for param in params:
         extents = (*param.shape, *param.strides) if isinstance(param, Buffer) else (param,)

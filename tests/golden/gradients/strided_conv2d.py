@@ -44,7 +44,7 @@ def conv2d_backward(
             vi, vj, vl, vm, vk, vr, vs = T.axis.remap("SSSSRRR", [i, j, l, m, k, r, s])
             with T.init():
                 dX_1[vi, vj, vl, vm] = 0.0
-            dX_1[vi, vj, vl, vm] = dX_1[vi, vj, vl, vm] + T.Cast("float32", T.if_then_else(vj - vk + 1 >= 0 and vj - vk + 1 < 8 and vl - vr + 1 >= 0 and vl - vr + 1 < 8 and vj - (vj - vk + 1) // 2 * 2 - vk + 1 == 0 and vl - (vl - vr + 1) // 2 * 2 - vr + 1 == 0, dConv[vi, (vj - vk + 1) // 2, (vl - vr + 1) // 2, vs], T.float16(0))) * T.Cast("float32", W[vs, vk, vr, vm])
+            dX_1[vi, vj, vl, vm] = dX_1[vi, vj, vl, vm] + T.Cast("float32", T.if_then_else(vj - vk + 1 >= 0 and vj - vk + 1 < 8 and vl - vr + 1 >= 0 and vl - vr + 1 < 8 and (vj - vk + 1) % 2 == 0 and (vl - vr + 1) % 2 == 0, dConv[vi, (vj - vk + 1) // 2, (vl - vr + 1) // 2, vs], T.float16(0))) * T.Cast("float32", W[vs, vk, vr, vm])
     for i, j, l, m in T.grid(2, 8, 8, 4):
         with T.block("dX"):
             vi, vj, vl, vm = T.axis.remap("SSSS", [i, j, l, m])
