@@ -462,9 +462,9 @@ class Schedule:
         """Extends a loop of each of some sibling blocks to `extent` iterations."""
         self._apply(pad_axis, loops, extent)
 
-    def roll(self, loops: Sequence[LoopRef], width: int) -> LoopRef:
+    def roll(self, loops: Sequence[LoopRef], width: int, align: bool = False) -> LoopRef:
         """Fuses reductions that read one another's results, `width` elements a step. Returns the steps' loop."""
-        return cast(LoopRef, self._apply(roll, loops, width))
+        return cast(LoopRef, self._apply(roll, loops, width, align))
 
     def bound_loop(self, loop: LoopRef) -> None:
         """Skips the iterations of a loop that its masks hide."""

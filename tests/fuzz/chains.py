@@ -15,7 +15,7 @@ import numpy as np
 import looprules as lr
 from looprules.rules import Attention, Context, Declined, default_rules
 from looprules.rules.attention.derive import derive
-from looprules.rules.attention.line_up import line_up
+from looprules.rules.attention.line_up import line_up, tidy
 from looprules.rules.attention.match import chain_from
 from looprules.rules.engine.prepare import prepare
 from looprules.target import DEFAULT_TARGET
@@ -333,7 +333,9 @@ def derived(
     chains = [chain_from(sch.func, block.name) for block in blocks(sch.func.body)]
     chain = next((each for each in chains if not isinstance(each, Declined)), chains[0])
     if not isinstance(chain, Declined):
-        chain = line_up(sch, chain, context := Context(DEFAULT_TARGET, fast_math), share=share)
+        chain = tidy(sch, chain, context := Context(DEFAULT_TARGET, fast_math))
+    if not isinstance(chain, Declined):
+        chain = line_up(sch, chain, context, share=share)
     if not isinstance(chain, Declined):
         chain = derive(chain, context, **({"rows": 8, "keys": 8} | tiles))
     return chain if isinstance(chain, Declined) else sch
@@ -361,7 +363,7 @@ def check_chain(seed: int, backend: str | None = None) -> str:
         outcome = "fused" if "AttentionPlan" in explained else "not fused"
     else:
         tiles = {"rows": rng.choice([4, 8]), "keys": rng.choice([4, 8]), "splits": rng.choice([1, 1, 3])}
-        sch = derived(func, fast_math, features=24, share=rng.random() < 0.3, **tiles)
+        sch = derived(func, fast_math, features=24, align=rng.random() < 0.7, share=rng.random() < 0.3, **tiles)
         if isinstance(sch, Declined):
             return "fast_math=False" if fast_math is False else sch.reason
         with np.errstate(all="ignore"):

@@ -8,6 +8,7 @@ from functools import partial
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.arith.projection import exists
+from looprules.primitives.chain.alignment import Edge
 from looprules.primitives.chain.new_nests import stem_of, tidy_nest
 from looprules.primitives.chain.roll_match import Rolled
 from looprules.primitives.chain.shared_axis import Member, gather, guard_loads, reshaped
@@ -16,13 +17,14 @@ from looprules.primitives.support.sites import block_names
 from looprules.tir.build import all_of
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import TRUE, BlockIter, Body, Buffer, Expr, If, Load, PrimFunc, Scope, Stmt
-from looprules.tir.visit import map_accesses, map_exprs, substitute_body
+from looprules.tir.visit import map_accesses, map_exprs, substitute_body, swap
 
 
 class Cut:
     """Makes nests over `piece` and `column` from statements over `key`, which is `piece * columns + column`.
 
     The `private` buffers get the piece as their dimension `at`, or just before the column if that comes first.
+    With an `edge`, the pieces are moved to end, or to start, there.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Cut:
         piece: BlockIter,
         column: BlockIter,
         at: int,
+        edge: Edge | None = None,
     ) -> None:
         self.members, self.private, self.piece, self.column, self.at = members, private, piece, column, at
         self.func, self.outer, self.key = members[0].site.func, members[0].outer, members[0].axis
@@ -39,6 +42,11 @@ class Cut:
         is_whole = function_facts(self.func).equal(piece.extent * column.extent, self.key.extent)
         # Where this fails, the last piece has passed the end.
         self.inside = TRUE if is_whole else self.key.var < self.key.extent
+        self._key, self._passed = piece.var * column.extent + column.var, dict[Expr, Expr]()
+        if edge:
+            self.inside = self.key.var >= 0 if edge.is_end else self.key.var < self.key.extent
+            self._key += edge.shift(self.key.extent, piece.extent * column.extent)
+            self._passed = dict.fromkeys(edge.tests, TRUE)
         self._moved = {
             buffer: reshaped(reshaped(buffer, place, 1, [column.extent]), min(at, place), 0, [piece.extent])
             for buffer, place in private.items()
@@ -87,8 +95,11 @@ class Cut:
             indices.insert(min(self.at, self.private[element.buffer]), self.piece.var)
             return Load(self._moved[element.buffer], tuple(indices))
 
-        key = {self.key.var: self.piece.var * self.column.extent + self.column.var}
-        body, init = (substitute_body(map_accesses(part, place), key) for part in (body, init))
+        def convert(part: Body) -> Body:
+            part = map_exprs(part, partial(swap, replacements=self._passed))
+            return substitute_body(map_accesses(part, place), {self.key.var: self._key})
+
+        body, init = convert(body), convert(init)
         return tidy_nest(self.func, name, outer, own, body, init)
 
     def finish(self, stmts: Body) -> PrimFunc:

@@ -14,6 +14,7 @@ from looprules.analysis.numerics.float_terms import implies, masked, unwiden, wi
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.reducer import Reducer, Slot
+from looprules.primitives.chain.alignment import loaded_edge
 from looprules.primitives.chain.cut import Cut
 from looprules.primitives.chain.new_nests import iterator
 from looprules.primitives.chain.roll_match import Roll, Rolled, match_roll
@@ -44,17 +45,20 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import variables
 
 
-def roll(func: PrimFunc, loops: Sequence[Var], width: int) -> tuple[PrimFunc, Var]:
+def roll(func: PrimFunc, loops: Sequence[Var], width: int, align: bool = False) -> tuple[PrimFunc, Var]:
     """Runs sibling blocks together, `width` iterations of each one's loop at a time. Returns the loop over steps.
 
     Blocks whose loop is spatial produce elements for the others, which reduce over theirs. Legal when each
     reduction reads at most one other's result, is then a sum from 0, and has a repair. It changes roundings,
     and a weight that a condition hides multiplies its value, as 0.
+
+    With `align`, the last step ends at a loaded length, or the first starts at a loaded start. That is legal when
+    the keys outside it have weights of 0, whatever their values.
     """
     with refusing("roll", first_loop(func, loops)):
         require_positive(width=width)
         members = members_of(func, loops)
-        steps = _Steps(members, match_roll(members), width)
+        steps = _Steps(members, match_roll(members), width, align)
         stmts = (*steps.before, replace(steps.loop, body=tuple(steps.inside)), *steps.after)
         return steps.cut.finish(stmts), steps.loop.var
 
@@ -62,7 +66,7 @@ def roll(func: PrimFunc, loops: Sequence[Var], width: int) -> tuple[PrimFunc, Va
 class _Steps:
     """Builds the nests before, inside and after the loop. Their statements are given over the old iterators."""
 
-    def __init__(self, members: list[Member], found: Roll, width: int) -> None:
+    def __init__(self, members: list[Member], found: Roll, width: int, align: bool) -> None:
         plain = [
             each for each in found.reductions if not (found.followers(each) or each.leader or each.features)
         ]
@@ -71,7 +75,8 @@ class _Steps:
         count = function_facts(members[0].site.func).simplify_index(fold("max", count, 1) if plain else count)
         self.loop = new_loop("step", count)
         self.step = iterator("vstep", self.loop.extent, self.loop.var)
-        self.cut = cut = Cut(members, found.private, self.step, iterator("vj", width), len(members[0].outer))
+        column, edge = iterator("vj", width), loaded_edge(found) if align else None
+        self.cut = cut = Cut(members, found.private, self.step, column, len(members[0].outer), edge)
         self.before: list[Stmt] = []
         self.inside: list[Stmt] = []
         self.after: list[Stmt] = []

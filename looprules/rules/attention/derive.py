@@ -42,12 +42,12 @@ class Rolled:
 
 
 def derive(
-    group: Group, context: Context, *, rows: int, keys: int, features: int | None = None, splits: int = 1
+    group: Group, context: Context, *, rows: int, keys: int, features: int | None = None, splits: int = 1, align: bool = False
 ) -> Rolled | Declined:
     """Tiles of `rows` by `keys`, with the features padded to `features`. The schedule is of no use after a decline.
 
     With `splits`, each part of the keys gets tiles of its own, and a second kernel, which is scheduled here,
-    combines them.
+    combines them. With `align`, the steps end where a loaded length does, if they can.
     """
     sch, chain = group.sch, group.chain
     is_modest = all(_is_modest(group, block, context) for block in group.reductions)
@@ -67,7 +67,8 @@ def derive(
     loops = [sch.get_loops(group.first)[2], *(sch.get_loops(block.name)[-1] for block in group.reductions)]
     if why := checks.why_not_roll(sch, loops, keys):
         return Declined(why)
-    step = sch.roll(loops, keys)
+    align = align and context.fast_math is not False and not checks.why_not_roll(sch, loops, keys, True)
+    step = sch.roll(loops, keys, align)
     if chain.bounded and context.fast_math is not False and checks.why_not_bound_loop(sch, step) is None:
         sch.bound_loop(step)
     sch.unmask_interior(step)

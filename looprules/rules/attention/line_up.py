@@ -21,7 +21,7 @@ from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Block
 from looprules.tir.visit import blocks, buffers_written, variables
 
-PICKS_INEXACTLY = "fast_math=False does not let a sum pick an element, which would lose the sign of a zero"
+_PICKS_INEXACTLY = "fast_math=False does not let a sum pick an element, which would lose the sign of a zero"
 
 
 class Group:
@@ -56,6 +56,23 @@ class Group:
 
 def reduces(block: Block) -> bool:
     return any(it.kind == "reduce" for it in block.iters)
+
+
+def tidy(sch: Schedule, chain: Chain, context: Context) -> Chain | Declined:
+    """`chain` with reductions for what other stages pick from it, and without a scale inside its first product."""
+    anchor, before = chain.names[0], sch.func
+    if context.fast_math is False:
+        return Declined(_PICKS_INEXACTLY) if chain.pickers else chain
+    for name, buffer in chain.pickers:
+        if why := checks.why_not_gather_by_sum(sch, name, buffer):
+            return Declined(why)
+        sch.gather_by_sum(name, buffer)
+    if not chain.first.suits_tensor_cores and checks.why_not_hoist_factor(sch, anchor) is None:
+        sch.hoist_factor(anchor)
+    tidied = chain if sch.func is before else chain_from(sch.func, anchor)
+    if isinstance(tidied, Chain) and tidied.pickers:
+        return Declined(f"`{tidied.pickers[0][0]}` reads `{anchor}`, but does not work on its rows")
+    return tidied
 
 
 def line_up(sch: Schedule, chain: Chain, context: Context, *, share: bool = False) -> Group | Declined:
@@ -157,5 +174,5 @@ def _why_inexact(group: Group) -> str | None:
         if len(block.iters) > group.count + 1 and any(row in variables(guard) for guard in guards):
             return f"`{block.name}` skips terms, which fast_math=False does not let it multiply by 0"
         if block.name not in group.chain.names:
-            return PICKS_INEXACTLY
+            return _PICKS_INEXACTLY
     return None

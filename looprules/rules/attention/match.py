@@ -11,11 +11,11 @@ from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.rule import Declined
-from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.match import Product, as_product, principal_load
 from looprules.rules.rows.align_iterators import Member, link_through
 from looprules.rules.rows.match import MAX_MEMBERS
 from looprules.tir.build import as_int, flat_index, index, product
-from looprules.tir.nodes import Binary, Buffer, Expr, PrimFunc, Stmt, Var
+from looprules.tir.nodes import Binary, Buffer, Expr, PrimFunc, Select, Stmt, Var
 from looprules.tir.visit import blocks, buffers_read, loads, subexprs, substitute, variables
 
 ORDERINGS = ("<", "<=", ">", ">=")
@@ -106,6 +106,15 @@ class Chain:
                     if used & key and (used - key or loads(test)):
                         return True
         return False
+
+    @property
+    def hides_operands(self) -> bool:
+        """Whether a loaded value, such as a length, decides which of the products' terms are read at all."""
+        products = [term for each in (self.first, self.second) if each for term in each.terms]
+        results = joint_footprint(link.stage.block for link in self.links).writes
+        choices = (e for term in products for e in subexprs(term.masked) if isinstance(e, Select))
+        inputs = {load for term in products for load in map(principal_load, (term.a, term.b)) if load.buffer not in results}
+        return any(loads(choice.condition) and inputs & {*loads(choice)} for choice in choices)
 
     def _simplified(self, extents: Sequence[Expr]) -> Expr:
         return self.first.stage.outside.simplify_index(product(extents))

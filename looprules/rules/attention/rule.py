@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.rules.attention.derive import derive
-from looprules.rules.attention.line_up import PICKS_INEXACTLY, line_up
+from looprules.rules.attention.line_up import line_up, tidy
 from looprules.rules.attention.match import Chain, chain_from
 from looprules.rules.attention.plan import AttentionPlan, ChainShape, padded, why_unfit
 from looprules.rules.attention.planner import nearby_plans, plan_attention, shares_rows
@@ -39,7 +39,7 @@ class Attention(Rule):
             return chain
         if changed := _overwritten_input(chain):
             return Declined(f"it overwrites `{changed.name}`, whose tiles would be loaded ahead of their use")
-        names, chain = chain.names, _tidied(sch, chain, context)
+        names, chain = chain.names, tidy(sch, chain, context)
         if isinstance(chain, Declined):
             return chain
         shape, target = _shape_of(chain), context.target
@@ -60,7 +60,7 @@ class Attention(Rule):
         ):
             return Poorly("it has too few rows to fill the card")
         features = padded(shape.features) or None
-        rolled = derive(group, context, rows=plan.rows, keys=plan.keys, features=features, splits=plan.splits)
+        rolled = derive(group, context, rows=plan.rows, keys=plan.keys, features=features, splits=plan.splits, align=plan.bulk and chain.hides_operands)
         if isinstance(rolled, Declined):
             return rolled
         followed = schedule_chain(sch, rolled, plan, shape, target)
@@ -72,23 +72,6 @@ class Attention(Rule):
         if not isinstance(plan, AttentionPlan):
             return []
         return [Attention(other) for other in nearby_plans(plan)]
-
-
-def _tidied(sch: Schedule, chain: Chain, context: Context) -> Chain | Declined:
-    """`chain` with reductions for what other stages pick from it, and without a scale inside its first product."""
-    anchor, before = chain.names[0], sch.func
-    if context.fast_math is False:
-        return Declined(PICKS_INEXACTLY) if chain.pickers else chain
-    for name, buffer in chain.pickers:
-        if why := checks.why_not_gather_by_sum(sch, name, buffer):
-            return Declined(why)
-        sch.gather_by_sum(name, buffer)
-    if not chain.first.suits_tensor_cores and checks.why_not_hoist_factor(sch, anchor) is None:
-        sch.hoist_factor(anchor)
-    tidied = chain if sch.func is before else chain_from(sch.func, anchor)
-    if isinstance(tidied, Chain) and tidied.pickers:
-        return Declined(f"`{tidied.pickers[0][0]}` reads `{anchor}`, but does not work on its rows")
-    return tidied
 
 
 def _overwritten_input(chain: Chain) -> Buffer | None:
