@@ -363,7 +363,9 @@ def check_chain(seed: int, backend: str | None = None) -> str:
         outcome = "fused" if "AttentionPlan" in explained else "not fused"
     else:
         tiles = {"rows": rng.choice([4, 8]), "keys": rng.choice([4, 8]), "splits": rng.choice([1, 1, 3])}
-        sch = derived(func, fast_math, features=24, align=rng.random() < 0.7, share=rng.random() < 0.3, **tiles)
+        sch = derived(
+            func, fast_math, features=24, align=rng.random() < 0.7, share=rng.random() < 0.3, **tiles
+        )
         if isinstance(sch, Declined):
             return "fast_math=False" if fast_math is False else sch.reason
         with np.errstate(all="ignore"):

@@ -33,12 +33,17 @@ def test_kernels_are_right(name, backend):
     arguments = random_arguments(kind.func, **kind.sizes)
     if name == "paged":
         arguments[4][:] = (23, 9)
+    if name == "lengths":
+        arguments[3][:] = (45, 70)
+        arguments[1][0, :, 45:] = arguments[2][0, :, 45:] = np.nan
     check_kernel(kind.func, lr.build(explained.func, target=HOPPER, backend=backend), arguments)
 
 
-@pytest.mark.parametrize("name", [name for name in KINDS if name != "paged"])
+@pytest.mark.parametrize("name", KINDS)
 def test_a_schedule_is_proved(name):
-    assert lr.verify(lr.schedule(KINDS[name].func, KINDS[name].rules, HOPPER)).proved
+    report = lr.verify(lr.schedule(KINDS[name].func, KINDS[name].rules, HOPPER))
+    assert report.proved or name in ("paged", "lengths")
+    assert all("loaded from data" in claim.reason for claim in report.unknown)
 
 
 def test_a_schedule_is_still_a_program():

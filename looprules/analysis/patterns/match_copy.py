@@ -14,6 +14,7 @@ from looprules.analysis.patterns.match_im2col import Side, match_walk
 from looprules.tir.build import all_of, as_int, conjuncts, index, negate, or_zero, within_shape
 from looprules.tir.nodes import (
     TRUE,
+    Binary,
     Expr,
     Load,
     Select,
@@ -182,7 +183,8 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
 
 def _tiled(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:
     facts, name = nest.facts.assuming(chosen), load.buffer.name
-    axes = _innermost_first(_affine_dimensions(load, nest, facts))
+    whole = _innermost_first(_affine_dimensions(load, nest, facts))
+    axes = [_trimmed(axis, conditions, facts) for axis in whole]
     waiting, counts, steps = list(nest.extents), [], []
     for axis in axes:
         moving = _moving(axis, nest, facts)
@@ -203,6 +205,16 @@ def _tiled(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxS
     return _checked(
         BoxSource(chosen, nest.first(load), corner, tuple(counts), tuple(steps)), axes, conditions, facts
     )
+
+
+def _trimmed(axis: Dimension, conditions: list[Expr], facts: Facts) -> Dimension:
+    """A tensor's map may end before its buffer does, as where a cache is only partly used."""
+    for part in conjuncts(all_of(conditions)):
+        if isinstance(part, Binary) and part.op in ("<", "<=") and is_index(part.a) and is_index(part.b):
+            end = as_int(facts.simplify_index(axis.index - part.a + part.b + int(part.op == "<=")))
+            if end is not None and end > 0 and facts.prove(axis.extent > end):
+                axis = replace(axis, extent=index(end))
+    return axis
 
 
 def _im2col(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:

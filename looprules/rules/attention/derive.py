@@ -42,7 +42,14 @@ class Rolled:
 
 
 def derive(
-    group: Group, context: Context, *, rows: int, keys: int, features: int | None = None, splits: int = 1, align: bool = False
+    group: Group,
+    context: Context,
+    *,
+    rows: int,
+    keys: int,
+    features: int | None = None,
+    splits: int = 1,
+    align: bool = False,
 ) -> Rolled | Declined:
     """Tiles of `rows` by `keys`, with the features padded to `features`. The schedule is of no use after a decline.
 

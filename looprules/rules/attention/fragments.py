@@ -48,7 +48,10 @@ def share_blocks(sch: Schedule, blocks: Mapping[BlockRef, str], warps: int, chun
         inner = [i, half, *own]
         _spread(sch, [warp, lane_row, *lanes], inner)
         unroll(sch, *inner[:-1])
-        reaches_out = any(access.buffer.scope == "global" for access in accesses(sch.get(block)))
+        reaches_out = any(
+            x.buffer.scope == "global" or (x.buffer.scope == "shared" and not x.is_write)
+            for x in accesses(sch.get(block))
+        )
         (sch.vectorize if own and reaches_out and not sch.get(block).init else sch.unroll)(inner[-1])
         if own and [type(store.value) for store in stores(sch.get(block))] == [Select]:
             sch.annotate(half, UNSWITCH, 1)

@@ -113,7 +113,12 @@ class Chain:
         products = [term for each in (self.first, self.second) if each for term in each.terms]
         results = joint_footprint(link.stage.block for link in self.links).writes
         choices = (e for term in products for e in subexprs(term.masked) if isinstance(e, Select))
-        inputs = {load for term in products for load in map(principal_load, (term.a, term.b)) if load.buffer not in results}
+        inputs = {
+            load
+            for term in products
+            for load in map(principal_load, (term.a, term.b))
+            if load.buffer not in results
+        }
         return any(loads(choice.condition) and inputs & {*loads(choice)} for choice in choices)
 
     def _simplified(self, extents: Sequence[Expr]) -> Expr:

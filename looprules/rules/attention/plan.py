@@ -14,6 +14,8 @@ FRAGMENT_ROWS = 16
 # Registers that a thread needs besides its scores, weights and sums.
 WORKING_REGISTERS = 28
 _BARRIER_BYTES = 256
+# The narrowest panel of a swizzled tile.
+_PANEL_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class AttentionPlan:
     splits: int = 1  # parts of the keys, whose results a second kernel combines
     chunk: int = 0  # columns of the result that a warp stores through shared memory at a time
     grouped: bool = False  # heads that share their keys also share a tile's rows
+    staged: bool = False  # TMA also loads a bias or a mask that has an element for each score
 
     @property
     def registers(self) -> int:
@@ -59,6 +62,7 @@ class ChainShape:
     group: int = 1  # points of the batch that share their keys
     uneven: bool = False  # a mask gives some tiles more steps than others
     bulk: bool = False  # the operands look like boxes of tensors
+    score_bytes: int = 0  # for each score, of the biases and masks that do too
 
     def tiles(self, plan: AttentionPlan) -> int:
         group = self.group if plan.grouped else 1
@@ -87,11 +91,17 @@ def shared_bytes(plan: AttentionPlan, shape: ChainShape) -> int:
     )
     return (
         query_bytes(plan, shape)
-        + plan.stages * step * shape.item_bytes
+        + plan.stages * (step * shape.item_bytes + plan.staged * plan.rows * plan.keys * shape.score_bytes)
         + weights
         + plan.rows * plan.chunk * shape.sum_bytes
         + _BARRIER_BYTES
     )
+
+
+def spare_registers(plan: AttentionPlan, shape: ChainShape) -> int:
+    weights = plan.keys // 2 if shape.features else 0
+    held = (plan.keys + weights + padded(shape.features)) * plan.rows // (plan.warps * WARP)
+    return plan.registers - WORKING_REGISTERS - held * shape.sum_bytes // 4
 
 
 def why_unfit(plan: AttentionPlan, shape: ChainShape, target: Target) -> str | None:
@@ -119,22 +129,16 @@ def why_unfit(plan: AttentionPlan, shape: ChainShape, target: Target) -> str | N
         plan.bulk and plan.engine == "wgmma" and plan.warps > WARPGROUP and mixes_on_tensor_cores(plan, shape)
     ):
         return "turns need TMA, two wgmma products and several warpgroups"
+    if plan.staged and (plan.depth or plan.grouped or not plan.bulk or plan.keys % _PANEL_BYTES):
+        return f"staging needs TMA, whole scores, one head in a tile, and a multiple of {_PANEL_BYTES} keys"
     if plan.depth and shape.features:
         return "with a second product, a score takes all its terms at once"
     if plan.chunk and (plan.chunk % DEPTH or padded(shape.features) % plan.chunk):
         return f"its chunk must be 0, or a multiple of {DEPTH} that divides the features"
-    weights = plan.keys // 2 if shape.features else 0
-    held = (
-        (plan.keys + weights + padded(shape.features))
-        * plan.rows
-        // (plan.warps * WARP)
-        * shape.sum_bytes
-        // 4
-    )
     if (
         (plan.warps + WARPGROUP * plan.bulk) * WARP > MAX_THREADS
         or max(plan.keys, shape.features) > MAX_BOX
-        or held + WORKING_REGISTERS > plan.registers
+        or spare_registers(plan, shape) < 0
         or shared_bytes(plan, shape) > target.shared_bytes
     ):
         return "its tiles do not fit in registers and shared memory"

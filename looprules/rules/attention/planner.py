@@ -69,10 +69,13 @@ def _plans(shape: ChainShape, target: Target) -> Iterator[AttentionPlan]:
     engine = "wgmma" if engine == "mma" and target.sm == 90 else engine
     bulk = engine == "wgmma" and shape.bulk
     for rows, keys, warps in (_DEEP_TILES if is_deep else _TILES)[engine]:
+        staged = bulk and shape.score_bytes > 0 and not (grouped or is_deep)
         if not shape.uneven or shape.keys < keys:  # As many steps, with less padding.
-            keys = padded(-(-shape.keys // -(-shape.keys // keys)))
+            keys = padded(-(-shape.keys // -(-shape.keys // keys)), 32 if staged else 16)
         plan = AttentionPlan(engine, rows, keys, warps, 2, bulk and not grouped, depth=depth, grouped=grouped)
-        plan = replace(plan, turns=plan.bulk and warps > 4 and mixes_on_tensor_cores(plan, shape))
+        plan = replace(
+            plan, staged=staged, turns=plan.bulk and warps > 4 and mixes_on_tensor_cores(plan, shape)
+        )
         for stages in (4, 3) if not shape.features else ():
             if shared_bytes(deeper := replace(plan, stages=stages), shape) <= target.shared_bytes:
                 plan = deeper

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.rules.attention.derive import derive
 from looprules.rules.attention.line_up import line_up, tidy
@@ -12,6 +11,7 @@ from looprules.rules.attention.match import Chain, chain_from
 from looprules.rules.attention.plan import AttentionPlan, ChainShape, padded, why_unfit
 from looprules.rules.attention.planner import nearby_plans, plan_attention, shares_rows
 from looprules.rules.attention.schedule import schedule_chain
+from looprules.rules.attention.score_arrays import boxed_arrays
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.match import TYPICAL_SIZE, typical_size
 from looprules.tir.nodes import Buffer
@@ -42,7 +42,9 @@ class Attention(Rule):
         names, chain = chain.names, tidy(sch, chain, context)
         if isinstance(chain, Declined):
             return chain
-        shape, target = _shape_of(chain), context.target
+        # Steps that end at a loaded length may start anywhere in a row of a bias, and a box may not.
+        arrays = [] if chain.hides_operands else boxed_arrays(chain)
+        shape, target = _shape_of(chain, arrays), context.target
         group = line_up(sch, chain, context, share=self.plan.grouped if self.plan else shares_rows(shape))
         if isinstance(group, Declined):
             return group
@@ -60,10 +62,18 @@ class Attention(Rule):
         ):
             return Poorly("it has too few rows to fill the card")
         features = padded(shape.features) or None
-        rolled = derive(group, context, rows=plan.rows, keys=plan.keys, features=features, splits=plan.splits, align=plan.bulk and chain.hides_operands)
+        rolled = derive(
+            group,
+            context,
+            rows=plan.rows,
+            keys=plan.keys,
+            features=features,
+            splits=plan.splits,
+            align=plan.bulk and chain.hides_operands,
+        )
         if isinstance(rolled, Declined):
             return rolled
-        followed = schedule_chain(sch, rolled, plan, shape, target)
+        followed = schedule_chain(sch, rolled, plan, shape, target, arrays if plan.staged else ())
         if self.plan and followed != plan:
             return Declined("the plan does not fit: TMA needs each operand tile to be a slice of a tensor")
         return Claim(names, followed)
@@ -83,7 +93,7 @@ def _overwritten_input(chain: Chain) -> Buffer | None:
     return None
 
 
-def _shape_of(chain: Chain) -> ChainShape:
+def _shape_of(chain: Chain, arrays: list[Buffer]) -> ChainShape:
     facts, products = chain.first.stage.outside, [each for each in (chain.first, chain.second) if each]
     depth, features = (
         0 if n is None else facts.bounds(n)[1] or TYPICAL_SIZE for n in (chain.depth, chain.features)
@@ -107,6 +117,7 @@ def _shape_of(chain: Chain) -> ChainShape:
             ),
         ),
         group=chain.group,
+        score_bytes=sum(array.dtype.bytes for array in arrays),
         uneven=chain.bounded,
         bulk=all(operand.is_plain for operand in inputs),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
@@ -24,16 +25,27 @@ from looprules.rules.attention.plan import (
     padded,
     query_bytes,
     shared_bytes,
+    spare_registers,
 )
+from looprules.rules.attention.score_arrays import key_arrays, prefetch, stage_arrays
 from looprules.rules.engine.loop_helpers import split
 from looprules.rules.gemm.operand_loads import copy_by_threads
 from looprules.target import Target
+from looprules.tir.nodes import Buffer
 
 
 def schedule_chain(
-    sch: Schedule, rolled: Rolled, plan: AttentionPlan, shape: ChainShape, target: Target
+    sch: Schedule,
+    rolled: Rolled,
+    plan: AttentionPlan,
+    shape: ChainShape,
+    target: Target,
+    arrays: Collection[Buffer],
 ) -> AttentionPlan:
-    """Returns the plan that it followed, which does without TMA where the operands' tiles are no boxes."""
+    """Returns the plan that it followed, which does without TMA where the operands' tiles are no boxes.
+
+    `arrays` are the biases and masks to load as the keys are.
+    """
     products = [block for block in (rolled.scores, rolled.mix) if block]
     others = {b: rolled.axes(b) for b in (*rolled.before, *rolled.inside, *rolled.after) if b not in products}
     if rolled.mix:
@@ -42,6 +54,7 @@ def schedule_chain(
     sch.bind(rolled.tile, "blockIdx.x")
 
     copies = _cache_operands(sch, rolled.mix, rolled.step, rolled.step) if rolled.mix else {}
+    copies |= stage_arrays(sch, rolled, arrays)
     row, key, depth = sch.get_loops(rolled.scores)[-3:]
     others[sch.decompose_reduction(rolled.scores, row)] = "ij"
     if plan.depth:
@@ -54,7 +67,7 @@ def schedule_chain(
 
     boxes = [sch.get_loops(copy)[-2] for copy in copies]
     if plan.bulk and any(checks.why_not_tensorize(sch, box, BULK_COPY) for box in boxes):
-        plan = replace(plan, bulk=False, turns=False)
+        plan = replace(plan, bulk=False, turns=False, staged=False)
     for (copy, loop), box in zip(copies.items(), boxes, strict=True):
         if plan.bulk:
             sch.tensorize(box, BULK_COPY)
@@ -63,7 +76,13 @@ def schedule_chain(
         if loop != streamed:
             sch.swizzle(box if plan.bulk else sch.get_loops(copy)[-1])
 
+    early = (
+        key_arrays(sch, rolled, spare_registers(plan, shape))
+        if plan.engine == "wgmma" and not plan.depth
+        else []
+    )
     share_blocks(sch, others, plan.warps, plan.chunk)
+    prefetch(sch, rolled, early, [copy for copy in reversed(copies) if copies[copy] == rolled.step])
     for block in products:
         if not (plan.engine != "fma" if block == rolled.scores else mixes_on_tensor_cores(plan, shape)):
             multiply_in_lanes(sch, block, plan.warps)

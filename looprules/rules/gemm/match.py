@@ -281,12 +281,12 @@ def has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
         for load in loads(operand.value)
         if {*product.stage.ranges}.difference(product.batch) & {*variables(load)}
     )
-    facts = product.stage.outside
+    return all(has_aligned_pitches(load.buffer, product.stage.outside, size) for load in summed)
 
-    def is_aligned(buffer: Buffer) -> bool:
-        axes = zip(buffer.shape, strides_of(buffer), strict=True)
-        *outer, last = [stride for extent, stride in axes if as_int(extent) != 1] or [index(0)]
-        pitches = outer or [product_of(buffer.shape)]
-        return as_int(last) == 1 and all(facts.divides(size, n * buffer.dtype.bytes) for n in pitches)
 
-    return all(load.buffer.align % VECTOR_BYTES == 0 and is_aligned(load.buffer) for load in summed)
+def has_aligned_pitches(buffer: Buffer, facts: Facts, size: int) -> bool:
+    axes = zip(buffer.shape, strides_of(buffer), strict=True)
+    *outer, last = [stride for extent, stride in axes if as_int(extent) != 1] or [index(0)]
+    pitches = outer or [product_of(buffer.shape)]
+    is_dense = buffer.align % VECTOR_BYTES == 0 and as_int(last) == 1
+    return is_dense and all(facts.divides(size, n * buffer.dtype.bytes) for n in pitches)
