@@ -80,7 +80,22 @@ def conv2d(x, w, stride=1, padding=0, dilation=1):
     return np.einsum("nyxcrs,frsc->nyxf", pixels, w)
 
 
+def attention(q, k, v, slopes=None):
+    """Heads in pairs share their keys. With `slopes`, the scores are capped and hidden outside a window."""
+    (n, m), (k, v) = (q.shape[2], k.shape[2]), (x.repeat(2, 1) for x in (k, v))
+    scores, ahead = q @ k.mT / q.shape[3] ** 0.5, np.arange(m) - np.arange(m - n, m)[:, None]
+    if slopes is None:
+        return softmax(scores) @ v
+    scores = np.where(
+        (ahead <= 0) & (ahead > -3), 2 * np.tanh(scores / 2) + slopes[:, None, None] * ahead, -np.inf
+    )
+    return softmax(scores) @ v, logsumexp(scores)
+
+
+ATTENTION = partial(ops.attention, 2, 4, 3, head_size=6, key_heads=2)
 CASES = {
+    "attention": (ATTENTION, attention),
+    "attention_variant": (partial(ATTENTION, window=3, alibi=True, soft_cap=2, lse=True), attention),
     "softmax": (ops.softmax, softmax),
     "softmax_constant": (partial(ops.softmax, 3, 40, out_dtype="float32"), softmax),
     "log_softmax": (ops.log_softmax, lambda x: np.log(softmax(x))),
@@ -157,7 +172,15 @@ def test_the_printed_script_stands_alone(name):
 
 
 def test_every_operator_is_tested():
-    assert set(ops.__all__) <= {*CASES, "histogram", "scatter_add", "segment_sum", "cumsum", "topk"}
+    assert set(ops.__all__) <= {
+        *CASES,
+        "paged_attention",
+        "histogram",
+        "scatter_add",
+        "segment_sum",
+        "cumsum",
+        "topk",
+    }
 
 
 def test_operators_with_loaded_indices():
@@ -165,6 +188,15 @@ def test_operators_with_loaded_indices():
     assert evaluate(ops.scatter_add(rows=4), index, x).tolist() == [[12, 14], [6, 7], [0, 0], [12, 15]]
     assert evaluate(ops.histogram(bins=3, dtype="int64"), index - 1).tolist() == [1, 0, 3]
     assert evaluate(ops.segment_sum(), x, np.int32([1, 3, 3, 6])).tolist() == [[6, 8], [0, 0], [24, 27]]
+
+
+def test_paged_attention():
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal(shape, np.float32) for shape in [(1, 1, 2, 4), *[(3, 2, 1, 4)] * 2])
+    func = ops.paged_attention(heads=2, head_size=4, dtype="float32", page_size=2, key_heads=1)
+    got = evaluate(func, q, k, v, np.int32([[2, 0, 99]]), np.int32([3]))
+    keys, values = (x[[2, 0]].reshape(1, 1, 4, 4)[:, :, :3] for x in (k, v))
+    np.testing.assert_allclose(got.swapaxes(1, 2), attention(q.swapaxes(1, 2), keys, values), atol=1e-5)
 
 
 def test_running_totals():

@@ -79,7 +79,7 @@ def derive(
     if chain.bounded and context.fast_math is not False and checks.why_not_bound_loop(sch, step) is None:
         sch.bound_loop(step)
     sch.unmask_interior(step)
-    if chain.first.suits_tensor_cores and context.fast_math is not False:
+    if chain.has_half_scores and context.fast_math is not False:
         _approximate_weights(sch, step)
     for block in blocks(sch.get(step)):
         if any(isinstance(expr, Call) and expr.op == "fast_exp" for expr in subexprs(block)):

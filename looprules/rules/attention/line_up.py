@@ -13,7 +13,7 @@ from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.cleanup import block_facts
 from looprules.primitives.support.sites import block_names
-from looprules.rules.attention.match import Chain, chain_from
+from looprules.rules.attention.match import Chain, chain_from, multiplies_halves
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.engine.rule import Context, Declined
 from looprules.tir.build import flat_index
@@ -44,14 +44,14 @@ class Group:
     def suits_tensor_cores(self) -> bool:
         """Whether the products, once rolled, multiply 16-bit floats of one type."""
         first, second = self.chain.first, self.chain.second
-        if second is None or not first.suits_tensor_cores:
-            return first.suits_tensor_cores
+        if second is None or not self.chain.has_half_scores:
+            return self.chain.has_half_scores
         block = self.sch.get(second.stage.name)
         reduction, facts = match_reduction(block), block_facts(block, self.sch.func)
         assert reduction is not None
         term = split_weight(canonical(reduction.values[0], facts), [block.iters[self.count].var])
         is_half = term.value is not None and term.weight.dtype is term.value.dtype is first.terms[0].a.dtype
-        return is_half and (second.suits_tensor_cores or uncast(term.product).dtype is DType.FLOAT32)
+        return is_half and (multiplies_halves(second) or uncast(term.product).dtype is DType.FLOAT32)
 
 
 def reduces(block: Block) -> bool:
@@ -67,7 +67,7 @@ def tidy(sch: Schedule, chain: Chain, context: Context) -> Chain | Declined:
         if why := checks.why_not_gather_by_sum(sch, name, buffer):
             return Declined(why)
         sch.gather_by_sum(name, buffer)
-    if not chain.first.suits_tensor_cores and checks.why_not_hoist_factor(sch, anchor) is None:
+    if not chain.has_half_scores and checks.why_not_hoist_factor(sch, anchor) is None:
         sch.hoist_factor(anchor)
     tidied = chain if sch.func is before else chain_from(sch.func, anchor)
     if isinstance(tidied, Chain) and tidied.pickers:
@@ -149,7 +149,7 @@ def _simplify(group: Group, may_round: bool) -> str | None:
                 sch.hoist_factor(name, buffer)
                 if why := _inline(group):
                     return why
-    if chain.second and may_round and chain.first.suits_tensor_cores and not group.suits_tensor_cores:
+    if chain.second and may_round and chain.has_half_scores and not group.suits_tensor_cores:
         mix = chain.second.stage.name
         if checks.why_not_hoist_factor(sch, mix) is None:
             sch.hoist_factor(mix)

@@ -66,6 +66,10 @@ class Chain:
         return [link.stage.name for link in self.links[1:] if _has_elements(link, self.links)]
 
     @property
+    def has_half_scores(self) -> bool:
+        return multiplies_halves(self.first)
+
+    @property
     def batch(self) -> Expr:
         return self._simplified(self.extents[:-1])
 
@@ -123,6 +127,11 @@ class Chain:
 
     def _simplified(self, extents: Sequence[Expr]) -> Expr:
         return self.first.stage.outside.simplify_index(product(extents))
+
+
+def multiplies_halves(each: Product) -> bool:
+    """Whether it suits the tensor cores for 16-bit floats. A chain uses no others."""
+    return each.arithmetic is not None and each.arithmetic.types.a.is_half and not each.arithmetic.group
 
 
 def _length(link: Link) -> Expr:

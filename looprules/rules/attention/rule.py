@@ -107,7 +107,7 @@ def _shape_of(chain: Chain, arrays: list[Buffer]) -> ChainShape:
         depth=depth,
         features=features,
         item_bytes=max(operand.value.dtype.bytes for operand in inputs),
-        tensor_cores=chain.first.suits_tensor_cores,
+        tensor_cores=chain.has_half_scores,
         sum_bytes=max(
             4,
             *(
