@@ -13,7 +13,7 @@ def test_signed_data_wraps_though_c_takes_it_not_to(dtype, backend):
     func = function(f"X[4]:{dtype} Y[4]:bool", "", nest("sign", "i:4", "Y[i] = X[i] * 3 + 1 > X[i]"))
     kernel, top = lr.build(func, backend=backend), np.iinfo(dtype).max
     assert kernel(np.array([1, top // 2, -1, -top // 2], dtype)).tolist() == [True, False, False, True]
-    assert "unsigned" in kernel.source[kernel.source.index("Y_result[lane] =") :].splitlines()[0]
+    assert "unsigned" in kernel.source[kernel.source.index("Y_result[element] =") :].splitlines()[0]
 
 
 def test_a_hash_wraps_inside_a_subscript(backend):

@@ -25,5 +25,5 @@ def test_the_steps_of_dlights_reduction_rule_find_their_loops_in_tvms_order():
 def test_a_pragma_is_dropped_and_any_other_attr_refused():
     script = "@T.prim_func\ndef f(Y: T.Buffer((1,))):\n    {}\n    Y[0] = 1.0"
     lr.assert_structural_equal(script.format('T.attr({"pragma_scope": "seq"})'), script.format("pass"))
-    with pytest.raises(lr.ParseError, match="only a dict of `pragma_` hints"):
+    with pytest.raises(lr.ParseError, match="only hints such as `pragma_"):
         lr.parse(script.format('T.attr(0, "thread_extent", 4)'))

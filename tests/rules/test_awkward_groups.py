@@ -58,7 +58,7 @@ def test_a_scan_along_an_axis_of_one():
 @pytest.mark.parametrize(("length", "chunk"), [("n", 64), (300, 1)])
 def test_pieces_that_would_be_split_for_ever_are_declined(length, chunk):
     func = function(f"X[2,{length}] Y[2]", "", row_sum("Y", "X[i, k]", 2, length))
-    with pytest.raises(lr.ScheduleError, match="would go on splitting"):
+    with pytest.raises(lr.ScheduleError, match="must be at least 2, and the row length needs an upper bound"):
         lr.schedule(func, GeneralReduction(RowPlan(32, hold="stream", chunk=chunk)))
 
 

@@ -7,7 +7,7 @@
 #include "lr_hooks.h"
 
 // A thread on the GPU may have 512 KB of local memory. Pages are taken only when they are touched.
-constexpr long STACK_BYTES = 1 << 20, STACK_GUARD_BYTES = 1 << 16;
+constexpr long STACK_BYTES = 768 << 10, STACK_GUARD_BYTES = 1 << 16;
 
 inline char* new_stack() {
   int flags = MAP_PRIVATE | MAP_ANON | MAP_NORESERVE;
