@@ -20,15 +20,15 @@ from looprules.tir.annotations import MIN_BLOCKS
 from looprules.tir.build import all_of, within_type
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_LOCAL_SIZE
-from looprules.tir.nodes import Alloc, Body, Buffer, Call, Expr, Let, Loop, PrimFunc, Var
+from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Loop, PrimFunc, Var
 from looprules.tir.printer import with_printed_names
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import (
+    applications,
     buffers_read,
     buffers_written,
     loads,
     statements,
-    subexprs,
     substitute,
     substitute_body,
     variables,
@@ -53,9 +53,8 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
         source, launch = _finish(kernel, arrays, scalars)
         sources.append(source)
         launches.append(launch)
-        for call in subexprs(kernel.body):
-            if isinstance(call, Call) and call.op in ("read_from", "write_to"):
-                alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in arrays}
+        for call in applications(kernel.body, ("read_from", "write_to")):
+            alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in arrays}
         alignment |= dict.fromkeys((arg.buffer for arg in kernel.tensor_maps.values()), VECTOR_BYTES)
     workspace = tuple(
         temp for temp in func.temps if temp in alignment or any(temp in k.args for k in launches)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 AttrValue: TypeAlias = "int | float | str | tuple[AttrValue, ...] | Attrs"
 
@@ -18,6 +18,13 @@ class Attrs(Mapping[str, AttrValue]):
 
     def __getitem__(self, key: str) -> AttrValue:
         return self._items[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items
+
+    def get(self, key: str, default: Any = None) -> Any:
+        # `Mapping` would raise and catch a KeyError, and most keys are absent.
+        return self._items.get(key, default)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)

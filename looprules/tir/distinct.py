@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from looprules.tir.functions import DISTINCT
 from looprules.tir.nodes import Body, Call, Expr, Let, Var
-from looprules.tir.visit import rewrite, statements, subexprs, variables
+from looprules.tir.visit import rewrite, statements, variables
 
 
 def distinct(value: Expr) -> Expr:
@@ -16,9 +16,8 @@ def distinct(value: Expr) -> Expr:
 def has_promise(indices: Iterable[Expr], promised: Collection[Var] = ()) -> bool:
     """Whether one of `indices` carries the promise, itself or through a local among `promised`."""
     return any(
-        part.op == DISTINCT if isinstance(part, Call) else isinstance(part, Var) and part in promised
+        DISTINCT in value.summary.ops or (promised and any(var in promised for var in variables(value)))
         for value in indices
-        for part in subexprs(value)
     )
 
 

@@ -124,7 +124,7 @@ class Binary(Operators):
 
     def __post_init__(self) -> None:
         _set(self, "dtype", DType.BOOL if self.op in COMPARISONS else self.a.dtype)
-        _set(self, "summary", Summary(self.op, (self.a, self.b), True))
+        _set(self, "summary", Summary(self.op, (self.a, self.b), True, self.op))
 
 
 @_summarised_when_unpickled
@@ -164,7 +164,7 @@ class Call(Operators):
     dtype: DType
 
     def __post_init__(self) -> None:
-        _set(self, "summary", Summary((self.op, self.dtype), self.args, self.op == "not"))
+        _set(self, "summary", Summary((self.op, self.dtype), self.args, self.op == "not", self.op))
 
 
 Expr: TypeAlias = Var | Const | Load | Binary | Cast | Select | Call

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from looprules.tir.nodes import BinaryOp, Expr, Load, Var
 
+_NO_OPS = frozenset[str]()
+
 
 @cache
 def _builder() -> Callable[[BinaryOp, Any, Any], Expr]:
@@ -27,36 +29,42 @@ class Summary:
     Two expressions of one class are equal if their `label`s and `operands` are.
     `variables` are in order of first use. `is_pure` says that the whole tree is arithmetic and logic on
     indices. `size` counts it as a tree, in which an operand that is used twice counts twice.
+    `ops` are the operators and functions in it, by which a pass skips the trees that it would not change.
     `loads` may be as long, so if there are any it is None until `visit.loads` lists them.
     """
 
-    __slots__ = ("depth", "hash", "is_pure", "label", "loads", "operands", "size", "variables")
+    __slots__ = ("depth", "hash", "is_pure", "label", "loads", "operands", "ops", "size", "variables")
     depth: int
     hash: int
     is_pure: bool
     loads: tuple[Load, ...] | None
+    ops: frozenset[str]
     size: int
     variables: tuple[Var, ...]
 
-    def __init__(self, label: Hashable, operands: tuple[Expr, ...], is_pure: bool) -> None:
+    def __init__(self, label: Hashable, operands: tuple[Expr, ...], is_pure: bool, op: str = "") -> None:
         self.label, self.operands = label, operands
         variables: tuple[Var, ...] = ()
+        ops = _NO_OPS
         code, depth, size, self.loads = hash(label), 0, 1, ()
         for operand in operands:
             part = operand.summary
             if not variables:
                 variables = part.variables
-            elif part.variables:
+            elif part.variables and part.variables != variables:
                 variables = tuple(dict.fromkeys(variables + part.variables))
             if not part.is_pure:
                 is_pure = False
                 if part.loads != ():
                     self.loads = None
+            if not part.ops <= ops:
+                ops = ops | part.ops if ops else part.ops
             code = hash((code, part.hash))
             size += part.size
             if part.depth > depth:
                 depth = part.depth
         self.hash = code
+        self.ops = ops | {op} if op and op not in ops else ops
         self.variables = variables
         self.is_pure = is_pure
         self.depth = depth + 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from operator import is_
 from typing import TypeAlias, TypeVar, assert_never
@@ -130,6 +130,8 @@ def own_exprs(stmt: Stmt) -> tuple[Expr, ...]:
 
 def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
     """`stmt` with `change` applied to its own expressions. A buffer's shape is left alone."""
+    if isinstance(stmt, Loop):
+        return stmt if (extent := change(stmt.extent)) is stmt.extent else replace(stmt, extent=extent)
     if isinstance(stmt, Alloc):
         return stmt
     old = own_exprs(stmt)
@@ -144,8 +146,6 @@ def map_own_exprs(stmt: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
             return Block(stmt.name, tuple(iters), stmt.body, stmt.init, new[0], stmt.annotations)
         case Let():
             return Let(stmt.var, new[0])
-        case Loop():
-            return replace(stmt, extent=new[0])
         case If() | While() | Assert():
             return replace(stmt, condition=new[0])
         case Effect():
@@ -160,7 +160,11 @@ def _with_range(it: BlockIter, extent: Expr, value: Expr) -> BlockIter:
 
 def map_exprs(body: Body, change: Callable[[Expr], Expr]) -> Body:
     """Applies `change` to each whole expression of each statement, at any depth."""
-    return rewrite_stmts(body, lambda stmt: (map_own_exprs(stmt, change),))
+
+    def mapped(stmts: Body) -> Body:
+        return tuple([map_own_exprs(s if type(s) is Store else map_bodies(s, mapped), change) for s in stmts])
+
+    return mapped(body)
 
 
 def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
@@ -178,24 +182,20 @@ def rewrite_stmts(body: Body, change: Callable[[Stmt], Body]) -> Body:
 def statements(node: Stmt | Body) -> Iterator[Stmt]:
     """Every statement, each before those inside it."""
     found: list[Stmt] = []
-    _add_statements(node if isinstance(node, tuple) else (node,), found)
-    return iter(found)
-
-
-def _add_statements(body: Body, found: list[Stmt]) -> None:
-    for stmt in body:
-        found.append(stmt)
+    stack = [*node[::-1]] if isinstance(node, tuple) else [node]
+    while stack:
+        found.append(stmt := stack.pop())
         if type(stmt) is Loop:
-            _add_statements(stmt.body, found)
+            stack += stmt.body[::-1]
         elif type(stmt) is not Store:
-            for inner in bodies(stmt):
-                _add_statements(inner, found)
+            stack += sum(bodies(stmt), ())[::-1]
+    return iter(found)
 
 
 def _whole_exprs(node: Stmt | Body) -> list[Expr]:
     found: list[Expr] = []
     for stmt in statements(node):
-        found += own_exprs(stmt)
+        found += (stmt.extent,) if type(stmt) is Loop else own_exprs(stmt)
     return found
 
 
@@ -207,6 +207,18 @@ def subexprs(node: Node) -> Iterator[Expr]:
         yield expr
         if parts := expr.summary.operands:
             stack += parts[::-1]
+
+
+def applications(node: Node, ops: Collection[str]) -> list[Binary | Call]:
+    """The subexpressions whose operator or function is one of `ops`, each before its operands."""
+    found: list[Binary | Call] = []
+    stack = [node] if isinstance(node, Operators) else _whole_exprs(node)[::-1]
+    while stack:
+        if not (expr := stack.pop()).summary.ops.isdisjoint(ops):
+            if isinstance(expr, Binary | Call) and expr.op in ops:
+                found.append(expr)
+            stack += expr.summary.operands[::-1]
+    return found
 
 
 def variables(node: Node) -> list[Var]:
@@ -225,13 +237,14 @@ def loads(node: Node) -> list[Load]:
 def _loads(expr: Expr) -> tuple[Load, ...]:
     summary = expr.summary
     if summary.loads is None:
-        summary.loads = sum(map(_loads, summary.operands), (expr,) if isinstance(expr, Load) else ())
+        parts = [_loads(part) for part in summary.operands if part.summary.loads != ()]
+        summary.loads = sum(parts, (expr,) if type(expr) is Load else ())
     return summary.loads
 
 
 def divisors(expr: Expr) -> list[Expr]:
     """What `expr` divides by, in whole quotients and remainders."""
-    return [e.b for e in subexprs(expr) if isinstance(e, Binary) and e.op in DIVISIONS]
+    return [e.b for e in applications(expr, DIVISIONS) if isinstance(e, Binary)]
 
 
 def stores(node: Stmt | Body) -> list[Store]:
@@ -253,9 +266,12 @@ def buffers_written(node: Stmt | Body) -> list[Buffer]:
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
     if type(expr) is Var:
-        return cast(expr.dtype, values[expr]) if expr in values else expr
+        value = values.get(expr, expr)
+        return value if value.dtype is expr.dtype else cast(expr.dtype, value)
     if values.keys().isdisjoint(expr.summary.variables):
         return expr
+    if type(expr) is Binary:
+        return operation(expr.op, substitute(expr.a, values), substitute(expr.b, values))
     return map_operands(expr, lambda operand: substitute(operand, values))
 
 

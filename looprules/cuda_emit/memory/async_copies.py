@@ -26,6 +26,8 @@ def copy_async(to: Load, origin: Load, size: int, valid: Expr = TRUE) -> Effect:
 
 def await_copies(kernel: KernelIR) -> KernelIR:
     """Lets copies run on together until a barrier, or until code that could tell."""
+    if not any(map(_is_copy, statements(kernel.body))):
+        return kernel
     body = tuple(_mark(stmt, None if kernel.target.has_async_copy else False) for stmt in kernel.body)
     copies = _copies(body)
     targets = set(buffers_written(copies))

@@ -55,6 +55,8 @@ def compact(kernel: KernelIR) -> KernelIR:
             written_once.add(small)
 
     def move(expr: Expr) -> Expr:
+        if expr.summary.loads == ():
+            return expr
         return map_operands(moved.get(expr, expr) if isinstance(expr, Load) else expr, move)
 
     def move_in(stmt: Stmt) -> Body:

@@ -8,7 +8,7 @@ from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.build import as_int, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Call, Cast, Expr, Loop, Var
-from looprules.tir.visit import loads, map_exprs, rewrite, statements, variables
+from looprules.tir.visit import applications, loads, map_exprs, rewrite, statements, variables
 
 # A field must fit a float's mantissa wherever it lies in half a word.
 MAX_MASK = 0xFF
@@ -16,6 +16,8 @@ MAX_MASK = 0xFF
 
 def convert_bit_fields(kernel: KernelIR) -> KernelIR:
     """Rewrites `float((word >> shift & mask) - offset)`, where unrolling makes `shift` a constant."""
+    if not applications(kernel.body, (">>",)):
+        return kernel
     unrolled = {
         stmt.var for stmt in statements(kernel.body) if isinstance(stmt, Loop) and stmt.kind == "unroll"
     }

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
-from looprules.cuda_emit.threads.accesses import own_touches
+from looprules.cuda_emit.threads.accesses import buffers_changed
 from looprules.tir.build import in_range
 from looprules.tir.functions import FUNCTIONS
 from looprules.tir.nodes import (
@@ -43,12 +43,7 @@ MIN_NAMED_NODES = 3
 
 
 def share_values(kernel: KernelIR) -> KernelIR:
-    written = {
-        touch.element.buffer
-        for stmt in statements(kernel.body)
-        for touch in own_touches(stmt, (), kernel.facts)
-        if touch.writes
-    }
+    written = buffers_changed(kernel.body)
 
     hoisted: set[Var] = set()
 
@@ -74,7 +69,7 @@ def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], L
     inside = list(statements(loop))
     changing: set[Var | Buffer] = {stmt.var for stmt in inside if isinstance(stmt, Loop | Let)}
     changing |= {stmt.buffer for stmt in inside if isinstance(stmt, Alloc)}
-    changing |= {t.element.buffer for stmt in inside for t in own_touches(stmt, (), facts) if t.writes}
+    changing |= buffers_changed((loop,))
     names: dict[Expr, Var] = {}
 
     # The compiler cannot know that a load under a condition is safe, and would repeat it in each iteration.
@@ -102,6 +97,8 @@ def _hoist(loop: Loop, facts: Facts, written: set[Buffer]) -> tuple[list[Let], L
     def hoist(expr: Expr) -> Expr:
         if isinstance(expr, Call) and expr.op in ("read_from", "write_to"):
             return replace(expr, args=(map_operands(expr.args[0], hoist),))
+        if expr.summary.is_pure:
+            return expr
         if not can_leave(expr):
             return map_operands(expr, hoist)
         is_load = (expr.then if isinstance(expr, Select) else expr) in conditional
@@ -122,6 +119,8 @@ def _name_repeats(stmt: Store | Let) -> Body:
     counts = Counter[Expr](
         expr for expr in subexprs(stmt.value) if expr.dtype.is_float and not isinstance(expr, Load)
     )
+    if len(counts) == counts.total():
+        return (stmt,)
     for value in always_computed(stmt.value):
         if counts[value] > 1 and _float_nodes(value) >= MIN_NAMED_NODES:
             var = Var(_name(value), value.dtype)

@@ -10,7 +10,7 @@ from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import DIVISIONS, Binary, Cast, Expr, Let, Var
-from looprules.tir.visit import divisors, map_exprs, map_operands, subexprs, variables
+from looprules.tir.visit import applications, divisors, map_exprs, map_operands, subexprs, variables
 
 # One that is used less often reads better in place.
 MIN_NAMED_USES = 3
@@ -26,10 +26,14 @@ def name_positions(kernel: KernelIR, fixed: set[Var]) -> KernelIR:
         by_constants = all(map(as_int, divisors(inner)))
         return by_constants and not isinstance(inner.a, Var) and set(variables(inner)) <= fixed
 
+    if not applications(kernel.body, DIVISIONS):
+        return kernel
     counts = Counter[Expr](e for e in subexprs(kernel.body) if isinstance(e, Binary | Cast))
     names: dict[Expr, Var] = {}
 
     def name(expr: Expr) -> Expr:
+        if expr.summary.ops.isdisjoint(DIVISIONS):
+            return expr
         if counts[expr] < MIN_NAMED_USES or not is_position(expr):
             return map_operands(expr, name)
         is_rest = next(e.op for e in subexprs(expr) if isinstance(e, Binary)) in ("%", "truncmod")

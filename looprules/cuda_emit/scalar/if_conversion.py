@@ -9,10 +9,12 @@ from dataclasses import replace
 
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.tir.nodes import COMPARISONS, DIVISIONS, Binary, Call, Expr, Load
-from looprules.tir.visit import loads, map_exprs, rewrite, subexprs
+from looprules.tir.visit import applications, loads, map_exprs, rewrite, subexprs
 
 
 def join_tests(kernel: KernelIR) -> KernelIR:
+    if not applications(kernel.body, ("and", "or")):
+        return kernel
     return replace(kernel, body=map_exprs(kernel.body, lambda expr: rewrite(expr, _eager)))
 
 

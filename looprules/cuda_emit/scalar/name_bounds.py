@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from looprules.cuda_emit.kernel_ir import KernelIR
-from looprules.cuda_emit.threads.accesses import touches
+from looprules.cuda_emit.threads.accesses import buffers_changed
 from looprules.tir.build import within_type
 from looprules.tir.nodes import Body, Expr, Let, Load, Loop, Select, Stmt, Var
 from looprules.tir.visit import (
@@ -32,8 +32,7 @@ def name_loaded_bounds(kernel: KernelIR) -> KernelIR:
         nonlocal facts
         if not isinstance(stmt, Loop) or not loads(stmt.extent):
             return (stmt,)
-        written = {touch.element.buffer for touch in touches(stmt.body, facts) if touch.writes}
-        if not written.isdisjoint(buffers_read(stmt.extent)):
+        if not buffers_changed(stmt.body).isdisjoint(buffers_read(stmt.extent)):
             return (stmt,)
         lets: list[Let] = []
         while (part := _next_repeat(stmt, {let.var for let in lets})) is not None:

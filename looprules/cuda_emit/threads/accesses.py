@@ -10,8 +10,8 @@ from looprules.analysis.index_maps.inverse import Inverse, inverse_of
 from looprules.cuda_emit.kernel_ir import ATOMIC_PREFIX, facts_in
 from looprules.tir.build import all_of, negate
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import Body, Call, Effect, Expr, If, Load, Loop, Stmt, Store, Var
-from looprules.tir.visit import bodies, loads, own_exprs, subexprs
+from looprules.tir.nodes import Body, Buffer, Effect, Expr, If, Load, Loop, Stmt, Store, Var
+from looprules.tir.visit import applications, bodies, buffers_written, loads, operands, own_exprs
 
 
 @dataclass(slots=True, eq=False)
@@ -52,13 +52,19 @@ class LoweredAccess:
 
 def own_touches(stmt: Stmt, path: tuple[Stmt, ...], facts: Facts) -> Iterator[LoweredAccess]:
     """The accesses of `stmt` itself, reads first."""
-    exprs = [expr for own in own_exprs(stmt) if loads(own) for expr in subexprs(own)]
-    written = [expr.args[0] for expr in exprs if isinstance(expr, Call) and expr.op == "write_to"]
-    for expr in exprs:
-        if isinstance(expr, Load):
-            yield LoweredAccess(expr, any(expr is target for target in written), stmt, path, facts)
+    for expr in own_exprs(stmt):
+        if read := loads(expr):
+            written = {id(operands(call)[0]) for call in applications(expr, ("write_to",))}
+            for load in read:
+                yield LoweredAccess(load, id(load) in written, stmt, path, facts)
     if isinstance(stmt, Store):
         yield LoweredAccess(stmt.target, True, stmt, path, facts)
+
+
+def buffers_changed(body: Body) -> set[Buffer]:
+    """Those that `body` stores to, or that it gives a helper to write."""
+    given = (loads(call)[0].buffer for call in applications(body, ("write_to",)))
+    return {*buffers_written(body), *given}
 
 
 def touches(body: Body, facts: Facts, path: tuple[Stmt, ...] = ()) -> Iterator[LoweredAccess]:

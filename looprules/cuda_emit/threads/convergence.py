@@ -15,7 +15,7 @@ from looprules.errors import EmitError
 from looprules.tir.build import all_of, negate, or_zero
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import BLOCK_AXES, TRUE, Alloc, Body, Effect, Expr, If, Let, Loop, Stmt, Var, While
-from looprules.tir.visit import bodies, loads, map_bodies, statements, subexprs, variables
+from looprules.tir.visit import applications, bodies, loads, map_bodies, statements, variables
 
 
 def converge(kernel: KernelIR) -> KernelIR:
@@ -29,7 +29,7 @@ def _converged(
     """`varying` differ between threads, and `branch` is a statement around `body` that they steer."""
     result: list[Stmt] = []
     for stmt in body:
-        shuffles = not bodies(stmt) and any(getattr(e, "op", "") == "__shfl_xor_sync" for e in subexprs(stmt))
+        shuffles = branch and not bodies(stmt) and applications(stmt, ("__shfl_xor_sync",))
         if branch is not None and (_is_barrier(stmt) or shuffles):
             cause = f"loop `{branch.var.name}`" if isinstance(branch, Loop) else f"`{_control(branch)}`"
             raise EmitError(
