@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.stage import Stage, is_bound
-from looprules.primitives.checks import why_not_compute_inline
-from looprules.primitives.recurrence.select_top_k import top_k_at
+from looprules.primitives.checks import why_not_bind, why_not_compute_inline
+from looprules.primitives.handles import LoopRef
+from looprules.primitives.recurrence.select_top_k import MAX_FAN, longest_row, top_k_at, why_no_tournament
+from looprules.primitives.recurrence.top_k_nests import CANDIDATES_MULTIPLE, tournament_levels
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names, find_block
 from looprules.rules.engine.anchors import nest_name, stages_from
-from looprules.rules.engine.loop_helpers import split_named
+from looprules.rules.engine.loop_helpers import split, split_named
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.fallback import Fallback
 from looprules.rules.indexed.match import past_fill
@@ -21,24 +23,25 @@ from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power
 from looprules.rules.rows.planner import MAX_BLOCK, MIN_BLOCK, USUAL_BLOCK
 from looprules.rules.rows.rule import RowRule
 from looprules.rules.rows.thread_layout import AlongRows, Factors
-from looprules.target import MAX_THREADS, PORTABLE_CLUSTER, VECTOR_BYTES, Target
+from looprules.target import MAX_THREADS, PORTABLE_CLUSTER, VECTOR_BYTES, WARP, Target
+from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.build import product
 from looprules.tir.nodes import PrimFunc
 from looprules.tir.visit import blocks, buffers_written
 
 # How many elements a thread searches in each round: where rows are few, where they are many, and at most.
 FEW_ELEMENTS, USUAL_ELEMENTS, MAX_ELEMENTS = 4, 32, 64
-# A smaller group would not be a whole sector of memory.
-MIN_GROUP = 8
-# Groups cost a launch and a second run of rounds, so they must save this many elements in all the rounds.
-MIN_SAVED = 16 * 1024
+# A tournament cuts groups in at least so many parts, and where rows are few ranks about so many at a time.
+MIN_FAN, FEW_CANDIDATES = 4, 256
+# A level of a tournament takes as long as this many rounds, and a step of a round as this many of a ranking.
+LEVEL_ROUNDS, ROUND_STEPS = 4, 2
 
 
 @dataclass(frozen=True, repr=False)
 class TopK(RowRule):
     """Insertion into a sorted list, or repeated argmax: `k` rounds of an argmax over a row in registers.
 
-    In a long row, only the `k` groups of `plan.chunk` elements with the best maxima take part.
+    With `plan.chunk` it is a tournament instead, in which the best `k` groups are cut in that many parts each time.
     """
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
@@ -51,17 +54,17 @@ class TopK(RowRule):
                 f"{nest_name(sch.func.body[position])} is not proved to keep the best k of each row"
             )
 
-        rows, length = (facts.bounds(product(each.values()))[1] for each in (top_k.rows, top_k.steps))
-        vector = VECTOR_BYTES // top_k.floor.dtype.bytes
-        plan = self.plan or plan_top_k(rows, length, top_k.k, vector, context.target, distinct=top_k.distinct)
-        if plan.chunk and top_k.distinct:
-            return Declined(f"{plan} has groups, but a value that has won must be skipped in all of them")
-        if obstacle := _why_not_fit(plan, length, top_k.k, context.target):
+        rows, length = facts.bounds(product(top_k.rows.values()))[1], longest_row(top_k, facts)
+        vector, why = VECTOR_BYTES // top_k.floor.dtype.bytes, why_no_tournament(top_k, facts)
+        plan = self.plan or plan_top_k(rows, length, top_k.k, vector, context.target, in_rounds=bool(why))
+        if plan.chunk and (why or not 2 <= plan.chunk <= MAX_FAN or plan.cluster > 1):
+            return Declined(f"{plan} is no tournament that fits. {why or ''}")
+        if obstacle := _why_not_fit(plan, length, context.target):
             return Declined(obstacle)
         name, known = blocks(sch.func.body[position])[0].name, set(block_names(sch.func))
         made = [block.name for block in sch.select_top_k(name, plan.chunk)]
         _inline_leading(sch, leading, known)
-        _schedule(sch, made, plan)
+        (_schedule_tournament if plan.chunk else _schedule_rounds)(sch, made, plan)
         if not top_k.numbers_only:
             return Claim((name,), plan)
         Fallback().claim(sch, name, context)
@@ -85,36 +88,42 @@ def _selection(func: PrimFunc, anchor: str) -> tuple[int, list[str]] | Declined:
 
 
 def plan_top_k(
-    rows: int | None, length: int | None, k: int, vector: int, target: Target, *, distinct: bool = False
+    rows: int | None, length: int | None, k: int, vector: int, target: Target, *, in_rounds: bool = False
 ) -> RowPlan:
     if length is None:
         return RowPlan(USUAL_BLOCK, hold="stream")
-    group = max(ceil_power(math.isqrt(length // k // 2)), MIN_GROUP)
-    if distinct or (length - length // group - k * group) * k < MIN_SAVED:
-        group = 0
-    searched = _searched(length, k, group)
-    threads = ceil_power(ceil_div(searched, USUAL_ELEMENTS))
     idle = 0 if rows is None else target.multiprocessors * MIN_BLOCK // max(rows, 1)
-    threads = max(threads, min(floor_power(idle), ceil_power(ceil_div(searched, FEW_ELEMENTS)), MIN_BLOCK))
+    if not in_rounds and (plan := _plan_tournament(rows, length, k, is_few=idle >= WARP)):
+        return plan
+    threads = ceil_power(ceil_div(length, USUAL_ELEMENTS))
+    threads = max(threads, min(floor_power(idle), ceil_power(ceil_div(length, FEW_ELEMENTS)), MIN_BLOCK))
     block = min(threads, MAX_BLOCK)
     cluster = min(ceil_power(ceil_div(threads, block)), PORTABLE_CLUSTER, target.max_cluster)
-    fits = searched <= block * cluster * MAX_ELEMENTS
     return RowPlan(
         threads=block,
-        rows=min(max(MIN_BLOCK // block, 1), ceil_power(rows or MIN_BLOCK)),
-        vector=vector if not group and length % vector == 0 else 1,
-        hold="registers" if fits else "stream",
+        rows=_teams(block, rows),
+        vector=vector if length % vector == 0 else 1,
+        hold="registers" if length <= block * cluster * MAX_ELEMENTS else "stream",
         cluster=cluster,
-        chunk=group,
     )
 
 
-def _searched(length: int, k: int, group: int) -> int:
-    """The most elements that one round looks at."""
-    return max(ceil_div(length, group), k * group) if group else length
+def _plan_tournament(rows: int | None, length: int, k: int, *, is_few: bool) -> RowPlan | None:
+    """Few rows wait for their steps in a row, and many for all the work that there is."""
+    fan = min(max(floor_power((FEW_CANDIDATES if is_few else WARP) // k), MIN_FAN), MAX_FAN)
+    counts = tournament_levels(length, k, fan).values()
+    saves_work = sum(count * count for count in counts) < ROUND_STEPS * k * length
+    saves_time = LEVEL_ROUNDS * len(counts) < k or length > MIN_BLOCK * USUAL_ELEMENTS
+    threads = max(counts)
+    is_better = saves_time if is_few else saves_work
+    return RowPlan(threads, _teams(threads, rows), chunk=fan) if is_better else None
 
 
-def _why_not_fit(plan: RowPlan, length: int | None, k: int, target: Target) -> str | None:
+def _teams(threads: int, rows: int | None) -> int:
+    return min(max(MIN_BLOCK // threads, 1), ceil_power(rows or MIN_BLOCK))
+
+
+def _why_not_fit(plan: RowPlan, length: int | None, target: Target) -> str | None:
     if plan.threads * plan.rows > MAX_THREADS or plan.cluster > target.max_cluster:
         return f"{plan} has more threads or a larger cluster than {target.arch} allows"
     if plan.hold == "shared" or plan.staged or plan.repeats > 1 or plan.steps > 1 or plan.resident:
@@ -122,7 +131,7 @@ def _why_not_fit(plan: RowPlan, length: int | None, k: int, target: Target) -> s
             f"{plan} does not suit a top-k, whose rows are in registers or are read again, one for each team"
         )
     room = plan.threads * plan.cluster * MAX_ELEMENTS
-    if plan.hold == "registers" and (length is None or _searched(length, k, plan.chunk) > room):
+    if plan.hold == "registers" and not plan.chunk and (length is None or length > room):
         return f"{plan} cannot keep what a round searches in registers"
     return None
 
@@ -136,8 +145,33 @@ def _inline_leading(sch: Schedule, leading: list[str], known: set[str]) -> None:
             sch.compute_inline(name)
 
 
-def _schedule(sch: Schedule, made: list[str], plan: RowPlan) -> None:
-    """`made` has, for each run of rounds, the blocks of its values, of its positions and of its search."""
+def _schedule_tournament(sch: Schedule, made: list[str], plan: RowPlan) -> None:
+    """A thread for each candidate, which keeps its rank to itself. All else is in shared memory."""
+    rows = split_named(sch, sch.get_loops(made[-1])[0], {"tile": None, "team": plan.rows})
+    for name in made:
+        block, (column, *rivals) = sch.get(name), sch.get_loops(name)[len(rows) :]
+        for buffer in (b for b in buffers_written(block) if b.scope == "global" and name != made[-1]):
+            sch.set_scope(name, buffer.name, "local" if rivals else "shared")
+        if name == made[-1] and why_not_bind(sch, column, "threadIdx.x"):
+            continue  # The results are stored in order.
+        turn, thread = split(sch, column, turn=None, thread=plan.threads)
+        sch.unroll(turn)
+        sch.bind(thread, "threadIdx.x")
+        for loop in rivals:
+            step, element = split(sch, loop, step=None, element=CANDIDATES_MULTIPLE)
+            sch.vectorize(element)
+            sch.annotate(step, UNROLL_FACTOR, 4)
+    _bind_rows(sch, rows)
+
+
+def _bind_rows(sch: Schedule, rows: dict[str, LoopRef]) -> None:
+    if "team" in rows:
+        sch.bind(rows["team"], AlongRows.axes["team"])
+    sch.bind(rows["tile"], "blockIdx.x")
+
+
+def _schedule_rounds(sch: Schedule, made: list[str], plan: RowPlan) -> None:
+    """`made` has the blocks of the values, of the positions and of the search."""
     for name in list(made):
         block = sch.get(name)
         is_free = plan.hold == "stream" or not footprint(block).reads
@@ -145,14 +179,12 @@ def _schedule(sch: Schedule, made: list[str], plan: RowPlan) -> None:
             sch.compute_inline(name)
             made.remove(name)
 
-    # What a round hands on stays with the threads that made it, but for the groups that it has chosen.
+    # What a round hands on stays with the threads that made it.
     *inner, _ = blocks(find_block(sch.func, made[-1]).ancestor(0).stmt)
     for block in inner:
-        site = find_block(sch.func, block.name)
-        ends_round = site.position > 0 and site.position == len(site.siblings) - 1
         if plan.hold == "registers" or block.init or block.name not in made:
-            for buffer in (b for b in buffers_written(site.stmt) if b.scope == "global"):
-                sch.set_scope(block.name, buffer.name, "shared" if ends_round else "local")
+            for buffer in (b for b in buffers_written(sch.get(block.name)) if b.scope == "global"):
+                sch.set_scope(block.name, buffer.name, "local")
 
     rows = split_named(sch, sch.get_loops(made[-1])[0], {"tile": None, "team": plan.rows})
     shared = {"rank": plan.cluster, "thread": plan.threads, "element": plan.vector}
@@ -168,6 +200,4 @@ def _schedule(sch: Schedule, made: list[str], plan: RowPlan) -> None:
                 sch.vectorize(loop)
             elif role == "step":
                 sch.unroll(loop)
-    if "team" in rows:
-        sch.bind(rows["team"], AlongRows.axes["team"])
-    sch.bind(rows["tile"], "blockIdx.x")
+    _bind_rows(sch, rows)

@@ -1,7 +1,7 @@
-"""split_scan, distribute_scan, merge_moments and select_top_k, and what other primitives do with a scan."""
+"""The primitives for scans and top-k, and what other primitives do with a scan."""
 
 import pytest
-from programs.recurrences import REDUCERS, SCANS, SERIAL, TOP_K, sized
+from programs.recurrences import REDUCERS, SCANS, SERIAL, TOP_K, rows, sized
 from support.builders import check, function, nest, refuses, softmax
 
 import looprules as lr
@@ -58,21 +58,43 @@ def test_a_mean_with_another_count_is_not_merged():
     refuses(sch, "running mean", "merge_moments", block)
 
 
-@pytest.mark.parametrize("group", [0, 2])
+@pytest.mark.parametrize("fan", [0, 2])
 @pytest.mark.parametrize("name", ["insertion, last ties", "rounds, on a copy"])
-def test_select_top_k(name, group):
-    func, sch, block = normalized(TOP_K[name], K=3)
-    sch.select_top_k(block, group)
-    check(sch, func, {"n": 2, "m": 11}, {"n": 1, "m": 2})
+def test_select_top_k(name, fan):
+    func, sch, block = normalized(TOP_K[name], K=3, m=15)
+    sch.select_top_k(block, fan)
+    check(sch, func, {"n": 2})
     assert lr.verify(sch.func).proved
 
 
 def test_select_top_k_refuses():
     _, sch, block = normalized(TOP_K["rounds, distinct"], K=3)
     refuses(sch, "does not speak for it", "select_top_k", block, 4)
-    refuses(sch, "at least 0", "select_top_k", block, -1)
+    refuses(sch, "must be 0, or", "select_top_k", block, -1)
+    _, sch, block = normalized(TOP_K["insertion"], K=3)
+    refuses(sch, "no bound on their length", "select_top_k", block, 4)
     _, sch, block = normalized(TOP_K["insertion"], K=65)
     refuses(sch, "k <= 64", "select_top_k", block)
+
+
+def test_speculate_scan():
+    func, sch, block = normalized(SCANS["break at a total"])
+    sch.speculate_scan(block)
+    check(sch, func, {"n": 2, "m": 40}, {"n": 1, "m": 0})
+    assert lr.verify(sch.func).proved
+    refuses(sch, "merges as it is", "speculate_scan", block)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "if s < 9:\n    s += X[i, j + 1]",  # A skipped step might read past the row.
+        "if s < X[i, j]:\n    s += 1",  # The test may hold again.
+    ],
+)
+def test_speculate_scan_refuses(step):
+    _, sch, block = normalized(rows("X[n,m]:int32 Y[n]:int32", "s = 0", step, "Y[i] = s"))
+    refuses(sch, "No test stops it for good", "speculate_scan", block)
 
 
 def test_a_scan_takes_threads_but_keeps_its_order():

@@ -75,23 +75,23 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
                 last: T.int32 = found[()] - 1
                 D_1_owner[vslot] = T.if_then_else(last >= 0 and D_1_offsets[last] >> 3 <= vslot and vslot < (D_1_offsets[last] >> 3) + ((D_1_offsets[last + 1] - D_1_offsets[last]) >> 3), last, -1)
     for tile in T.thread_binding(1, thread="blockIdx.x"):
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             for element in T.vectorized(4):
                 with T.block("D_1_piece_start"):
                     vslot = T.axis.spatial(5, team // 2)
                     vj = T.axis.spatial(8, team % 2 * 4 + element)
                     T.where(team < 10)
                     D_piece_total_local[vslot, vj] = 0.0
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             if team < 10:
-                for step in T.serial(T.if_then_else(D_1_owner[(tile * 256 + team) // 2] >= 0, 8, 0), annotations={"unroll_factor": 8}):
+                for step in T.serial(T.if_then_else(D_1_owner[(tile * 128 + team) // 2] >= 0, 8, 0), annotations={"unroll_factor": 8}):
                     for element in T.vectorized(4):
                         with T.block("D_1_piece_steps"):
                             vslot = T.axis.spatial(5, team // 2)
                             vj = T.axis.spatial(8, team % 2 * 4 + element)
-                            vstep = T.axis.opaque(T.if_then_else(D_1_owner[(tile * 256 + team) // 2] >= 0, 8, 0), step)
+                            vstep = T.axis.opaque(T.if_then_else(D_1_owner[(tile * 128 + team) // 2] >= 0, 8, 0), step)
                             D_piece_total_local[vslot, vj] = D_piece_total_local[vslot, vj] + G[D_1_items[D_1_offsets[D_1_owner[vslot]] + (vstep + (vslot - (D_1_offsets[D_1_owner[vslot]] >> 3)) * 8)], vj]
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             for element in T.vectorized(4):
                 with T.block("D_1_piece"):
                     vslot = T.axis.spatial(5, team // 2)
@@ -100,23 +100,23 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
                     if D_1_owner[vslot] >= 0:
                         D_piece[vslot, vj] = D_piece_total_local[vslot, vj]
     for tile in T.thread_binding(1, thread="blockIdx.x"):
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             for element in T.vectorized(4):
                 with T.block("D_1_pieces_start"):
                     vslot = T.axis.spatial(5, team // 2)
                     vj = T.axis.spatial(8, team % 2 * 4 + element)
                     T.where(team < 10)
                     D_pieces_total_local[vslot, vj] = 0.0
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             if team < 10:
-                for step in T.serial(T.if_then_else(D_1_owner[(tile * 256 + team) // 2] >= 0 and (tile * 256 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3) == 0 and (D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3 > 0 and D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3 >= 0 and D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3 <= 5 - ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) and D_1_owner[D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3] == D_1_owner[(tile * 256 + team) // 2] and D_1_owner[(D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3) + ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) - 1] == D_1_owner[(tile * 256 + team) // 2], ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) - ((tile * 256 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3)), 0), annotations={"unroll_factor": 8}):
+                for step in T.serial(T.if_then_else(D_1_owner[(tile * 128 + team) // 2] >= 0 and (tile * 128 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3) == 0 and (D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3 > 0 and D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3 >= 0 and D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3 <= 5 - ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) and D_1_owner[D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3] == D_1_owner[(tile * 128 + team) // 2] and D_1_owner[(D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3) + ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) - 1] == D_1_owner[(tile * 128 + team) // 2], ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) - ((tile * 128 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3)), 0), annotations={"unroll_factor": 8}):
                     for element in T.vectorized(4):
                         with T.block("D_1_pieces_steps"):
                             vslot = T.axis.spatial(5, team // 2)
                             vj = T.axis.spatial(8, team % 2 * 4 + element)
-                            vstep = T.axis.opaque(T.if_then_else(D_1_owner[(tile * 256 + team) // 2] >= 0 and (tile * 256 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3) == 0 and (D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3 > 0 and D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3 >= 0 and D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3 <= 5 - ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) and D_1_owner[D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3] == D_1_owner[(tile * 256 + team) // 2] and D_1_owner[(D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3) + ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) - 1] == D_1_owner[(tile * 256 + team) // 2], ((D_1_offsets[D_1_owner[(tile * 256 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 256 + team) // 2]]) >> 3) - ((tile * 256 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 256 + team) // 2]] >> 3)), 0), step)
+                            vstep = T.axis.opaque(T.if_then_else(D_1_owner[(tile * 128 + team) // 2] >= 0 and (tile * 128 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3) == 0 and (D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3 > 0 and D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3 >= 0 and D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3 <= 5 - ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) and D_1_owner[D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3] == D_1_owner[(tile * 128 + team) // 2] and D_1_owner[(D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3) + ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) - 1] == D_1_owner[(tile * 128 + team) // 2], ((D_1_offsets[D_1_owner[(tile * 128 + team) // 2] + 1] - D_1_offsets[D_1_owner[(tile * 128 + team) // 2]]) >> 3) - ((tile * 128 + team) // 2 - (D_1_offsets[D_1_owner[(tile * 128 + team) // 2]] >> 3)), 0), step)
                             D_pieces_total_local[vslot, vj] = D_pieces_total_local[vslot, vj] + D_piece[vslot + vstep, vj]
-        for team in T.thread_binding(256, thread="threadIdx.x"):
+        for team in T.thread_binding(128, thread="threadIdx.x"):
             for element in T.vectorized(4):
                 with T.block("D_1_pieces"):
                     vslot = T.axis.spatial(5, team // 2)

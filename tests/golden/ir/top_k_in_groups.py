@@ -1,5 +1,5 @@
 # Top-k by insertion, over the best groups of each row.
-# rules: [TopK(RowPlan(32, chunk=8)), GeneralReduction()]
+# rules: [TopK(RowPlan(64, chunk=16)), GeneralReduction()]
 @T.prim_func
 def main(X: T.Buffer((2, 256), "float32"), V: T.Buffer((2, 4), "float32"), I: T.Buffer((2, 4), "int32")):
     for i in range(2):
@@ -23,123 +23,113 @@ def main(X: T.Buffer((2, 256), "float32"), V: T.Buffer((2, 4), "float32"), I: T.
 @T.prim_func
 def main(X: T.Buffer((2, 256), "float32"), V: T.Buffer((2, 4), "float32"), I: T.Buffer((2, 4), "int32")):
     T.func_attr({"tir.is_scheduled": True})
-    group = T.alloc_buffer((2, 32), "float32")
-    group_at = T.alloc_buffer((2, 32), "int32")
+    group = T.alloc_buffer((2, 16), "float32")
+    key_shared = T.alloc_buffer((2, 16), "float32", scope="shared")
+    key_at_shared = T.alloc_buffer((2, 16), "int32", scope="shared")
+    rank_local = T.alloc_buffer((2, 16), "int32", scope="local")
     chosen_shared = T.alloc_buffer((2, 4), "int32", scope="shared")
-    key_local = T.alloc_buffer((2, 32), "float32", scope="local")
-    key_at_local = T.alloc_buffer((2, 32), "int32", scope="local")
-    best_local = T.alloc_buffer((2,), "float32", scope="local")
-    best_at_local = T.alloc_buffer((2,), "int32", scope="local")
-    last_local = T.alloc_buffer((2,), "float32", scope="local")
-    last_at_local = T.alloc_buffer((2,), "int32", scope="local")
-    key_1_local = T.alloc_buffer((2, 32), "float32", scope="local")
-    key_at_1_local = T.alloc_buffer((2, 32), "int32", scope="local")
-    best_1_local = T.alloc_buffer((2,), "float32", scope="local")
-    best_at_1_local = T.alloc_buffer((2,), "int32", scope="local")
-    last_1_local = T.alloc_buffer((2,), "float32", scope="local")
-    last_at_1_local = T.alloc_buffer((2,), "int32", scope="local")
-    group_local = T.alloc_buffer((64,), "float32", scope="local")
-    group_at_local = T.alloc_buffer((64,), "int32", scope="local")
-    X_local = T.alloc_buffer((64, 8), "float32", scope="local")
+    key_1_shared = T.alloc_buffer((2, 64), "float32", scope="shared")
+    key_at_1_shared = T.alloc_buffer((2, 64), "int32", scope="shared")
+    rank_1_local = T.alloc_buffer((2, 64), "int32", scope="local")
+    chosen_1_shared = T.alloc_buffer((2, 4), "int32", scope="shared")
+    best_shared = T.alloc_buffer((2, 4), "float32", scope="shared")
+    X_local = T.alloc_buffer((32, 16), "float32", scope="local")
     for tile in T.thread_binding(1, thread="blockIdx.x"):
-        for team in T.thread_binding(64, thread="threadIdx.y"):
-            for thread in T.thread_binding(2, thread="threadIdx.x"):
+        for team in T.thread_binding(32, thread="threadIdx.y"):
+            for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for element in T.vectorized(4):
                     with T.block("X_local"):
-                        v0 = T.axis.spatial(64, team)
-                        v1 = T.axis.spatial(8, thread * 4 + element)
-                        X_local[v0, v1] = X[v0 // 32, v0 % 32 * 8 + v1]
-        for team in T.thread_binding(64, thread="threadIdx.y"):
-            for thread in T.thread_binding(2, thread="threadIdx.x"):
+                        v0 = T.axis.spatial(32, team)
+                        v1 = T.axis.spatial(16, thread * 4 + element)
+                        X_local[v0, v1] = X[v0 // 16, v0 % 16 * 16 + v1]
+        for team in T.thread_binding(32, thread="threadIdx.y"):
+            for thread in T.thread_binding(4, thread="threadIdx.x"):
                 for element in T.vectorized(4):
-                    with T.block("I_1_group"):
-                        v0 = T.axis.spatial(64, team)
-                        v1 = T.axis.reduce(8, thread * 4 + element)
+                    with T.block("I_1_best_of_16"):
+                        v0 = T.axis.spatial(32, team)
+                        v1 = T.axis.reduce(16, thread * 4 + element)
                         with T.init():
-                            group_local[v0] = T.float32("-inf")
-                            group_at_local[v0] = 2147483647
-                        new_group: T.float32 = T.if_then_else(X_local[v0, v1] > group_local[v0], X_local[v0, v1], group_local[v0])
-                        new_group_at: T.int32 = T.if_then_else(X_local[v0, v1] > group_local[v0] or X_local[v0, v1] == group_local[v0] and v0 % 32 * 8 + v1 < group_at_local[v0], v0 % 32 * 8 + v1, group_at_local[v0])
-                        group_local[v0] = new_group
-                        group_at_local[v0] = new_group_at
-        for team in T.thread_binding(64, thread="threadIdx.y"):
-            with T.block("group_at_local"):
-                v0 = T.axis.spatial(64, team)
-                group_at[v0 // 32, v0 % 32] = group_at_local[v0]
-        for team in T.thread_binding(64, thread="threadIdx.y"):
-            with T.block("group_local"):
-                v0 = T.axis.spatial(64, team)
-                group[v0 // 32, v0 % 32] = group_local[v0]
+                            group[v0 // 16, v0 % 16] = T.float32("-inf")
+                        group[v0 // 16, v0 % 16] = T.max(group[v0 // 16, v0 % 16], X_local[v0, v1])
     for tile in T.thread_binding(2, thread="blockIdx.x"):
-        for thread in T.thread_binding(32, thread="threadIdx.x"):
-            with T.block("I_1_groups_values"):
-                vrow, vcolumn = T.axis.remap("SS", [tile, thread])
-                key_local[vrow, vcolumn] = group[vrow, vcolumn]
-        for thread in T.thread_binding(32, thread="threadIdx.x"):
-            with T.block("I_1_groups_positions"):
-                vrow, vcolumn = T.axis.remap("SS", [tile, thread])
-                key_at_local[vrow, vcolumn] = group_at[vrow, vcolumn]
-        with T.block("I_1_groups_start"):
-            vrow = T.axis.spatial(2, tile)
-            last_local[vrow] = T.float32("inf")
-            last_at_local[vrow] = -1
-        for round in range(4):
-            for thread in T.thread_binding(32, thread="threadIdx.x"):
-                with T.block("I_1_groups_search"):
-                    vrow, vcolumn = T.axis.remap("SR", [tile, thread])
-                    with T.init():
-                        best_local[vrow] = T.float32("-inf")
-                        best_at_local[vrow] = 2147483647
-                    x: T.float32 = T.if_then_else(last_local[vrow] > key_local[vrow, vcolumn] or key_local[vrow, vcolumn] == last_local[vrow] and key_at_local[vrow, vcolumn] > last_at_local[vrow], key_local[vrow, vcolumn], T.float32("-inf"))
-                    x_1: T.int32 = T.if_then_else(last_local[vrow] > key_local[vrow, vcolumn] or key_local[vrow, vcolumn] == last_local[vrow] and key_at_local[vrow, vcolumn] > last_at_local[vrow], key_at_local[vrow, vcolumn], 2147483647)
-                    new_best: T.float32 = T.if_then_else(x > best_local[vrow], x, best_local[vrow])
-                    new_best_at: T.int32 = T.if_then_else(x > best_local[vrow] or x == best_local[vrow] and x_1 < best_at_local[vrow], x_1, best_at_local[vrow])
-                    best_local[vrow] = new_best
-                    best_at_local[vrow] = new_best_at
-            with T.block("I_1_groups_keep"):
-                vrow = T.axis.spatial(2, tile)
-                vround = T.axis.opaque(4, round)
-                last_local[vrow] = best_local[vrow]
-                last_at_local[vrow] = best_at_local[vrow]
-            with T.block("I_1_groups_store"):
-                vrow = T.axis.spatial(2, tile)
-                vround = T.axis.opaque(4, round)
-                chosen_shared[vrow, vround] = T.if_then_else(best_at_local[vrow] >= 0 and best_at_local[vrow] < 256, best_at_local[vrow] // 8, -1)
-        for thread in T.thread_binding(32, thread="threadIdx.x"):
-            with T.block("I_1_values"):
-                vrow, vcolumn = T.axis.remap("SS", [tile, thread])
-                position: T.int32 = chosen_shared[vrow, vcolumn // 8] * 8 + vcolumn % 8
-                key_1_local[vrow, vcolumn] = T.if_then_else(position >= 0 and position < 256, X[vrow, position], T.float32("-inf"))
-        for thread in T.thread_binding(32, thread="threadIdx.x"):
-            with T.block("I_1_positions"):
-                vrow, vcolumn = T.axis.remap("SS", [tile, thread])
-                position: T.int32 = chosen_shared[vrow, vcolumn // 8] * 8 + vcolumn % 8
-                key_at_1_local[vrow, vcolumn] = T.if_then_else(position >= 0 and position < 256, position, 2147483647)
-        with T.block("I_1_start"):
-            vrow = T.axis.spatial(2, tile)
-            last_1_local[vrow] = T.float32("inf")
-            last_at_1_local[vrow] = -1
-        for round in range(4):
-            for thread in T.thread_binding(32, thread="threadIdx.x"):
-                with T.block("I_1_search"):
-                    vrow, vcolumn = T.axis.remap("SR", [tile, thread])
-                    with T.init():
-                        best_1_local[vrow] = T.float32("-inf")
-                        best_at_1_local[vrow] = 2147483647
-                    x: T.float32 = T.if_then_else(last_1_local[vrow] > key_1_local[vrow, vcolumn] or key_1_local[vrow, vcolumn] == last_1_local[vrow] and key_at_1_local[vrow, vcolumn] > last_at_1_local[vrow], key_1_local[vrow, vcolumn], T.float32("-inf"))
-                    x_1: T.int32 = T.if_then_else(last_1_local[vrow] > key_1_local[vrow, vcolumn] or key_1_local[vrow, vcolumn] == last_1_local[vrow] and key_at_1_local[vrow, vcolumn] > last_at_1_local[vrow], key_at_1_local[vrow, vcolumn], 2147483647)
-                    new_best_1: T.float32 = T.if_then_else(x > best_1_local[vrow], x, best_1_local[vrow])
-                    new_best_at_1: T.int32 = T.if_then_else(x > best_1_local[vrow] or x == best_1_local[vrow] and x_1 < best_at_1_local[vrow], x_1, best_at_1_local[vrow])
-                    best_1_local[vrow] = new_best_1
-                    best_at_1_local[vrow] = new_best_at_1
-            with T.block("I_1_keep"):
-                vrow = T.axis.spatial(2, tile)
-                vround = T.axis.opaque(4, round)
-                last_1_local[vrow] = best_1_local[vrow]
-                last_at_1_local[vrow] = best_at_1_local[vrow]
-            with T.block("I_1_store"):
-                vrow = T.axis.spatial(2, tile)
-                vround = T.axis.opaque(4, round)
-                position: T.int32 = best_at_1_local[vrow]
-                V[vrow, vround] = T.if_then_else(position >= 0 and position < 256 and best_1_local[vrow] > T.float32("-inf"), best_1_local[vrow], T.float32("-inf"))
-                I[vrow, vround] = T.if_then_else(position >= 0 and position < 256 and best_1_local[vrow] > T.float32("-inf"), position, -1)
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_load_0"):
+                    vrow = T.axis.spatial(2, tile)
+                    vcolumn = T.axis.spatial(16, thread)
+                    T.where(thread < 16)
+                    group_1: T.int32 = vcolumn
+                    member: T.int32 = group_1
+                    key_shared[vrow, vcolumn] = T.max(T.float32("-inf"), T.if_then_else(member >= 0 and member < 16, group[vrow, member], T.float32("-inf")))
+                    key_at_shared[vrow, vcolumn] = group_1
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_clear_0"):
+                    vrow = T.axis.spatial(2, tile)
+                    vcolumn = T.axis.spatial(4, thread)
+                    T.where(thread < 4)
+                    chosen_shared[vrow, vcolumn] = 0
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                for step in T.serial(4, annotations={"unroll_factor": 4}):
+                    for element in T.vectorized(4):
+                        with T.block("I_1_rank_0"):
+                            vrow = T.axis.spatial(2, tile)
+                            vcolumn = T.axis.spatial(16, thread)
+                            vrival = T.axis.reduce(16, step * 4 + element)
+                            T.where(thread < 16)
+                            with T.init():
+                                rank_local[vrow, vcolumn] = 0
+                            rank_local[vrow, vcolumn] = rank_local[vrow, vcolumn] + T.Cast("int32", (key_shared[vrow, vrival] > key_shared[vrow, vcolumn]) | ((key_shared[vrow, vrival] == key_shared[vrow, vcolumn]) & (key_at_shared[vrow, vrival] < key_at_shared[vrow, vcolumn])))
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_choose_0"):
+                    vrow = T.axis.spatial(2, tile)
+                    vcolumn = T.axis.spatial(16, thread)
+                    T.where(thread < 16)
+                    place: T.int32 = rank_local[vrow, vcolumn]
+                    if place >= 0 and place < 4:
+                        chosen_shared[vrow, T.distinct(place)] = key_at_shared[vrow, vcolumn]
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_load_1"):
+                    vrow, vcolumn = T.axis.remap("SS", [tile, thread])
+                    group_1: T.int32 = chosen_shared[vrow, vcolumn // 16] * 16 + vcolumn % 16
+                    member: T.int32 = group_1
+                    key_1_shared[vrow, vcolumn] = T.max(T.float32("-inf"), T.if_then_else(member >= 0 and member < 256, X[vrow, member], T.float32("-inf")))
+                    key_at_1_shared[vrow, vcolumn] = group_1
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_clear_1"):
+                    vrow = T.axis.spatial(2, tile)
+                    vcolumn = T.axis.spatial(4, thread)
+                    T.where(thread < 4)
+                    chosen_1_shared[vrow, vcolumn] = 0
+                    best_shared[vrow, vcolumn] = 0.0
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                for step in T.serial(16, annotations={"unroll_factor": 4}):
+                    for element in T.vectorized(4):
+                        with T.block("I_1_rank_1"):
+                            vrow, vcolumn = T.axis.remap("SS", [tile, thread])
+                            vrival = T.axis.reduce(64, step * 4 + element)
+                            with T.init():
+                                rank_1_local[vrow, vcolumn] = 0
+                            rank_1_local[vrow, vcolumn] = rank_1_local[vrow, vcolumn] + T.Cast("int32", (key_1_shared[vrow, vrival] > key_1_shared[vrow, vcolumn]) | ((key_1_shared[vrow, vrival] == key_1_shared[vrow, vcolumn]) & (key_at_1_shared[vrow, vrival] < key_at_1_shared[vrow, vcolumn])))
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_choose_1"):
+                    vrow, vcolumn = T.axis.remap("SS", [tile, thread])
+                    place: T.int32 = rank_1_local[vrow, vcolumn]
+                    if place >= 0 and place < 4:
+                        chosen_1_shared[vrow, T.distinct(place)] = key_at_1_shared[vrow, vcolumn]
+                        best_shared[vrow, T.distinct(place)] = key_1_shared[vrow, vcolumn]
+        for turn in T.unroll(1):
+            for thread in T.thread_binding(64, thread="threadIdx.x"):
+                with T.block("I_1_store"):
+                    vrow = T.axis.spatial(2, tile)
+                    vcolumn = T.axis.opaque(4, thread)
+                    T.where(thread < 4)
+                    position: T.int32 = chosen_1_shared[vrow, vcolumn]
+                    V[vrow, vcolumn] = T.if_then_else(position >= 0 and position < 256 and best_shared[vrow, vcolumn] > T.float32("-inf"), best_shared[vrow, vcolumn], T.float32("-inf"))
+                    I[vrow, vcolumn] = T.if_then_else(position >= 0 and position < 256 and best_shared[vrow, vcolumn] > T.float32("-inf"), position, -1)
