@@ -145,3 +145,17 @@ def repeated_argmax(rows: int, length: int, k: int) -> PrimFunc:
                 left[at] = T.float32("-inf")
 
     return repeated_argmax
+
+
+def first_hit(rows: int, length: int) -> PrimFunc:
+    @T.prim_func
+    def first_hit(X: T.Buffer((rows, length)), At: T.Buffer((rows,), "int64")):
+        for i in range(rows):
+            found = False
+            At[i] = 0
+            for j in range(length):
+                if not found and X[i, j] > 2.0:
+                    At[i] = j
+                    found = True
+
+    return first_hit

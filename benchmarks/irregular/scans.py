@@ -119,6 +119,7 @@ CASES = [
     ),
     _case("welford", programs.welford, lambda x: torch.var_mean(x, 1, correction=0), rows=4096, length=8192),
     _case("best two", programs.margin, _margin, rows=256, length=LLAMA),
+    _case("first hit", programs.first_hit, lambda x: (x > 2).int().argmax(1), rows=64, length=LLAMA),
     _case("last hit", programs.last_hit, _last_hit, rows=64, length=LLAMA),
     *(
         _top_k("topk", ops.topk, *sizes)

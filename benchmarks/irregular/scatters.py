@@ -39,6 +39,11 @@ def _offsets(skewed: bool, like: Tensor, sizes: Sizes) -> Tensor:
     return F.pad((weights.cumsum(0) / weights.sum() * sizes["items"]).round(), (1, 0)).to(like.dtype)
 
 
+def _in_quarters(like: Tensor, sizes: Sizes) -> Tensor:
+    """Sums of these are exact in any order. The peers add a long segment in turn, and would else fail the check."""
+    return like.mul_(4).round_().div_(4)
+
+
 def _both(
     name: str, make: Callable[..., Any], torch_op: Callable[..., Any], *tags: str, **sizes: int
 ) -> list[Case]:
@@ -47,6 +52,7 @@ def _both(
     for skewed in (False, True):
         adjust = {"Index": partial(_indices, "rows", skewed and "segments" not in sizes)}
         adjust |= {"Offsets": partial(_offsets, skewed)}
+        adjust |= dict.fromkeys(("X", "Table", "Value"), _in_quarters)
         adjust |= {"X": partial(_indices, "bins", skewed)} if "bins" in sizes else {}
         title = f"{name} {'x'.join(map(str, sizes.values()))} {'skewed' if skewed else 'even'}"
         cases.append(
@@ -99,7 +105,7 @@ def _embedding_bag(sizes: Sizes, table: Tensor, index: Tensor, offsets: Tensor) 
 
 
 def _sparse_matvec(sizes: Sizes, offsets: Tensor, index: Tensor, value: Tensor, x: Tensor) -> Tensor:
-    return torch.sparse_csr_tensor(offsets, index, value, (sizes["segments"], sizes["rows"])) @ x
+    return torch.sparse_csr_tensor(offsets, index, value, (len(offsets) - 1, len(x))) @ x
 
 
 def _grouped_product(sizes: Sizes, x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
@@ -139,6 +145,7 @@ CASES = [
     *_both("scatter_add f32", _F32, _scatter_add, "float-atomics", items=4096, rows=50257, width=768),
     *_both("scatter_add bf16", _BF16, _scatter_add, "float-atomics", items=16384, rows=32000, width=4096),
     *_both("scatter_add f32", _F32, _scatter_add, "float-atomics", items=1166243, rows=169343, width=128),
+    *_both("scatter_add f32", _F32, _scatter_add, "float-atomics", items=1048576, rows=65536, width=16),
     *_both("histogram", ops.histogram, _histogram, items=16777216, bins=256),
     *_both("histogram", ops.histogram, _histogram, items=4194304, bins=50257),
     _append("kv_append", 8192, distinct=False),

@@ -12,20 +12,21 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from programs.recurrences import NUCLEUS, REDUCERS, SCANS, SERIAL, TOP_K, sized
+from programs.recurrences import NUCLEUS, REDUCERS, SCANS, SERIAL, TOP_K, TOP_K_OF_NUMBERS, sized
 from support.check_kernel import random_arguments
 
 import looprules as lr
 from looprules.rules import GeneralReduction, RowPlan, Scan, TopK, default_rules
 
+SELECTIONS = TOP_K | TOP_K_OF_NUMBERS
 COMPARISON = re.compile(r" (<=|>=|==|!=|<|>) ")
 
 
 def random_plan(rng, family):
     threads = rng.choice([1, 2, 8, 32, 32, 64, 96])
     rows, vector, cluster = rng.choice([1, 2, 4]), rng.choice([1, 2, 4]), rng.choice([1, 1, 1, 2, 4])
-    if family is TOP_K:
-        hold, chunk = rng.choice(["registers", "registers", "stream"]), rng.choice([0, 1, 3, 8, 16])
+    if family is SELECTIONS:
+        hold, chunk = rng.choice(["registers", "registers", "stream"]), rng.choice([0, 0, 2, 3, 4, 16])
         return TopK(RowPlan(threads, rows, vector, hold, cluster=cluster, chunk=chunk))
     if rng.random() < 0.15:
         plan = RowPlan(min(threads, 8), 8, repeats=rng.choice([1, 3]), staged=True)
@@ -54,7 +55,7 @@ def mutated(rng, text):
 def check_recurrence(seed):
     """Returns the rules that took the program, or None if it has no meaning at these sizes."""
     rng = Random(seed)
-    family = rng.choices([SCANS, {"nucleus": NUCLEUS}, SERIAL, REDUCERS, TOP_K], [8, 1, 1, 2, 8])[0]
+    family = rng.choices([SCANS, {"nucleus": NUCLEUS}, SERIAL, REDUCERS, SELECTIONS], [8, 1, 1, 2, 8])[0]
     *declared, text = family[rng.choice(sorted(family))]
     text = mutated(rng, text) if rng.random() < 0.4 and family is not REDUCERS else text
     sizes = {"n": rng.choice([1, 2, 5, 9]), "m": rng.choice([0, 1, 2, 3, 7, 32, 33, 64, 130, 259])}
@@ -65,7 +66,7 @@ def check_recurrence(seed):
     wanted = random_arguments(func, **symbolic)
     for array in wanted:
         array[...] = np.nan_to_num(np.round(array * 2) / 2)  # Sums are exact, and there are many ties.
-    if family is TOP_K:
+    if family is SELECTIONS:
         holes = np.random.default_rng(seed).choice(
             [0, np.nan, np.inf, -np.inf], wanted[0].shape, p=[0.7] + [0.1] * 3
         )
@@ -84,7 +85,8 @@ def check_recurrence(seed):
     try:
         assert "a primitive refused" not in repr(explanation), repr(explanation)
         report = lr.verify(explanation.func)
-        assert report.proved or not lr.verify(func).proved, report.unknown
+        is_inspected = "have a NaN" in repr(explanation)  # Then data decides which nest stores a row.
+        assert report.proved or is_inspected or not lr.verify(func).proved, report.unknown
         lr.build(func, rules, target, "cpu", fast_math)(*got)
         for ours, theirs in zip(got, wanted, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)

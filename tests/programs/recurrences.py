@@ -76,6 +76,20 @@ SCANS = {
         XY, "a = -9.0\nb = -9.0", "b = T.max(b, T.min(a, X[i, j]))\na = T.max(a, X[i, j])\nY[i, j] = b"
     ),
     "last hit": rows("X[n,m] Y[n]:int32", "", "if X[i, j] > 1.5:\n    Y[i] = j"),
+    "first hit": rows("X[n,m] Y[n]:int32", "a = -1", "if a < 0 and X[i, j] > 1.5:\n    a = j", "Y[i] = a"),
+    "break at a total": rows(
+        "X[n,m]:int32 Y[n]:int32 S[n]:int32",
+        "s = 0\ndone = False\nY[i] = m",
+        "if not done:\n    s += X[i, j]\n    if s > 20:\n        Y[i] = j\n        done = True",
+        "S[i] = s",
+    ),
+    "saturating": rows(XY, "s = 0.0", "Y[i, j] = s\nif s < 2.0:\n    s += X[i, j]"),
+    "while": rows(
+        "X[n,m] Y[n]:int32",
+        "s = 0.0\nj = 0\nwhile j < m and s + X[i, j] < 2.0:\n    s += X[i, j]\n    j += 1",
+        "",
+        "Y[i] = j",
+    ),
     "horner": rows("X[n,m] Y[n]", "h = 0.0", "h = h * 0.9 + X[i, j]", "Y[i] = h"),
 }
 NUCLEUS = (
@@ -176,6 +190,21 @@ BUBBLE = """
                 V[i, q - 1] = v
                 I[i, q - 1] = at
 """
+SHIFT = """
+    for r in range(K - 1, -1, -1):
+        if X[i, j] > V[i, r]:
+            if r + 1 < K:
+                V[i, r + 1] = V[i, r]
+                I[i, r + 1] = I[i, r]
+            V[i, r] = X[i, j]
+            I[i, r] = j
+"""
+BY_MASK = "Won[i, j] == 0", "for j in range(m):\n    Won[i, j] = 0", "Won[n,m]:int32"
+
+
+def flat(text):
+    text = re.sub(r"([XW])\[i, ", r"\1[i * m + ", re.sub(r"([VI])\[i, ", r"\1[i * K + ", text))
+    return text.replace("[n,", "[n*")
 
 
 def rounds(test, start="", after="", before="", temps="", x="X[i, j]"):
@@ -208,9 +237,7 @@ TOP_K = {
     "rounds, by index": rounds(
         "not won", before="won = False\nfor q in range(r):\n    if I[i, q] == j:\n        won = True"
     ),
-    "rounds, by mask": rounds(
-        "Won[i, j] == 0", "for j in range(m):\n    Won[i, j] = 0", "Won[i, at] = 1", temps="Won[n,m]:int32"
-    ),
+    "rounds, by mask": rounds(*BY_MASK[:2], "Won[i, at] = 1", temps=BY_MASK[2]),
     "rounds, on a copy": rounds(
         "True",
         "for j in range(m):\n    W[i, j] = X[i, j]",
@@ -222,4 +249,48 @@ TOP_K = {
         "(r == 0 or X[i, j] < V[i, r - 1] or (X[i, j] == V[i, r - 1] and j > I[i, r - 1]))"
     ),
     "rounds, distinct": rounds("X[i, j] < last", 'last = T.float32("inf")', "last = best"),
+    "rounds, marked if found": rounds(*BY_MASK[:2], "if at >= 0:\n    Won[i, at] = 1", temps=BY_MASK[2]),
+    "rounds outermost": (
+        BEST,
+        "W[n,m]",
+        f"""
+        for i, j in T.grid(n, m):
+            W[i, j] = X[i, j]
+        for r in range(K):
+            for i, j in T.grid(n, m):
+                with T.block("search"):
+                    vi, vr, vj = T.axis.remap("SSR", [i, r, j])
+                    with T.init():
+                        V[vi, vr] = {LOWEST}
+                        I[vi, vr] = 0
+                    if W[vi, vj] > V[vi, vr]:
+                        V[vi, vr] = W[vi, vj]
+                        I[vi, vr] = vj
+            for i in range(n):
+                W[i, I[i, r]] = {LOWEST}
+        """,
+    ),
+    "shifting": rows(BEST, EMPTY, SHIFT),
+}
+TOP_K |= {
+    f"{name}, flat": [flat(text) for text in TOP_K[name]] for name in ("insertion", "rounds, on a copy")
+}
+# These are a top-k only in rows without a NaN.
+TOP_K_OF_NUMBERS = {
+    "not below": rows(BEST, EMPTY, INSERT.replace("V[i, q - 1] < X[i, j]", "not V[i, q - 1] >= X[i, j]")),
+    "network": rows(
+        "X[n,m] V[n,K]",
+        f"for r in range(K):\n    V[i, r] = {LOWEST}",
+        "x = X[i, j]\nfor r in range(K):\n    v = T.min(V[i, r], x)\n    V[i, r] = T.max(V[i, r], x)\n    x = v",
+    ),
+    "from the first element": [
+        text.replace(f"best = {LOWEST}", "best = W[i, 0]").replace(
+            "range(m):\n            if", "range(1, m):\n            if"
+        )
+        for text in TOP_K["rounds, on a copy"]
+    ],
+    "none yet": [
+        text.replace("at = 0", "at = -1").replace("X[i, j] > best", "(at < 0 or X[i, j] > best)")
+        for text in TOP_K["rounds, marked if found"]
+    ],
 }

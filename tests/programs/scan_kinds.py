@@ -27,6 +27,7 @@ KINDS = {
     ),
     "scan_serial": Kind(sized(SERIAL["state space"], n=40, m=19), "Scan"),
     "scan_serial_with_shared_inputs": Kind(sized(SERIAL["state space"], n=64, m=19), "Scan", ("B_shared",)),
+    "scan_that_stops": Kind(sized(SCANS["break at a total"], n=2, m=300), "Scan"),
     "moments": Kind(
         sized(REDUCERS["welford"], n=3, m=900),
         "GeneralReduction",
@@ -34,7 +35,7 @@ KINDS = {
         forced=GeneralReduction(RowPlan(64, vector=4, cluster=2)),
     ),
     "top_k_in_a_warp": Kind(ops.topk(9, 64, 4), "TopK", (SHUFFLE,)),
-    "top_k_in_groups": Kind(ops.topk(3, 1001, 5), "WarpSoftmax", (), 2, TopK(RowPlan(64, chunk=16))),
+    "top_k_in_groups": Kind(ops.topk(3, 1001, 5), "WarpSoftmax", (), 2, TopK(RowPlan(20, 2, chunk=4))),
     "top_k_in_a_cluster": Kind(
         sized(TOP_K["rounds, distinct"], n=2, m=700, K=3), "TopK", (CLUSTER,), 1, TopK(RowPlan(64, cluster=2))
     ),

@@ -2,28 +2,23 @@
 
 import numpy as np
 import pytest
-from programs.indexed import DISORDERED, SKEWED, arguments, check_exactly, program
+from programs.indexed import (
+    COUNTERS,
+    DISORDERED,
+    GROUPED_PRODUCT,
+    GROUPS,
+    SCATTERS,
+    SEGMENT,
+    SEGMENTS,
+    SKEWED,
+    arguments,
+    check_exactly,
+    program,
+)
+from programs.indexed_kinds import KINDS
 
 import looprules as lr
-from looprules.rules import Grouped, RowPlan, Scatter, ScatterPlan, Segmented, default_rules
-
-ROWS, SEGMENT = "for i, j in T.grid(300, 8):\n    ", "for i in range(Start[s], Start[s + 1]):"
-SCATTERS = {
-    "count": ("atomic", "for i in range(300):\n    Count[Wide[i]] += 1"),
-    "float_maximum": ("atomic", "for i in range(300):\n    S[Key[i]] = T.max(S[Key[i]], V[i])"),
-    "flag": ("atomic", "for i in range(300):\n    if V[i] > 3.0:\n        Count[Key[i]] = 1"),
-    "last_store": ("pairwise", ROWS + "Y[Key[i], j] = X[i, j]"),
-    "paged": ("pairwise", ROWS + "W[Key[i] // 2, Key[i] % 2, j] = X[i, j]"),
-    "skipped_slot": (
-        "pairwise",
-        "for i in range(300):\n    at = Key[i] - 1\n    if at >= 0:\n"
-        "        for j in range(8):\n            Y[at, j] = X[i, j]",
-    ),
-    "sum": ("sort", ROWS + "Y[Key[i], j] += X[i, j]"),
-    "flat_sum": ("sort", ROWS + "Flat[Key[i] * 8 + j] += X[i, j]"),
-    "half_sum_rounds_in_order": ("sort", ROWS + "H[Key[i], j] += T.float16(X[i, j] * 33.3)"),
-    "order_matters": ("sort", "for i in range(300):\n    S[Key[i]] = V[i] - S[Key[i]]"),
-}
+from looprules.rules import Grouped, RowPlan, Segmented, default_rules
 
 
 def scheduled(func, *first):
@@ -37,25 +32,30 @@ def test_a_scatter_keeps_its_sequential_meaning(name):
     method, body = SCATTERS[name]
     explanation = scheduled(func := program(body))
     assert explanation.kernels[0].plan.method == method
-    check_exactly(func, explanation.func, run=name in ("count", "float_maximum", "half_sum_rounds_in_order"))
+    check_exactly(func, explanation.func)
 
 
-@pytest.mark.parametrize(
-    ("name", "plan"),
-    [("skipped_slot", ScatterPlan("table")), ("sum", ScatterPlan("sort", digit_bits=2, sparse=True))],
-    ids=str,
-)
-def test_the_plans_of_large_scatters(name, plan):
-    explanation = scheduled(func := program(SCATTERS[name][1]), Scatter(plan))
-    assert plan in [kernel.plan for kernel in explanation.kernels]
-    check_exactly(func, explanation.func, run=True)
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_plan_runs(name, backend):
+    kind = KINDS[name]
+    explanation = lr.explain(kind.func, kind.rules, "sm_90")
+    assert kind.rule in {type(kernel.rule).__name__ for kernel in explanation.kernels}
+    assert len(explanation.kernels) == kind.launches
+    kernel = lr.build(explanation.func, target="sm_90", backend=backend)
+    check_exactly(kind.func, explanation.func, kernel)
+
+
+@pytest.mark.parametrize("name", COUNTERS)
+def test_a_counter_gets_a_scan_of_its_own(name):
+    func = program(COUNTERS[name])
+    check_exactly(func, scheduled(func).func)
 
 
 def test_distinct_indices_need_one_kernel_and_are_tested_by_evaluate():
     func = program("for i, j in T.grid(7, 8):\n    Z[T.distinct(Start[i]), j] += Y[i, j]")
     (kernel,) = (explanation := scheduled(func)).kernels
     assert type(kernel.rule).__name__ == "Elementwise"
-    check_exactly(func, explanation.func, run=True, starts=[9, 3, 299, 0, 7, 8, 1, 1])
+    check_exactly(func, explanation.func, starts=[9, 3, 299, 0, 7, 8, 1, 1])
     with pytest.raises(lr.EvaluationError, match=r"T\.distinct promises"):
         lr.evaluate(func, *arguments(func))
 
@@ -70,37 +70,12 @@ def test_a_promise_does_not_cover_a_loop_that_moves_no_index():
         sch.bind(sch.get_loops("b")[1], "blockIdx.x")
 
 
-SEGMENTS = {
-    "mean": f"""
-        for s, j in T.grid(7, 8):
-            total = 0.0
-            {SEGMENT}
-                total += X[i, j]
-            H[s, j] = total / 4.0""",
-    "sparse_rows": f"""
-        for s in range(7):
-            {SEGMENT}
-                weight = V[i]
-                Count[s] += 1
-                for j in range(8):
-                    Y[s, j] += weight * X[Key[i], j]""",
-    "argmax": f"""
-        for s in range(7):
-            S[s] = -9.0
-            Count[s] = -1
-            {SEGMENT}
-                if V[i] > S[s]:
-                    S[s] = V[i]
-                    Count[s] = i""",
-}
-
-
 @pytest.mark.parametrize("starts", [SKEWED, DISORDERED], ids=["skewed", "disordered"])
 @pytest.mark.parametrize("name", SEGMENTS)
 def test_segments_in_pieces(name, starts):
     func = program(SEGMENTS[name])
     explanation = scheduled(func, Segmented(RowPlan(2, 4, hold="stream", chunk=2)))
-    check_exactly(func, explanation.func, run=name == "mean", starts=starts)
+    check_exactly(func, explanation.func, starts=starts)
 
 
 def test_a_long_segment_is_shared_out_and_the_sums_stay_on_chip():
@@ -109,50 +84,17 @@ def test_a_long_segment_is_shared_out_and_the_sums_stay_on_chip():
     assert not [temp for temp in program.workspace if temp.name in ("total", "total_rest")]
 
 
-GROUPS = {
-    "product": f"""
-        for s in range(7):
-            {SEGMENT}
-                for j, k in T.grid(8, 8):
-                    Z[i, j] += X[i, k] * W[s, j, k]""",
-    "centred": f"""
-        for s in range(7):
-            top = -9.0
-            {SEGMENT}
-                top = T.max(top, V[i])
-            {SEGMENT}
-                Z[i, 0] = V[i] - top""",
-}
-
-
 @pytest.mark.parametrize("starts", [SKEWED, DISORDERED], ids=["skewed", "disordered"])
 @pytest.mark.parametrize("name", GROUPS)
 def test_groups_of_rows(name, starts):
     func = program(GROUPS[name])
-    check_exactly(func, scheduled(func).func, run=name == "product", starts=starts)
+    check_exactly(func, scheduled(func).func, starts=starts)
 
 
 def test_a_grouped_product_runs_on_tensor_cores_with_tma():
-    func = lr.parse(f"""
-@T.prim_func
-def main(
-    Start: T.Buffer((8,), "int32"),
-    X: T.Buffer((300, 64), "float16"),
-    W: T.Buffer((7, 64, 64), "float16"),
-    Z: T.Buffer((300, 64), "float16"),
-):
-    for s in range(7):
-        {SEGMENT}
-            for j in range(64):
-                total = 0.0
-                for k in range(64):
-                    total += T.float32(X[i, k]) * T.float32(W[s, j, k])
-                Z[i, j] = total
-""")
-    explanation = scheduled(func, Grouped(64))
+    explanation = scheduled(GROUPED_PRODUCT, Grouped(64))
     (plan,) = (kernel.plan for kernel in explanation.kernels if isinstance(kernel.rule, lr.rules.Matmul))
     assert plan.engine == "wgmma" and plan.bulk
-    check_exactly(func, explanation.func, run=True)
 
 
 @pytest.mark.parametrize(
