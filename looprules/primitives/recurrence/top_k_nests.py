@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.assignments import assign_together
@@ -248,18 +248,20 @@ class _Tree:
                 Let(Var("member", self.dtype), cast(self.dtype, group.var * (size // below) + member))
                 for member in range(size // below)
             ]
-            entries = (self._entry(below, row, member.var, is_whole=False) for member in members)
-            best, *has_any = reduce(self.reducer.combine, entries, self.reducer.identity)
+            total: Sequence[Expr] = self.reducer.identity
+            for member in members:
+                total = self.reducer.combine(total, self._entry(below, row, member.var, is_whole=False))
+            best, *has_any = total
             tie = select(all_of(has_any), group.var, cast(self.dtype, group.var + aside))
             return group, *members, *assign_together(_of(keys, row, n), (best, tie))
 
         def rank(row: Var, n: Var, other: Var) -> Body:
             (x, at), (rival, rival_at), own = _of(keys, row, n), _of(keys, row, other), Load(ranks, (row, n))
             is_sooner = binary(">" if top_k.last_ties else "<", rival_at, at)
-            ahead = binary(
-                "|", nests.order.beats(rival, x), binary("&", nests.order.ties(rival, x), is_sooner)
-            )
-            return assign_together([own], [own + cast(DType.INT32, ahead)])
+            tests = nests.order.beats(rival, x), nests.order.ties(rival, x), is_sooner
+            # As integers, so that no load waits for a comparison.
+            beats, ties, sooner = (cast(DType.INT32, test) for test in tests)
+            return assign_together([own], [own + binary("|", beats, binary("&", ties, sooner))])
 
         def choose(row: Var, n: Var) -> Body:
             place, (x, at) = Let(Var("place"), Load(ranks, (row, n))), _of(keys, row, n)
