@@ -118,7 +118,7 @@ class _Selector:
             raise _refusal(loop, f"{self.kernel.target.arch} has no such instruction")
         if isinstance(found, BoxStore):
             moves = self._box(loop, found.tile, found.box, is_store=True)
-            return (If(found.guard, (*moves, effect("lr_commit_stores"))),)
+            return (If(found.guard, moves),)
         if isinstance(found, Copy):
             return self._copy(loop, found, path)
         ours = {var for var, _ in self.threads.values()}

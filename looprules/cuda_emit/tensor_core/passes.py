@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.patterns.match_pipeline import is_bulk_store, why_not_pipelined, why_not_stored_late
-from looprules.cuda_emit.kernel_ir import KernelIR
+from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.bulk_stores import AWAIT_STORES, FENCE, order_bulk_stores
 from looprules.cuda_emit.tensor_core.instructions import (
     COPY_BOX,
@@ -19,8 +19,8 @@ from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC
 from looprules.cuda_emit.threads.launch_axes import merge_lane_axes
 from looprules.errors import EmitError
-from looprules.tir.annotations import SWIZZLE
-from looprules.tir.nodes import Loop
+from looprules.tir.annotations import IN_ORDER, SWIZZLE
+from looprules.tir.nodes import Body, Loop, Stmt
 from looprules.tir.visit import rewrite_stmts, statements
 
 
@@ -46,11 +46,18 @@ def lower_tiles(kernel: KernelIR) -> KernelIR:
     ):
         return kernel
     kernel = order_bulk_stores(merge_lane_axes(kernel))
+    kernel = replace(kernel, body=rewrite_stmts(kernel.body, _kept_in_order))
     swizzles = find_swizzles(kernel)
     kernel = apply_swizzles(select_instructions(kernel, swizzles), swizzles)
     kernel = specialize_warps(kernel) if calls(kernel.body, COPY_BOX) else _fenced(pipeline_loops(kernel))
     # Shared memory must outlive the stores that read it.
     return replace(kernel, body=(*kernel.body, AWAIT_STORES)) if calls(kernel.body, STORE_BOX) else kernel
+
+
+def _kept_in_order(stmt: Stmt) -> Body:
+    if isinstance(stmt, Loop) and stmt.annotations.get(IN_ORDER):
+        return (replace(stmt, body=(*stmt.body, effect("lr_keep_order"))),)
+    return (stmt,)
 
 
 def _fenced(kernel: KernelIR) -> KernelIR:

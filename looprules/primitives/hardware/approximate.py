@@ -43,8 +43,8 @@ def approximate(
         if gates and (inner := gate_of(expr)) is not None:
             (x,) = inner.args
             if inner.op == "erf":
-                return Call("fast_erfc", (binary("*", x, const(-1, F32)),), F32)
-            return binary("*", _logistic(binary("*", x, const(-2, F32))), const(2, F32))
+                return Call("fast_erfc", (_scaled(x, -1),), F32)
+            return binary("*", _logistic(_scaled(x, -2)), const(2, F32))
         match expr:
             case Call(op="exp") if not exact_exp:
                 return replace(expr, op="fast_exp")
@@ -59,6 +59,14 @@ def approximate(
 
     body = map_exprs(site.stmt.body, lambda expr: rewrite(expr, change))
     return func if body == site.stmt.body else site.replace(replace(site.stmt, body=body))
+
+
+def _scaled(x: Expr, power_of_two: int) -> Expr:
+    """The factor joins a modest constant one, which saves a multiplication and changes no rounding."""
+    match x:
+        case Binary("*", rest, Const(value=c)) | Binary("*", Const(value=c), rest) if abs(c) <= 1:
+            return binary("*", rest, const(c * power_of_two, F32))
+    return binary("*", x, const(power_of_two, F32))
 
 
 def _quotient(a: Expr, b: Expr, rescale: bool) -> Expr | None:

@@ -18,13 +18,16 @@ from looprules.primitives.support.sites import block_names, find_block
 from looprules.rules.engine.loop_helpers import bind_warps, split
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP
-from looprules.tir.build import as_int
+from looprules.tir.annotations import IN_ORDER, SWIZZLE
+from looprules.tir.build import as_int, product
 from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
-from looprules.tir.visit import subexprs
+from looprules.tir.visit import blocks, subexprs
 
 # Instructions for one call of a function, roughly. Any other operation on floats takes one.
 FAST_CALL, EXACT_CALL = 2, 22
+# What a lane needs for one chunk's bias, and can always spare.
+BIAS_REGISTERS = 8
 
 
 def epilogues(func: PrimFunc, block: str) -> list[Block]:
@@ -40,6 +43,23 @@ def epilogues(func: PrimFunc, block: str) -> list[Block]:
 def epilogue_work(func: PrimFunc, block: str) -> int:
     """About how many instructions the epilogues take for each output."""
     return _work(tuple(epilogues(func, block)))
+
+
+def result_bytes(func: PrimFunc, stage: Stage) -> int:
+    """What the epilogues store for each output, or 0 unless each is sure to be fused and to take all outputs."""
+    after = epilogues(func, stage.name)
+    sizes = (product(it.extent for it in block.iters) for block in after)
+    if not all(stage.outside.equal(size, product(stage.spatial.values())) for size in sizes):
+        return 0
+    return sum(buffer.dtype.bytes for buffer in _results(func, stage, after))
+
+
+def _results(func: PrimFunc, stage: Stage, after: list[Block]) -> set[Buffer]:
+    """What `stage` and the epilogues `after` it write for others to read."""
+    ours = (stage.block, *after)
+    others = (block for nest in func.body for block in blocks(nest) if not any(block is x for x in ours))
+    needed = {buffer for block in others for buffer in footprint(block).reads}
+    return {b for block in ours for b in footprint(block).writes if b in needed or b not in func.temps}
 
 
 def _work(code: tuple[Block, ...] | Expr) -> int:
@@ -139,25 +159,36 @@ def prefetch(
     It may use `spare` registers, and `room` bytes of shared memory.
     """
 
-    def seen(block: BlockRef) -> AtLoop:
-        return AtLoop(find_block(sch.func, block.name), tile.var)
+    def seen(block: BlockRef, loop: LoopRef) -> AtLoop:
+        return AtLoop(find_block(sch.func, block.name), loop.var)
 
-    def registers() -> int:
+    def registers(blocks: list[BlockRef], loop: LoopRef) -> int:
         return sum(
-            math.prod(as_int(loop.extent) or 1 for loop in loops if not loop.thread) * cached.dtype.bytes // 4
-            for holder in holders
-            for cached, _, loops in seen(holder).early_loads("global")
+            -(-math.prod(as_int(x.extent) or 1 for x in loops if not x.thread) * cached.dtype.bytes // 4)
+            for block in blocks
+            for cached, _, loops in seen(block, loop).early_loads("global")
         )
 
-    shared = [found for holder in holders for found in invariants(seen(holder))]
+    shared = [found for holder in holders for found in invariants(seen(holder, tile))]
     size = sum(-(-x.count * x.value.dtype.bytes // VECTOR_BYTES) * VECTOR_BYTES for x in shared)
     is_computed = any(_work(found.value) > 1 for found in shared)
-    if 0 < size * plan.teams <= room and (is_computed or registers() > spare):
+    if 0 < size * plan.teams <= room and (is_computed or registers(holders, tile) > spare):
         for fill in [fill for holder in holders for fill in sch.cache_invariants(holder, tile)]:
             turn, warp, lane = split(sch, sch.get_loops(fill)[-1], turn=None, warp=plan.warp_count, lane=WARP)
             sch.reorder(warp, lane, turn)
             bind_warps(sch, warp, lane)
             sch.unroll(turn)
             sch.cache_loads(fill, tile, "global", "local")
-    for holder in holders if 0 < registers() <= spare else ():
-        sch.cache_loads(holder, tile, "global", "local")
+    fits = registers(holders, tile) <= spare
+    for holder in holders:
+        # Failing that, the loads of a column of chunks start together, or those of one chunk.
+        around = sch.get_loops(holder)
+        chunks = next(
+            (around[n - 1 : n + 1] for n, x in enumerate(around) if SWIZZLE in sch.get(x).annotations), []
+        )
+        fitting = [loop for loop in chunks if registers([holder], loop) <= max(spare, BIAS_REGISTERS)]
+        for loop in [tile] if fits else fitting[:1] or chunks[1:]:
+            if registers([holder], loop):
+                sch.cache_loads(holder, loop, "global", "local")
+        if chunks and plan.bulk and (fits or plan.bulk_stores):
+            sch.annotate(chunks[1], IN_ORDER, 1)

@@ -14,7 +14,7 @@ from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.arithmetic import Arithmetic, arithmetic_of
-from looprules.rules.gemm.epilogues import epilogue_work
+from looprules.rules.gemm.epilogues import epilogue_work, result_bytes
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
 from looprules.rules.gemm.sliding import Sliding, sliding_of
 from looprules.target import CACHE_LINE, VECTOR_BYTES
@@ -238,6 +238,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         and not context.last_resort,
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=by_registers,
+        result_bytes=result_bytes(func, product.stage),
         work=epilogue_work(func, product.stage.name),
         straddles=not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         planar=boxed and product.stage.stride(product.terms[0].target, product.rows[-1]) == 1,

@@ -31,6 +31,12 @@ class ProductPlan:
     chunk: int = 32  # columns that a warp passes through shared memory at a time; 0 stores from registers
     resident: int = 1  # occupancy: blocks on one multiprocessor
     window: int = 0  # leading summed iterators that stay put during a step; with a patch, all but the last
+    bulk_stores: bool = False  # the epilogue runs on the tensor cores' registers, and TMA stores its results
+    cluster: tuple[int, int] = (1, 1)  # blocks down or across, to which their common operand is multicast
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
 
     @property
     def warp_count(self) -> int:
@@ -80,6 +86,7 @@ class Shape:
     whole: int = 0  # if no step may hang over the end of the sum, a number that divides its length
     patched: bool = False  # TMA can load the pixels only as boxes, and not as runs
     runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
+    result_bytes: int = 0  # that the epilogue stores for each output; 0 if it may not take all outputs alike
 
 
 def spans_runs(side: int, run: int) -> bool:
@@ -106,8 +113,11 @@ def shared_room(plan: ProductPlan, target: Target) -> int:
 
 def shared_bytes(plan: ProductPlan, shape: Shape) -> int:
     ring = plan.stages * step_bytes(plan, shape)
-    sum_bytes = 4 if plan.splits > 1 else shape.sum_bytes
-    return ring + plan.teams * plan.warp_count * 16 * plan.chunk * sum_bytes * shape.terms + _BARRIER_BYTES
+    if plan.bulk_stores:  # One chunk fills while another drains.
+        staged = 2 * (4 if plan.splits > 1 else shape.result_bytes)
+    else:
+        staged = 4 if plan.splits > 1 else shape.sum_bytes * shape.terms
+    return ring + plan.teams * plan.warp_count * 16 * plan.chunk * staged + _BARRIER_BYTES
 
 
 def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
@@ -164,6 +174,13 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         or shared_bytes(plan, shape) > shared_room(plan, target)
     ):
         return "its tiles do not fit in registers and shared memory"
+    if plan.bulk_stores and not (plan.bulk and plan.chunk and (shape.result_bytes or plan.splits > 1)):
+        return "bulk stores need `bulk=True`, a chunk, and an epilogue that takes all outputs alike"
+    is_matrices = not (shape.pixels or shape.widths or any(shape.runs))
+    if plan.cluster not in _CLUSTERS or (plan.cluster_size > 1 and not (plan.bulk and is_matrices)):
+        return (
+            f"its cluster must be one of {_CLUSTERS}, and only a matrix product with TMA can have two blocks"
+        )
     if plan.splits > 1 and not shape.can_split:
         return "this sum does not allow split-K: use `splits=1`"
     return None
@@ -171,5 +188,6 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
 
 # What a warp's share of a tile must be a multiple of: rows and columns.
 _GRAINS = {"wgmma": (16, 16), "mma": (16, 8), "fma": (4, 8)}
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _BARRIER_BYTES = 256
-MAX_SUMS = 128
+MAX_SUMS = 192

@@ -9,10 +9,11 @@ from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
-from looprules.rules.gemm.epilogues import clear_the_way, fuse_epilogues, prefetch, store_runs
+from looprules.rules.gemm.epilogues import clear_the_way, prefetch, store_runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
 from looprules.rules.gemm.plan import ProductPlan, Shape, accumulators, shared_bytes, shared_room
+from looprules.rules.gemm.stores import store_results
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
 from looprules.target import Target
 from looprules.tir.annotations import MIN_BLOCKS
@@ -21,6 +22,8 @@ from looprules.tir.annotations import MIN_BLOCKS
 BAND = 2048
 # Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
 WORKING_REGISTERS = (72, 20)
+# And for a chunk's results, on their way to a bulk store.
+RESULT_REGISTERS = 12
 
 
 def schedule_product(
@@ -41,19 +44,22 @@ def schedule_product(
     if plan.engine == "fma":
         store = share_among_lanes(sch, tiles, product, plan)
     else:
-        store = share_among_tensor_cores(sch, tiles, runs, plan, shape)
+        store = share_among_tensor_cores(sch, tiles, plan, shape)
+    holders, fused = store_results(sch, store, plan, runs)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
-    holders, fused = fuse_epilogues(sch, store, runs.step)
     if plan.engine == "wgmma" or plan.bulk:
         working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
-        spare = plan.registers - accumulators(plan, shape) - working
+        spare = plan.registers - accumulators(plan, shape) - working - RESULT_REGISTERS * plan.bulk_stores
         room = shared_room(plan, target) - shared_bytes(plan, shape) if plan.bulk else 0
         prefetch(sch, holders, tiles.tile, plan, spare, room)
+    outermost = sch.get_loops(tiles.block)[0]
     if plan.bulk:
-        sch.persist(tiles.tile, target.multiprocessors * plan.resident, plan.teams)
+        sch.persist(
+            outermost, max(1, target.multiprocessors * plan.resident // plan.cluster_size), plan.teams
+        )
     if plan.resident > 1:
-        sch.annotate(tiles.tile, MIN_BLOCKS, plan.resident)
+        sch.annotate(outermost, MIN_BLOCKS, plan.resident)
     return fused
 
 
@@ -72,13 +78,25 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
         part, step = split(sch, step, part=plan.splits, step=None)
         block, batch = sch.rfactor(part, 0), [part, *batch]
 
-    down, box = _tile(sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows,), "row")
-    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns,), "column")
+    tall, wide = plan.cluster
+    down, box = _tile(
+        sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows * tall,), "row"
+    )
+    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns * wide,), "column")
     tiles = _in_bands(sch, down, across, plan, product.size(product.rows) < product.size(product.columns))
     tiles = [*tiles, *batch] if product.interleaves_batches and plan.splits == 1 else [*batch, *tiles]
     sch.reorder(*tiles, step, *box, column, inner)
     tile, row = _fuse(sch, tiles, "tile"), _fuse(sch, box, "row")
     sch.bind(tile, "blockIdx.x")
+    if plan.cluster_size > 1:
+        tile, own = sch.split(
+            row if tall > 1 else column,
+            [plan.cluster_size, None],
+            names=["rank", "row" if tall > 1 else "column"],
+        )
+        row, column = (own, column) if tall > 1 else (row, own)
+        sch.reorder(tile, step, row, column)
+        sch.bind(tile, "clusterRank")
 
     turns = plan.engine != "fma" and not product.can_transpose
     sides = [(row if operand.is_left else column, operand.along_sum or turns) for operand in product.operands]
@@ -106,7 +124,10 @@ def _in_bands(
     sch: Schedule, down: list[LoopRef], across: list[LoopRef], plan: ProductPlan, is_wide: bool
 ) -> list[LoopRef]:
     """The loops over tiles, in the order in which tiles should start."""
-    for outer, cut, side in ((down, across, plan.columns), (across, down, plan.rows)):
+    for outer, cut, side in (
+        (down, across, plan.columns * plan.cluster[1]),
+        (across, down, plan.rows * plan.cluster[0]),
+    ):
         count = extent(sch, cut[0]) if len(cut) == 1 else None
         if count is not None and count * side <= BAND:
             return [*outer, *cut]

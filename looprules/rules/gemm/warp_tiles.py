@@ -1,4 +1,4 @@
-"""Warp tiling: shares a block's tile of accumulators among its warps and lanes, and stores them."""
+"""Warp tiling: shares a block's tile of accumulators among its warps and lanes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll
-from looprules.rules.gemm.epilogues import Runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.plan import ProductPlan, Shape
-from looprules.target import VECTOR_BYTES, WARP
+from looprules.target import VECTOR_BYTES
 from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.nodes import Select
 
@@ -32,9 +31,7 @@ class Tiles:
     copies: list[BlockRef]
 
 
-def share_among_tensor_cores(
-    sch: Schedule, tiles: Tiles, runs: Runs, plan: ProductPlan, shape: Shape
-) -> BlockRef:
+def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, shape: Shape) -> BlockRef:
     """Lays the sums out as the instructions have them. Returns the block that stores them."""
     group = WARPGROUP if plan.engine == "wgmma" else 1
     warp_row, i, member, half, lane_row = split(
@@ -59,11 +56,7 @@ def share_among_tensor_cores(
     if shape.part:
         _sum_in_parts(sch, tiles, slab, lane)
     sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
-    _by_each_thread(sch, clear)
-    if plan.chunk:
-        _store_through_shared(sch, store, plan.chunk, runs)
-    else:
-        _by_each_thread(sch, store, vectorized=True)
+    by_each_thread(sch, clear)
     return store
 
 
@@ -106,44 +99,14 @@ def share_among_lanes(sch: Schedule, tiles: Tiles, product: Product, plan: Produ
         *outer, last = sch.get_loops(copy)[-3:]
         unroll(sch, *outer)
         sch.vectorize(last)
-    _by_each_thread(sch, clear)
-    _by_each_thread(sch, store, vectorized=True)
+    by_each_thread(sch, clear)
     return store
 
 
-def _by_each_thread(sch: Schedule, block: BlockRef, vectorized: bool = False) -> None:
-    _, warp, lane, *own, last = sch.get_loops(block)
+def by_each_thread(sch: Schedule, block: BlockRef, vectorized: bool = False) -> None:
+    warp, lane, *own, last = (
+        loop for loop in sch.get_loops(block) if sch.get(loop).thread not in ("blockIdx.x", "clusterRank")
+    )
     bind_warps(sch, warp, lane)
     unroll(sch, *own)
     (sch.vectorize if vectorized else sch.unroll)(last)
-
-
-def _store_through_shared(sch: Schedule, store: BlockRef, chunk: int, runs: Runs) -> None:
-    """A lane of the tensor cores has two neighbouring sums. Its warp trades them for runs of 16 bytes."""
-    _, warp, lane, *_, i, j, half, pair = sch.get_loops(store)
-    lane_row, lane_column = sch.split(lane, [8, 4])
-    part, j = split(sch, j, chunk=None, j=chunk // 8)
-    sch.reorder(part, i, half, lane_row, j, lane_column, pair)
-    row, column = sch.fuse(half, lane_row, name="row"), sch.fuse(j, lane_column, pair, name="column")
-    for copy in sch.cache_loads(store, i, "local", "shared"):
-        own_row, own_column = sch.get_loops(copy)[-2:]
-        half, lane_row = split(sch, own_row, h=2, lane_row=8)
-        j, lane_column, pair = split(sch, own_column, j=None, lane_column=4, e=2)
-        sch.reorder(lane_row, lane_column, j, half, pair)
-        sch.bind(sch.fuse(lane_row, lane_column, name="lane"), "threadIdx.x")
-        unroll(sch, j, half)
-        sch.vectorize(pair)
-    if runs.down:
-        sch.reorder(column, row)
-    if not runs.down and chunk > WARP * runs.length:
-        turn, lane, element = split(sch, column, turn=None, lane=WARP, element=runs.length)
-        sch.reorder(lane, row, turn)
-        sch.unroll(row)
-    else:
-        both = sch.fuse(column, row) if runs.down else sch.fuse(row, column)
-        turn, lane, element = split(sch, both, turn=None, lane=WARP, element=runs.length)
-        sch.reorder(lane, turn)
-    bind_warps(sch, warp, lane)
-    unroll(sch, part, i, turn)
-    sch.vectorize(element)
-    sch.swizzle(i)

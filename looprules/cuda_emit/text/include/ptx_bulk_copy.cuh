@@ -74,7 +74,14 @@ __device__ __forceinline__ void lr_store_box(const void* shared, const lr_tensor
 __device__ __forceinline__ void lr_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until this thread's bulk stores have read their tiles.
-__device__ __forceinline__ void lr_wait_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+template <int PENDING_GROUPS> __device__ __forceinline__ void lr_wait_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING_GROUPS) : "memory");
+}
+
+// An exit that no launch can take. Without it ptxas does all of an epilogue's arithmetic first, and spills.
+__device__ __forceinline__ void lr_keep_order() {
+  asm volatile("{ .reg .pred p; .reg .u32 z; mov.u32 z, %%ntid.z; setp.gt.u32 p, z, %0; @p exit; }" ::"n"(64) : "memory");
+}
 
 // Starts to copy one tap of a run of windows. First come the channel and the first window's corner, innermost
 // coordinate first, and then the tap's offset along each side of the image.

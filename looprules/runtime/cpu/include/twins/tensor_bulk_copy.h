@@ -156,7 +156,8 @@ void lr_store_box(const void* shared, const lr_tensor_map& map, Coordinates... c
 }
 
 inline void lr_commit_stores() { lr_cpu_commit(&lr_cpu_stores); }
-inline void lr_wait_stores() { lr_cpu_complete(&lr_cpu_stores, 0); }
+template <int PENDING_GROUPS> void lr_wait_stores() { lr_cpu_complete(&lr_cpu_stores, PENDING_GROUPS); }
+inline void lr_keep_order() {}
 
 template <class... Coordinates>
 void lr_copy_box_im2col(void* address, void* shared, const lr_tensor_map& map, Coordinates... corner) {
