@@ -235,6 +235,12 @@ def seed_of(stage: Stage, main: Load | None = None, batch: Sequence[Var] = ()) -
     )
 
 
+def seed_by_rows(stage: Stage) -> Member:
+    """The same for a stage with no reduction, whose rows are then those of what it writes."""
+    *rows, last = stage.in_memory_order(stage.spatial, stage.writes[0])
+    return Member(stage, (_flat(rows, stage)[0],), *_flat([last], stage))
+
+
 def _own_columns(stage: Stage, main: Load) -> tuple[Expr, Expr]:
     """A scan's steps keep their order, wherever they lie in memory."""
     return _flat(list(stage.reduce) if stage.scan else stage.in_memory_order(stage.reduce, main), stage)

@@ -113,6 +113,12 @@ def plan_elements(shape: RowShape, target: Target) -> RowPlan:
     return RowPlan(rows=USUAL_BLOCK, vector=shape.vector, repeats=repeats)
 
 
+def plan_padded_rows(shape: RowShape, target: Target) -> RowPlan:
+    """For blocks with no reduction that write rows of an odd length, each of which starts a vector."""
+    threads = USUAL_BLOCK if (shape.typical_length or 0) >= 2 * USUAL_BLOCK * shape.vector else WARP
+    return RowPlan(threads, USUAL_BLOCK // threads, shape.vector, "stream", steps=2)
+
+
 def is_worth_staging(rows: int | None, length: int, target: Target) -> bool:
     """Whether rows that are not whole vectors should go through shared memory."""
     return (
