@@ -20,7 +20,7 @@ from looprules.target import WARP
 from looprules.tir.build import as_int, eq, flat_index, index, within_shape
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import BLOCK_AXES, Body, Buffer, If, Let, Loop, Stmt, Store
-from looprules.tir.visit import buffers_read, buffers_written, divisors, map_bodies, statements
+from looprules.tir.visit import buffers_read, buffers_written, divisors, map_bodies, own_exprs, statements
 
 FENCE = effect("lr_fence_async_proxy")
 # Until the thread's stores have read their tiles. The end of the launch waits for their writes.
@@ -122,6 +122,11 @@ def _is_harmless(branch: If, path: tuple[Stmt, ...], kernel: KernelIR) -> bool:
         not branch.otherwise
         and all(kernel.threads(axis) == 1 or any(x.thread == axis for x in loops) for axis in BLOCK_AXES)
         and all(isinstance(stmt, Let | Store) for stmt in branch.then)
-        and all(divisor.dtype.is_float or as_int(divisor) for divisor in divisors(branch.then))
+        and all(
+            divisor.dtype.is_float or as_int(divisor)
+            for stmt in branch.then
+            for expr in own_exprs(stmt)
+            for divisor in divisors(expr)
+        )
         and all(map(is_safe, touches(branch.then, facts)))
     )

@@ -4,7 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.patterns.match_pipeline import is_bulk_store, why_not_pipelined, why_not_stored_late
+from looprules.analysis.patterns.match_pipeline import (
+    IN_ORDER,
+    is_bulk_store,
+    why_not_pipelined,
+    why_not_stored_late,
+)
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.bulk_stores import AWAIT_STORES, FENCE, order_bulk_stores
 from looprules.cuda_emit.tensor_core.instructions import (
@@ -19,7 +24,7 @@ from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC
 from looprules.cuda_emit.threads.launch_axes import merge_lane_axes
 from looprules.errors import EmitError
-from looprules.tir.annotations import IN_ORDER, SWIZZLE
+from looprules.tir.annotations import SWIZZLE
 from looprules.tir.nodes import Body, Loop, Stmt
 from looprules.tir.visit import rewrite_stmts, statements
 

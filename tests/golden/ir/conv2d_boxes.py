@@ -88,7 +88,7 @@ def conv2d_boxes(
                                         Conv_local[vtile, vwarp, vlane, vi, vj, vh, ve] = Conv_local[vtile, vwarp, vlane, vi, vj, vh, ve] + T.Cast("float32", X_shared[vtile, vstep, vwarp * 16 + vh * 8 + vlane // 4, vslab * 16 + vk]) * T.Cast("float32", W_shared[vtile, vstep, vj * 8 + vlane % 4 * 2 + ve, vslab * 16 + vk])
         for warp in T.thread_binding(4, thread="threadIdx.y"):
             for chunk in T.unroll(1):
-                for i in T.unroll(1, annotations={"swizzle": 1}):
+                for i in T.unroll(1, annotations={"in_order": 1, "swizzle": 1}):
                     for lane in T.thread_binding(32, thread="threadIdx.x"):
                         for j in T.unroll(4):
                             for h in T.unroll(2):

@@ -82,4 +82,4 @@ def matmul_mma_transposed(
                                     vtile, vwarp, vlane, vi, vj, vh, ve = T.axis.remap("SSSSSSS", [tile, warp, lane, i, j, h, e])
                                     T.where(warp % 2 * 32 + j * 8 < 40 and tile % 2 * 64 + warp // 2 * 32 + i * 16 + h * 8 < 72)
                                     c: T.float32 = C_local[vtile, vwarp, vlane, vi, vj, vh, ve]
-                                    Y[vtile // 2, vtile % 2 * 64 + vwarp // 2 * 32 + vi * 16 + vh * 8 + vlane // 4, vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve] = T.Cast("bfloat16", 0.5 * (c + T.Cast("float32", Bias[vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve])) * T.fast_erfc(-((c + T.Cast("float32", Bias[vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve])) * 0.70710677)))
+                                    Y[vtile // 2, vtile % 2 * 64 + vwarp // 2 * 32 + vi * 16 + vh * 8 + vlane // 4, vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve] = T.Cast("bfloat16", 0.5 * (c + T.Cast("float32", Bias[vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve])) * T.fast_erfc((c + T.Cast("float32", Bias[vwarp % 2 * 32 + vj * 8 + vlane % 4 * 2 + ve])) * -0.70710677))

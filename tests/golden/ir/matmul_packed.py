@@ -95,7 +95,7 @@ def matmul_packed(
                         Scale_shared[vtile, vwarp * 32 + vlane] = T.if_then_else(vwarp * 32 + vlane < 40, T.cos(Scale_local[vtile, vwarp, vlane]), 0.0)
         for warp in T.thread_binding(4, thread="threadIdx.y"):
             for chunk in T.unroll(1):
-                for i in T.unroll(1, annotations={"swizzle": 1}):
+                for i in T.unroll(1, annotations={"in_order": 1, "swizzle": 1}):
                     for lane in T.thread_binding(32, thread="threadIdx.x"):
                         for j in T.unroll(8):
                             for h in T.unroll(2):
