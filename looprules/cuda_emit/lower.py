@@ -9,6 +9,7 @@ from looprules.cuda_emit.memory.async_copies import await_copies
 from looprules.cuda_emit.memory.atomics import drop_promises, lower_atomics
 from looprules.cuda_emit.memory.compact import compact
 from looprules.cuda_emit.memory.flatten import flatten
+from looprules.cuda_emit.memory.prefetch import insert_prefetches
 from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
 from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
@@ -38,6 +39,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     insert_barriers,
     converge,
     await_copies,
+    insert_prefetches,
     share_out_tiles,
     remove_thread_loops,
     lower_tiles,

@@ -66,7 +66,7 @@ from looprules.primitives.tvm_arguments import (
     require_no_index_map,
     require_unit_iters,
 )
-from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Load, Loop, PrimFunc, Scope, ThreadAxis, Var
+from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Loop, PrimFunc, Scope, ThreadAxis, Var
 from looprules.tir.parser import Script, parse
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import statements
@@ -324,7 +324,7 @@ class Schedule:
     def reindex_cache_read(
         self,
         block: BlockArg,
-        read_buffer_index: Load | BufferArg,
+        read_buffer_index: Expr | BufferArg,
         storage_scope: ScopeArg,
         consumer_blocks: Blocks = None,
     ) -> BlockRef:

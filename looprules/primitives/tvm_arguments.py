@@ -7,7 +7,7 @@ from looprules.primitives.cache.reindex import without_locals
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
-from looprules.tir.nodes import Load, PrimFunc
+from looprules.tir.nodes import Expr, Load, PrimFunc
 from looprules.tir.visit import loads
 
 
@@ -35,11 +35,13 @@ def require_no_index_map(consumer_blocks: object) -> None:
         )
 
 
-def load_of(func: PrimFunc, block: str, read: Load | BufferArg) -> Load:
+def load_of(func: PrimFunc, block: str, read: Expr | BufferArg) -> Expr:
     """A load of `block`, over its iterators. A buffer will do if the block loads one element of it."""
     site = find_block(func, block)
     if isinstance(read, Load):
         return without_locals(site.stmt, read)
+    if isinstance(read, Expr):
+        return read
     with refusing("cache a read of", site):
         buffer = buffer_of(site.stmt, read, "read")
         found = dict.fromkeys(without_locals(site.stmt, x) for x in loads(site.stmt) if x.buffer is buffer)

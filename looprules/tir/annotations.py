@@ -22,6 +22,8 @@ UNSWITCH = "unswitch"
 MIN_BLOCKS = "min_blocks_per_multiprocessor"
 # The vectors that the loop copies to shared memory go there asynchronously.
 ASYNC_VECTORS = "async_copy"
+# Each iteration asks the L2 cache for what the one this many later will load.
+PREFETCH = "prefetch_distance"
 # The bytes to leave after each row of the shared buffer that the loop fills.
 SHARED_PADDING = "shared_padding"
 # The steps inside the loop that lie well within a row get a path with no guards.

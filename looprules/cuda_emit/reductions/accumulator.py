@@ -9,7 +9,22 @@ from looprules.analysis.patterns.reducer import Reducer
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import wrap
-from looprules.tir.nodes import Alloc, Body, Buffer, Call, Const, Expr, Let, Load, Loop, Store, Var
+from looprules.tir.nodes import (
+    Alloc,
+    Binary,
+    Body,
+    Buffer,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    Store,
+    Var,
+)
+from looprules.tir.visit import rewrite
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,8 @@ class Partial(Registers):
         return tuple(cast(buffer.dtype, value) for buffer, value in zip(self.buffers, values, strict=True))
 
     def include(self, values: tuple[Expr, ...]) -> Body:
-        return self.assign(self.reducer.combine(self.elements, values))
+        merged = self.reducer.combine(self.elements, values)
+        return self.assign(tuple(map(with_plain_shares, merged)) if "mean" in self.reducer.kinds else merged)
 
     def raising_maximum(self, raise_maximum: Body) -> Body:
         """For an exponential pair: runs `raise_maximum`, then rescales the sum to the new maximum."""
@@ -93,6 +109,25 @@ class Partial(Registers):
         term = term if weight == const(1, weight.dtype) else weight * term
         raise_maximum = over_chunk((store(top, binary("max", top, value)),))
         return (*self.raising_maximum(raise_maximum), *over_chunk((store(total, total + term),)))
+
+
+def with_plain_shares(value: Expr) -> Expr:
+    """`value` with no branch in its quotients of counts. Many merges follow one another, and would wait for each."""
+
+    def plain(expr: Expr) -> Expr:
+        match expr:
+            case Binary(
+                "/",
+                (Const(1) | Cast()) as share,
+                Cast(DType.FLOAT32, Binary("max", total, Const(1))) as whole,
+            ):
+                is_count = total.dtype.is_integer and (
+                    isinstance(share, Const) or share.value.dtype.is_integer
+                )
+                return Call("lr_quotient", (share, whole), expr.dtype) if is_count else expr
+        return expr
+
+    return rewrite(value, plain)
 
 
 def store(element: Load, value: Expr) -> Store:

@@ -19,10 +19,11 @@ from looprules.cuda_emit.reductions.ties import first_stays, include_if_better
 from looprules.errors import EmitError
 from looprules.tir.build import all_of, as_int, eq, index, negate
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import GRID_AXES, Alloc, Block, Body, Expr, If, Loop, Stmt
+from looprules.tir.nodes import GRID_AXES, TRUE, Alloc, Block, Body, Expr, If, Loop, Select, Stmt
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
+    loads,
     rewrite_stmts,
     substitute,
     substitute_body,
@@ -138,6 +139,20 @@ def _privatize(
     return start, loop, (*combined, *site.for_each_output(site.if_it_runs(finish)))
 
 
+def _without_mask(values: tuple[Expr, ...], neutral: tuple[Expr, ...]) -> tuple[Expr, tuple[Expr, ...]]:
+    """The bounds past which rfactor has made all `values` neutral, and the values within them.
+
+    As a guard they are tested once for a vector, and not for each accumulator of each element.
+    """
+    pairs = zip(values, neutral, strict=True)
+    choices = [value for value, zero in pairs if isinstance(value, Select) and value.otherwise == zero]
+    masks = {choice.condition for choice in choices}
+    if len(choices) < len(values) or len(masks) > 1 or loads(mask := masks.pop()):
+        return TRUE, values
+    inner, rest = _without_mask(tuple(choice.then for choice in choices), neutral)
+    return all_of([mask, inner]), rest
+
+
 def _chunk(site: BlockSite) -> Loop | None:
     """The outermost of the unrolled loops that hold nothing but the block."""
     chunk = None
@@ -149,8 +164,10 @@ def _chunk(site: BlockSite) -> Loop | None:
 
 
 def _update_by_chunk(site: BlockSite, chunk: Loop, partial: Partial, values: tuple[Expr, ...]) -> Body:
+    mask, values = _without_mask(values, partial.identity)
+
     def over_chunk(update: Body) -> Body:
-        guarded = (If(site.block.predicate, update),)
+        guarded = (If(all_of([site.block.predicate, mask]), update),)
         return rewrite_stmts((chunk,), lambda stmt: guarded if isinstance(stmt, Block) else (stmt,))
 
     inside = site.loops[[loop.var for loop in site.loops].index(chunk.var) :]

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from looprules.analysis.numerics.float_terms import is_literal, peel_mask
 from looprules.analysis.patterns.reducer import Reducer
-from looprules.cuda_emit.reductions.accumulator import Partial, store
+from looprules.cuda_emit.reductions.accumulator import Partial, store, with_plain_shares
 from looprules.tir.build import all_of, binary, cast, const, eq, select
 from looprules.tir.nodes import Alloc, Body, Expr, If, Let, Load, Var
 
@@ -71,4 +71,5 @@ def include_chunk(partial: Partial, values: tuple[Expr, ...], over_chunk: Callab
 
 def _inverse(count: Expr, like: Expr) -> Expr:
     """A product by this serves all the outputs of a thread that have the same count."""
-    return binary("/", const(1, like.dtype), cast(like.dtype, binary("max", count, const(1, count.dtype))))
+    whole = cast(like.dtype, binary("max", count, const(1, count.dtype)))
+    return with_plain_shares(binary("/", const(1, like.dtype), whole))

@@ -110,6 +110,9 @@ class Expressions:
         if value.dtype.is_float8:
             is_direct = dtype in (DType.FLOAT16, DType.FLOAT32)
             return _converted(dtype, self.code(value if is_direct else Cast(DType.FLOAT32, value)))
+        is_packed = isinstance(value, Load) and value.buffer in self.packed
+        if isinstance(value, Load) and is_packed and (value.dtype, dtype) == (DType.BFLOAT16, DType.FLOAT32):
+            return Code(f"lr_widen({self.names[value.buffer]}, {self.text(value.indices[0])})")
         # 16 bits are reached by way of float32, except where that would round twice.
         rounds_twice = value.dtype is DType.FLOAT64 or (dtype is DType.BFLOAT16 and value.dtype.bits >= 32)
         is_direct = DType.FLOAT32 in (dtype, value.dtype) or rounds_twice

@@ -31,6 +31,9 @@ def row_ends(loop: Loop, vector_loop: VectorLoop) -> RowEnds | None:
     ]
     divided = {e: _divisions(e, vector_loop) for e in elements}
     found = {(a.a, a.b) for parts in divided.values() for a in parts for b in parts if a.op != b.op}
+    # An operand that is broadcast along or across rows has one of the two, and gains only in long rows.
+    halves = {(part.a, part.b) for parts in divided.values() for part in parts}
+    found = found or {pair for pair in halves if vector_loop.facts.prove(pair[1] >= LONG_ROW)}
     if len(found) != 1 or vector_loop.count <= 2:
         return None
     ((position, length),), facts = found, vector_loop.inside

@@ -26,6 +26,7 @@ from looprules.tir.nodes import (
     Binary,
     Body,
     Buffer,
+    Const,
     Expr,
     If,
     Let,
@@ -103,6 +104,8 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     whole = vector_loop.in_all(guards)
     if not guards and (padded := _padded_copy(loop, body, vector_loop)):
         return _guarded(all_of(uniform), padded)
+    if guards and (padded := _padded_copy(loop, _padded_past(guards, body, kernel), vector_loop)):
+        return _guarded(all_of([*uniform, vector_loop.in_any(guards)]), padded)
     known = vector_loop.assuming(whole)
     fast = known.copy(*copy, asynchronous=asynchronous) if copy else None
     if fast is None:
@@ -163,6 +166,16 @@ def _as_copy(body: Body, vector_loop: VectorLoop) -> tuple[Run, Run] | None:
             ):
                 return to, origin
     return None
+
+
+def _padded_past(guards: list[Expr], body: Body, kernel: KernelIR) -> Body:
+    """A padded copy to registers as one that also pads where `guards` fail, since nobody reads those slots."""
+    match body:
+        case (Store(buffer, _, Select(condition, Load(), Const()) as value) as store,) if (
+            buffer.scope == "local" and buffer in kernel.written_once
+        ):
+            return (replace(store, value=replace(value, condition=all_of([*guards, condition]))),)
+    return ()
 
 
 def _padded_copy(loop: Loop, body: Body, vector_loop: VectorLoop) -> Body | None:

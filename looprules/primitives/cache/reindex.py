@@ -28,9 +28,10 @@ from looprules.primitives.support.def_use import BufferArg, Window, buffer_of, d
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, conjuncts, index, or_zero, within_shape
-from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Load, PrimFunc, Scope, Var
+from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Let, Load, PrimFunc, Scope, Store, Var
 from looprules.tir.signature import symbols
 from looprules.tir.visit import (
+    always_computed,
     buffers_read,
     loads,
     map_exprs,
@@ -42,21 +43,23 @@ from looprules.tir.visit import (
 
 
 def reindex_cache_read(
-    func: PrimFunc, block: str, load: Load, scope: Scope, consumer_blocks: Sequence[str] = ()
+    func: PrimFunc, block: str, load: Expr, scope: Scope, consumer_blocks: Sequence[str] = ()
 ) -> tuple[PrimFunc, str]:
     """Copies what `load` reads to a new temporary, in a nest just before the block's own.
 
     The cache has a dimension for each iterator that `load` depends on, and for each unit iterator, so that
     its nest stays like the block's. `block` reads it instead, and so do `consumer_blocks` wherever they load
     the same function of their iterators in the same positions. Legal when the source does not change first.
+
+    `load` may also be any float that the block always computes, which is then computed once for all of them.
     """
     site = find_block(func, block)
     with refusing("cache a read of", site):
-        if not isinstance(load, Load):
+        if not isinstance(load, Load) and load not in computed_values(site.stmt):
             raise Obstacle(
                 f"{load!r} is not a load. Pass one of the block's own, as `visit.loads` lists them."
             )
-        load, iters = without_locals(site.stmt, load), site.stmt.iters
+        load, iters = without_locals(site.stmt, load) if isinstance(load, Load) else load, site.stmt.iters
         used = variables(load)
         for var in (var for var in used if var not in (*(it.var for it in iters), *symbols(func))):
             raise Obstacle(
@@ -64,7 +67,8 @@ def reindex_cache_read(
             )
         axes = {n: it for n, it in enumerate(iters) if it.var in used or as_int(it.extent) == 1}
         func, cache = _by_iterators(func, load, scope, list(axes.values()))
-        cache = replace(cache, value=_guarded(cache.value, block_facts(cache.fill(), func)))
+        if isinstance(load, Load):
+            cache = replace(cache, value=_guarded(cache.value, block_facts(cache.fill(), func)))
         fill = nest_beside(site, site.nest, tidy_block(cache.fill(), func))
 
         named = (find_block(func, name).stmt for name in dict.fromkeys((block, *consumer_blocks)))
@@ -126,11 +130,22 @@ def reindex_cache_write(
 
 
 def _by_iterators(
-    func: PrimFunc, element: Load, scope: Scope, iters: Sequence[BlockIter]
+    func: PrimFunc, element: Expr, scope: Scope, iters: Sequence[BlockIter]
 ) -> tuple[PrimFunc, Cache]:
     axes = [new_iterator(n, "spatial", it.extent, it.value) for n, it in enumerate(iters)]
     value = substitute(element, {it.var: axis.var for it, axis in zip(iters, axes, strict=True)})
-    return Cache.declare(func, element.buffer.name, scope, axes, value)
+    return Cache.declare(
+        func, element.buffer.name if isinstance(element, Load) else "value", scope, axes, value
+    )
+
+
+def computed_values(block: Block) -> list[Expr]:
+    """The floats that each instance of `block` computes, whatever its conditions, from what the block leaves alone."""
+    written = footprint(block).writes
+    named = {stmt.var for stmt in statements(block) if isinstance(stmt, Let)}
+    values = (stmt.value for stmt in block.body if isinstance(stmt, Store | Let))
+    parts = dict.fromkeys(part for value in values for part in always_computed(value) if part.dtype.is_float)
+    return [x for x in parts if written.isdisjoint(buffers_read(x)) and named.isdisjoint(variables(x))]
 
 
 def without_locals(block: Block, load: Load) -> Load:
@@ -146,7 +161,7 @@ def _guarded(load: Expr, facts: Facts) -> Expr:
     return or_zero(all_of(part for part in bounds if not facts.prove(part)), load)
 
 
-def _served(block: Block, load: Load, axes: dict[int, BlockIter], cache: Cache, func: PrimFunc) -> Block:
+def _served(block: Block, load: Expr, axes: dict[int, BlockIter], cache: Cache, func: PrimFunc) -> Block:
     """`block` reading `cache` where it loads what `load` does with its own iterators in the positions of `axes`."""
     point: dict[Var, Expr] = {}
     for position, axis in axes.items():
@@ -155,13 +170,14 @@ def _served(block: Block, load: Load, axes: dict[int, BlockIter], cache: Cache, 
         if it is None and not is_unit:
             return block
         point[axis.var] = it.var if it and (not is_unit or as_int(it.extent) == 1) else index(0)
-    wanted, facts = [substitute(value, point) for value in load.indices], block_facts(block, func)
+    wanted, facts = substitute(load, point), block_facts(block, func)
 
     def change(expr: Expr) -> Expr:
-        if (
+        if expr == wanted or (
             isinstance(expr, Load)
-            and expr.buffer is load.buffer
-            and all(map(facts.equal, without_locals(block, expr).indices, wanted))
+            and isinstance(wanted, Load)
+            and expr.buffer is wanted.buffer
+            and all(map(facts.equal, without_locals(block, expr).indices, wanted.indices))
         ):
             return cache.at(list(point.values()))
         return map_operands(expr, change)

@@ -29,6 +29,8 @@ from looprules.tir.visit import loads, stores, substitute, variables
 # An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
 MIN_UNCACHED_BYTES = 4 << 20
 REGISTER_BYTES = 4
+# An operand of up to this many elements, each used this often, is served by the L1 cache.
+MAX_REUSED, MIN_REUSES = 8192, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,19 +104,23 @@ class AlignedGroup:
         block = self.sch.get(name)
         if name not in self._steps or self._steps[name].block is not block:
             iters = block.iters[::-1] if self.across else block.iters
-            ours = dict(zip((it.var for it in iters), (*self.row, self.column), strict=False))
             length = iters[-1].extent if len(iters) > len(self.row) else None
             facts = self.facts(length)
 
             def common(load: Load) -> Load:
                 return Load(
-                    load.buffer, tuple(facts.simplify_index(substitute(i, ours)) for i in load.indices)
+                    load.buffer,
+                    tuple(facts.simplify_index(self.in_common_terms(block, i)) for i in load.indices),
                 )
 
             writes = [common(store.target) for store in stores(block.body)]
             reads = {common(load): load for load in loads(block.init + block.body)}
             self._steps[name] = Step(block, length, reads, list(dict.fromkeys(writes)))
         return self._steps[name]
+
+    def in_common_terms(self, block: Block, expr: Expr) -> Expr:
+        iters = block.iters[::-1] if self.across else block.iters
+        return substitute(expr, dict(zip((it.var for it in iters), (*self.row, self.column), strict=False)))
 
     def facts(self, length: Expr | None) -> Facts:
         facts = self.outside.with_loops(dict(zip(self.row, self.rows, strict=True)))
@@ -234,6 +240,11 @@ class AlignedGroup:
                 found.append(Merge(*pair, Schedule.merge_mean_variance))
         return found
 
+    def _is_reused(self, element: Load) -> bool:
+        size = product(element.buffer.shape)
+        is_small = self.length is None and self.outside.prove(size <= MAX_REUSED)
+        return is_small and self.outside.prove(size * MIN_REUSES <= self.rows[0])
+
     def _vector_width(self, elements: list[Load]) -> int | None:
         """The longest vector that suits all those of `elements` that are contiguous at all."""
         dense = [e for e in elements if self.is_dense(e, 2)]
@@ -247,6 +258,8 @@ class AlignedGroup:
     def shape(self, merged: Sequence[Merge] = ()) -> RowShape:
         """What a planner needs to know, were the `merged` pairs one block each."""
         stored, loaded = self.traffic()
+        # An operand that comes round again and again, as a channel's scale does, stays in the cache.
+        loaded = [e for e in loaded if not self._is_reused(e)] or loaded
         # Packed weights are no vectors of elements; then what they are multiplied with sets the width.
         others = (
             [e for step in self.steps for e in step.reads] if any(e.dtype.is_integer for e in loaded) else []

@@ -37,6 +37,8 @@ class RowPlan:
         resident: if not 0, how many blocks must fit a multiprocessor: the occupancy, which limits their registers.
         blocks: if not 0, this many blocks take all the rows in turn. Sums down the columns then share the pass:
             each block leaves a partial sum, and a second kernel adds those.
+        ahead: if not 0, the L2 cache is asked this far ahead for a block's next laps or a streamed row's next
+            chunks, and otherwise for the rows of a later block.
         tile: for windows that overlap, a thread's outputs along the axes before the last, which has its `vector`.
     """
 
@@ -51,12 +53,13 @@ class RowPlan:
     chunk: int = 0
     resident: int = 0
     blocks: int = 0
+    ahead: int = 0
     tile: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.hold not in get_args(Hold):
             raise Error(f"RowPlan: hold must be one of {get_args(Hold)}, got {self.hold!r}")
-        optional = ("chunk", "resident", "blocks")
+        optional = ("chunk", "resident", "blocks", "ahead")
         for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", *optional):
             value = getattr(self, name)
             if not isinstance(value, int) or value < (name not in optional):

@@ -35,6 +35,8 @@ MAX_STAGED_LENGTH = 1024
 STAGED_ELEMENTS, STAGED_BYTES = 40, 128
 # Staging pays only in a kernel with this many elements for each multiprocessor.
 MIN_STAGED_ELEMENTS = 16 * 1024
+# Columns up to this long are shared within a block, even if they are few.
+MAX_SHORT_COLUMN = 2048
 # The most of a window that a thread loads at once.
 WINDOW_BYTES = 256
 
@@ -75,7 +77,7 @@ def plan_in_turn(shape: RowShape, target: Target) -> RowPlan:
     resident = max(1024 // (threads * rows), 1) if steps == 1 else 1
     blocks = resident * target.multiprocessors
     blocks = max(min(blocks, ceil_div(shape.rows or blocks * rows * repeats, rows * repeats)), 2)
-    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=blocks)
+    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=blocks, ahead=1)
 
 
 def plan_warp_rows(shape: RowShape, target: Target) -> RowPlan:
@@ -92,12 +94,46 @@ def plan_columns(shape: RowShape, target: Target) -> RowPlan:
     vectors = ceil_div(shape.rows, shape.vector) if shape.rows else USUAL_BLOCK
     width = min(max(ceil_power(vectors), 2), CACHE_LINE // VECTOR_BYTES if shape.vector > 1 else WARP)
     if shape.length is None:
-        plan = _streaming(shape, USUAL_BLOCK // width)
-    else:
-        tiles = replace(shape, rows=shape.rows and ceil_div(vectors, width))
-        plan = _share(tiles, shape.length, shape.vector, width, target)
+        return replace(_streaming(shape, USUAL_BLOCK // width), rows=width)
+    tiles = replace(shape, rows=shape.rows and ceil_div(vectors, width))
+    plan = _share(tiles, shape.length, shape.vector, width, target)
+    count, is_in_registers = tiles.rows or ONE_WAVE * target.multiprocessors, plan.hold == "registers"
+    if shape.vector > 1 and (plan.chunk or (shape.only_stored and count >= target.multiprocessors)):
+        plan = _plan_long_columns(shape, plan, count, width, target)
+    elif (
+        shape.rows
+        and is_in_registers
+        and MAX_STEPS < shape.length <= MAX_SHORT_COLUMN
+        and count < target.multiprocessors
+    ):
+        return _plan_short_columns(shape, shape.rows, shape.length, target)
     block = MIN_BLOCK if plan.hold == "registers" else 1
     return replace(plan, rows=max(width, min(ceil_power(vectors), block // plan.threads)))
+
+
+def _plan_short_columns(shape: RowShape, rows: int, length: int, target: Target) -> RowPlan:
+    """Too few tiles for the chip, as partial sums are. Narrower ones cost less than a cluster's barrier."""
+    width, vector = CACHE_LINE // VECTOR_BYTES, shape.vector
+    while vector * 4 > shape.vector and vector > 1 and rows < width * vector * target.multiprocessors // 2:
+        vector //= 2
+    threads = min(ceil_power(ceil_div(length, 4)), MAX_BLOCK // width)
+    if length > threads * MAX_STEPS:
+        return RowPlan(threads, width, vector, "stream", MAX_STEPS)
+    return RowPlan(threads, width, vector)
+
+
+def _plan_long_columns(shape: RowShape, plan: RowPlan, tiles: int, width: int, target: Target) -> RowPlan:
+    """Results that meet only once, at the end: one wave of blocks streams the columns, in pieces if need be."""
+    length = shape.length or 0
+    streamed = replace(_streaming(shape, USUAL_BLOCK // width), resident=RESIDENT_BLOCKS, ahead=1)
+    turn = streamed.threads * streamed.steps
+    if not plan.chunk:
+        return streamed if length >= 4 * turn else plan
+    typical = shape.typical_length or length
+    least = ceil_div(typical, max(RESIDENT_BLOCKS * target.multiprocessors // tiles, 2) * turn)
+    # Pieces that divide the column need no guards, and line up with the blocks that store it.
+    turns = next((n for n in range(least, least * 4 // 3 + 1) if length % (n * turn) == 0), least)
+    return replace(streamed, chunk=turns * turn)
 
 
 def plan_windows(shape: RowShape, target: Target) -> RowPlan:

@@ -12,10 +12,10 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import extent, split_named
 from looprules.rules.rows.aligned_group import AlignedGroup
-from looprules.rules.rows.caches import Caches, Part
+from looprules.rules.rows.caches import Caches, Part, hold_costly_values
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.rows.thread_layout import AlongRows, Factors, Loops
-from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, SPLIT_INTERIOR, UNROLL_FACTOR
+from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, PREFETCH, SPLIT_INTERIOR, UNROLL_FACTOR
 from looprules.tir.build import ceildiv
 from looprules.tir.visit import stores
 
@@ -27,6 +27,7 @@ def schedule_rows(layout: AlongRows) -> None:
     group, plan, sch = layout.group, layout.plan, layout.group.sch
 
     # Keep each row where the plan wants it: in registers, or in shared memory.
+    hold_costly_values(group, plan)
     gathered = {step.name for step in group.steps if layout.gathers(step.name)}
     cached = Caches(group, plan, gathered).parts
     parts = {name: cached[name] for name in block_names(sch.func) if name in cached}
@@ -55,17 +56,22 @@ def schedule_rows(layout: AlongRows) -> None:
     for own in gathers:
         _bind_threads(layout, own)
     if laps := _with_role("lap", list(loops.values())):
-        sch.annotate(_merge(sch, laps), UNROLL_FACTOR, 1)
+        sch.annotate(lap := _merge(sch, laps), UNROLL_FACTOR, 1)
+        _prefetch(sch, lap, plan)
 
     # Fuse the blocks of one pass over the row, so that a chunk is read once for all of them.
     for run in sorted({part.run for part in parts.values() if part.run is not None}):
         if chunks := _with_role("chunk", [loops[name] for name, part in parts.items() if part.run == run]):
-            _unroll_chunks(group, plan, _merge(sch, chunks))
+            _unroll_chunks(group, plan, chunk := _merge(sch, chunks))
+            if plan.hold == "stream":
+                _prefetch(sch, chunk, plan)
     layout.finish(_with_role("repeat", list(loops.values())))
 
     # Give each tile a thread block.
     grid = _in_cache_order(group, plan, grid)
     sch.bind(grid, "blockIdx.x")
+    if plan.hold != "stream" and not plan.blocks:
+        _prefetch(sch, grid, plan)
     if plan.resident:
         sch.annotate(grid, MIN_BLOCKS, plan.resident)
 
@@ -156,6 +162,11 @@ def _load_asynchronously(sch: Schedule, name: str, part: Part) -> None:
     """A copy to shared memory can use cp.async."""
     if part.copies and part.copies not in footprint(sch.get(name)).writes:
         sch.annotate(sch.get_loops(name)[1], ASYNC_VECTORS, 1)
+
+
+def _prefetch(sch: Schedule, loop: LoopRef, plan: RowPlan) -> None:
+    if plan.ahead:
+        sch.annotate(loop, PREFETCH, plan.ahead)
 
 
 def _unroll_chunks(group: AlignedGroup, plan: RowPlan, chunk: LoopRef) -> None:

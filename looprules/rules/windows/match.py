@@ -17,6 +17,8 @@ from looprules.tir.visit import loads, variables
 MAX_WINDOW = 64
 # The box around a window is written out, element by element.
 MAX_BOX = 1024
+# The most outputs of one thread along an axis.
+MAX_SIDE = 8
 
 Offset = tuple[int, ...]
 
@@ -39,7 +41,14 @@ class Window:
 
     @property
     def overlaps(self) -> bool:
-        return any(span > stride for span, stride in zip(self.spans, self.strides, strict=True))
+        """Whether two outputs that are near enough to share a tile read one element."""
+        return any(
+            all(
+                (a - b) % stride == 0 and abs(a - b) < MAX_SIDE * stride
+                for a, b, stride in zip(ours, theirs, self.strides, strict=True)
+            )
+            for ours, theirs in itertools.combinations(self.offsets, 2)
+        )
 
 
 def windows_of(stage: Stage) -> list[Window]:

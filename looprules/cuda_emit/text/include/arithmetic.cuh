@@ -29,10 +29,16 @@ template <class To, class From> __device__ __forceinline__ To lr_reinterpret(Fro
   return same_bits;
 }
 
+// a / b for a finite `a`, and `b` from 1 to 2^64. That needs a division's Newton step, but no branch for special cases.
+__device__ __forceinline__ float lr_quotient(float a, float b) {
+  const float inverse = lr_rcp_ftz(b), guess = a * inverse;
+  return fmaf(fmaf(-b, guess, a), inverse, guess);
+}
+
 // exp(-x) would overflow where the result is still a subnormal.
 __device__ __forceinline__ float lr_sigmoid(float x) {
   const float small = expf(-fabsf(x));
-  return (x < 0 ? small : 1.0f) / (1.0f + small);
+  return lr_quotient(x < 0 ? small : 1.0f, 1.0f + small);
 }
 __device__ __forceinline__ double lr_sigmoid(double x) {
   const double small = exp(-fabs(x));

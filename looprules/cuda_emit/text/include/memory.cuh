@@ -22,6 +22,11 @@ template <class T, int COUNT> struct alignas(16) lr_packed {
   }
 };
 
+// float(vector[i]) for bfloat16. The upper half of a word needs only a mask, where the compiler shifts it twice.
+template <class Packed> __device__ __forceinline__ float lr_widen(const Packed& vector, int i) {
+  return i % 2 ? __uint_as_float(lr_and_or(vector.words[i / 2], 0xffff0000u, 0)) : float(vector[i]);
+}
+
 // Copies those of the COUNT elements from array[start] on that exist, one by one.
 template <int COUNT, int WIDTH, class T>
 __device__ __forceinline__ void lr_copy_edge(T* to, const T* array, long long start, long long size) {
