@@ -16,8 +16,10 @@ GPU := $(shell $(PYTHON) -c "import ctypes; c = ctypes.CDLL('libcuda.so.1'); v =
 demo: $(VENV)/.has-package $(GPU:%=$(VENV)/.has-%)
 	$(RUN) examples/logsumexp.py
 
+# Many tests start a process, and where PYTHONDONTWRITEBYTECODE is set each would compile the package anew.
 test: $(VENV)/.has-dev $(GPU:%=$(VENV)/.has-%)
-	$(RUN) -m pytest -n $(JOBS) $(ARGS)
+	$(RUN) -m compileall -q looprules benchmarks
+	$(RUN) -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 # The lower bounds of the extra nvrtc-cu12, in a folder of their own.
 OLDEST := $(abspath $(VENV))/oldest-nvrtc

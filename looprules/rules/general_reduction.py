@@ -45,7 +45,6 @@ class GeneralReduction(RowRule):
 
 def leave_to_one_pass(func: PrimFunc, anchor: str, plan: RowPlan | None, context: Context) -> Poorly | None:
     """The answer of a rule that would sum either the rows or the columns, where `GeneralReduction` sums both."""
-    has_turn = any(isinstance(rule, GeneralReduction) for rule in context.later)
-    if plan or context.last_resort or not has_turn or not rows_and_columns(func, anchor):
+    if plan or context.last_resort or not rows_and_columns(func, anchor):
         return None
     return Poorly("rows and columns of the same data are summed, which one pass can do", (GeneralReduction,))

@@ -5,7 +5,7 @@ import pytest
 from programs.reductions import function, nest
 
 import looprules as lr
-from looprules.analysis.precision.sensitivity import Allowance, harmless_approximations
+from looprules.analysis.approximation.sensitivity import Allowance, harmless_approximations
 
 ROWS = """
 for i in range(n):

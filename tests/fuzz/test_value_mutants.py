@@ -6,8 +6,8 @@ from itertools import count, islice
 
 import pytest
 
+from looprules.analysis.approximation import sensitivity
 from looprules.analysis.patterns import match_argmax
-from looprules.analysis.precision import sensitivity
 from looprules.cuda_emit import emit
 from looprules.cuda_emit.memory import async_copies
 from looprules.primitives.reduction import online_softmax

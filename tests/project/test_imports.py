@@ -30,7 +30,7 @@ MAY_IMPORT = {
 }
 # Within a package, a part imports only from those before it. "*" is any file that is not named.
 ORDER = {
-    "analysis": "memo arith index_maps numerics memory patterns indexed top_k precision verify *",
+    "analysis": "memo arith index_maps numerics memory patterns indexed top_k approximation verify *",
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
     "recurrence trace *",

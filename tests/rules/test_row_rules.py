@@ -206,7 +206,7 @@ def test_classic_declines_a_buffer_that_two_blocks_write():
         "X[4,9] Y[4,9]",
         "S[4]",
         nest("sum", "i:4 k:9:R", "S[i] = S[i] + X[i, k]", "S[i] = 0.0"),
-        nest("mean", "i:4", "S[i] = S[i] / 9.0"),
+        nest("more", "i:4 k:9:R", "S[i] = S[i] + X[i, k] * X[i, k]"),
         nest("out", "i:4 j:9", "Y[i, j] = X[i, j] - S[i]"),
     )
     with pytest.raises(lr.ScheduleError, match="two blocks write `S`"):

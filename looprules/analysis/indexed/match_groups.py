@@ -81,13 +81,13 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
         return "the loops around its rows cannot go inside them"
     if not axes and any(step in variables(it.value) for block in blocks(body) for it in block.iters):
         return "it reduces over its rows"
-    lanes = {*groups, *(loop.var for loop in others)}
+    subscripts = {*groups, *(loop.var for loop in others)}
     state = tuple(
         e
         for e in touched
         if groups
         and not any(isinstance(stmt, Loop | Block) for stmt in body)
-        and set(e.indices) == lanes
+        and set(e.indices) == subscripts
         and known.with_loops(ranges_of(others)).prove(within_shape(e))
         and sum(other.buffer is e.buffer for other in touched) == 1
     )

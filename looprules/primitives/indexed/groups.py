@@ -168,15 +168,15 @@ class _Flattener:
         groups, after = self.groups, {}
         (_, *loops), body = loop_chain(Loop(groups.row, groups.size, groups.body))
         for state in groups.state:
-            lanes = {loop.var: loop.extent for loop in loops if loop.var in state.indices}
-            name, shape = state.buffer.name, list(lanes.values())
-            now = Load(self.new.temp(f"{name}_now", shape, state.dtype), tuple(lanes))
-            self.new.add(f"{name}_now", lanes, (store(now, 0),))
+            columns = {loop.var: loop.extent for loop in loops if loop.var in state.indices}
+            name, shape = state.buffer.name, list(columns.values())
+            now = Load(self.new.temp(f"{name}_now", shape, state.dtype), tuple(columns))
+            self.new.add(f"{name}_now", columns, (store(now, 0),))
             body = map_accesses(body, partial(_moved, state, now))
             body = (If(eq(groups.step, 0), (store(now, state),)), *body)
             if state.buffer in live:
                 kept = self.new.temp(f"{name}_after", [groups.size, *shape], state.dtype)
-                after[state] = Load(kept, (groups.row, *lanes))
+                after[state] = Load(kept, (groups.row, *columns))
                 body = (*body, store(after[state], now))
         return wrap(loops, body), after
 

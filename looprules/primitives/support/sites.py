@@ -167,8 +167,3 @@ def find_loop(func: PrimFunc, var: Var) -> Site[Loop]:
 def block_names(func: PrimFunc) -> list[str]:
     """The names of all blocks, in the order of the text."""
     return names_of_blocks(func.body)
-
-
-def handle_keys(func: PrimFunc) -> frozenset[str | Var]:
-    """All that has a `declaration`."""
-    return frozenset[str | Var]().union(*map(declared, func.body))

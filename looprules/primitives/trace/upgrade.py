@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from looprules.analysis.precision.sensitivity import Allowance, harmless_approximations
+from looprules.analysis.approximation.sensitivity import Allowance, harmless_approximations
 from looprules.errors import ScheduleError
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.support.sites import find_loop

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 
+from looprules.analysis.approximation.sensitivity import harmless_approximations
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
-from looprules.analysis.precision.sensitivity import harmless_approximations
 from looprules.primitives.checks import (
     why_not_distribute_scan,
     why_not_merge_moments,

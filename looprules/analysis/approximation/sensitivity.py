@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TypeAlias
 
+from looprules.analysis.approximation.definitions import Definitions
+from looprules.analysis.approximation.lower_bounds import LowerBounds
+from looprules.analysis.approximation.softmax_terms import is_weight
 from looprules.analysis.numerics.float_terms import gate_of, uncast
-from looprules.analysis.precision.definitions import Definitions
-from looprules.analysis.precision.lower_bounds import LowerBounds
-from looprules.analysis.precision.softmax_terms import is_weight
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     COMPARISONS,

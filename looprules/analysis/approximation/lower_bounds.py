@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from looprules.analysis.approximation.definitions import Definitions
+from looprules.analysis.approximation.softmax_terms import has_unit_term, is_lowest
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.stage import Stage
-from looprules.analysis.precision.definitions import Definitions
-from looprules.analysis.precision.softmax_terms import has_unit_term, is_lowest
 from looprules.tir.build import const
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select

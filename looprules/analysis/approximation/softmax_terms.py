@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from looprules.analysis.approximation.definitions import Definitions, iterators_at
 from looprules.analysis.numerics.float_terms import kept_finite, unwiden
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS
-from looprules.analysis.precision.definitions import Definitions, iterators_at
 from looprules.tir.build import const, index
 from looprules.tir.nodes import Binary, Buffer, Call, Const, Expr, Load, Select
 from looprules.tir.visit import buffers_read, substitute

@@ -1,0 +1,1 @@
+"""Where the hardware's approximations cannot be told from the exact functions."""

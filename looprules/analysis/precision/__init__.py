@@ -1,1 +1,0 @@
-"""Precision analysis: where the hardware's approximations cannot be told from the exact functions."""
