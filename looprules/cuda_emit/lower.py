@@ -18,6 +18,7 @@ from looprules.cuda_emit.scalar.if_conversion import join_tests
 from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
 from looprules.cuda_emit.scalar.simplify import simplify
 from looprules.cuda_emit.scalar.unswitch_selects import unswitch_selects
+from looprules.cuda_emit.tensor_core.bulk_stores import fill_tiles_whole
 from looprules.cuda_emit.tensor_core.fragments import lay_out_fragments
 from looprules.cuda_emit.tensor_core.passes import check_pipelines, lower_tiles
 from looprules.cuda_emit.tensor_core.persistent import share_out_tiles
@@ -36,6 +37,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     lower_blocks,
     lay_out_fragments,
     compact,
+    fill_tiles_whole,
     insert_barriers,
     converge,
     await_copies,

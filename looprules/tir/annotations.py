@@ -16,6 +16,8 @@ SWIZZLE = "swizzle"
 PERSISTENT, TEAMS = "persistent_blocks", "teams"
 # A persistent block follows each iteration with the one as far from the other end.
 MIRRORED = "mirrored"
+# The assembler may not mix the iterations of this unrolled loop in a tensor-core kernel.
+IN_ORDER = "in_order"
 # A condition that is the same in all iterations of the loop is tested once, outside it.
 UNSWITCH = "unswitch"
 # How many blocks the compiler must leave room for on a multiprocessor.

@@ -12,9 +12,6 @@ from looprules.tir.build import as_int
 from looprules.tir.nodes import Block, Body, Buffer, Loop, Stmt
 from looprules.tir.visit import statements
 
-# The assembler may not mix the iterations of an unrolled loop with this annotation.
-IN_ORDER = "in_order"
-
 
 def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
     """None if `loop` first fills shared tiles from memory that `launch` leaves alone, and then uses them."""

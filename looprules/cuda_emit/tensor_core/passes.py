@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.patterns.match_pipeline import (
-    IN_ORDER,
     is_bulk_store,
     why_not_pipelined,
     why_not_stored_late,
@@ -24,7 +23,7 @@ from looprules.cuda_emit.tensor_core.warp_specialize import specialize_warps
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC
 from looprules.cuda_emit.threads.launch_axes import merge_lane_axes
 from looprules.errors import EmitError
-from looprules.tir.annotations import SWIZZLE
+from looprules.tir.annotations import IN_ORDER, SWIZZLE
 from looprules.tir.nodes import Body, Loop, Stmt
 from looprules.tir.visit import rewrite_stmts, statements
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_pipeline import IN_ORDER
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.cache.at_loop import AtLoop
 from looprules.primitives.cache.invariants import invariants
@@ -19,7 +18,7 @@ from looprules.primitives.support.sites import block_names, find_block
 from looprules.rules.engine.loop_helpers import bind_warps, split
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP
-from looprules.tir.annotations import SWIZZLE
+from looprules.tir.annotations import IN_ORDER, SWIZZLE
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
