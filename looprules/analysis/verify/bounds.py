@@ -12,6 +12,7 @@ from looprules.analysis.verify.model.events import CheckedAccess, Division, Even
 from looprules.analysis.verify.model.witnesses import Instance, conclude, doubt_about, show_indices
 from looprules.analysis.verify.report import Obligation, worst
 from looprules.tir.build import all_of, binary, eq, in_range, negate, select, within_type
+from looprules.tir.distinct import without_promise
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.host import host_int
 from looprules.tir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Var
@@ -101,7 +102,7 @@ def _is_checked(event: CheckedAccess, subscript: Expr, extent: Expr, events: Eve
         # A buffer that is written may change between the check and the use.
         return unknown if any(map(events.writes, buffers_read(expr))) else unknowns.setdefault(expr, unknown)
 
-    value, facts = abstract(subscript), place.local_facts.assuming(all_of(map(abstract, place.data_guards)))
+    value, facts = abstract(without_promise(subscript)), place.local_facts.assuming(all_of(map(abstract, place.data_guards)))
     for expr, unknown in unknowns.items():
         if expr.dtype.is_integer and not expr.dtype.is_index and holds_exactly(DType.INT64, expr.dtype):
             facts = facts.assuming(within_type(unknown, expr.dtype))

@@ -80,11 +80,7 @@ def main(X: T.Buffer((2, 256), "float32"), V: T.Buffer((2, 4), "float32"), I: T.
                             T.where(thread < 16)
                             with T.init():
                                 rank_local[vrow, vcolumn] = 0
-                            x: T.float32 = key_shared[vrow, vcolumn]
-                            at: T.int32 = key_at_shared[vrow, vcolumn]
-                            rival: T.float32 = key_shared[vrow, vrival]
-                            rival_at: T.int32 = key_at_shared[vrow, vrival]
-                            rank_local[vrow, vcolumn] = rank_local[vrow, vcolumn] + T.Cast("int32", rival > x or rival == x and rival_at < at)
+                            rank_local[vrow, vcolumn] = rank_local[vrow, vcolumn] + (T.Cast("int32", key_shared[vrow, vrival] > key_shared[vrow, vcolumn]) | (T.Cast("int32", key_shared[vrow, vrival] == key_shared[vrow, vcolumn]) & T.Cast("int32", key_at_shared[vrow, vrival] < key_at_shared[vrow, vcolumn])))
         for turn in T.unroll(1):
             for thread in T.thread_binding(64, thread="threadIdx.x"):
                 with T.block("I_1_choose_0"):
@@ -119,11 +115,7 @@ def main(X: T.Buffer((2, 256), "float32"), V: T.Buffer((2, 4), "float32"), I: T.
                             vrival = T.axis.reduce(64, step * 4 + element)
                             with T.init():
                                 rank_1_local[vrow, vcolumn] = 0
-                            x: T.float32 = key_1_shared[vrow, vcolumn]
-                            at: T.int32 = key_at_1_shared[vrow, vcolumn]
-                            rival: T.float32 = key_1_shared[vrow, vrival]
-                            rival_at: T.int32 = key_at_1_shared[vrow, vrival]
-                            rank_1_local[vrow, vcolumn] = rank_1_local[vrow, vcolumn] + T.Cast("int32", rival > x or rival == x and rival_at < at)
+                            rank_1_local[vrow, vcolumn] = rank_1_local[vrow, vcolumn] + (T.Cast("int32", key_1_shared[vrow, vrival] > key_1_shared[vrow, vcolumn]) | (T.Cast("int32", key_1_shared[vrow, vrival] == key_1_shared[vrow, vcolumn]) & T.Cast("int32", key_at_1_shared[vrow, vrival] < key_at_1_shared[vrow, vcolumn])))
         for turn in T.unroll(1):
             for thread in T.thread_binding(64, thread="threadIdx.x"):
                 with T.block("I_1_choose_1"):
