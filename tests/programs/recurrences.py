@@ -76,7 +76,9 @@ SCANS = {
         XY, "a = -9.0\nb = -9.0", "b = T.max(b, T.min(a, X[i, j]))\na = T.max(a, X[i, j])\nY[i, j] = b"
     ),
     "last hit": rows("X[n,m] Y[n]:int32", "", "if X[i, j] > 1.5:\n    Y[i] = j"),
-    "first hit": rows("X[n,m] Y[n]:int32", "a = -1", "if a < 0 and X[i, j] > 1.5:\n    a = j", "Y[i] = a"),
+    "first crossing": rows(
+        "X[n,m]:int32 Y[n]:int32", "s = 0\nY[i] = -1", "s += X[i, j]\nif Y[i] < 0 and s > 20:\n    Y[i] = j"
+    ),
     "break at a total": rows(
         "X[n,m]:int32 Y[n]:int32 S[n]:int32",
         "s = 0\ndone = False\nY[i] = m",
@@ -156,6 +158,12 @@ REDUCERS = {
         TWO,
         f"a = {LOWEST}\nb = {LOWEST}",
         "if X[i, j] > a:\n    b = a\n    a = X[i, j]\nelif X[i, j] > b:\n    b = X[i, j]",
+        RESULTS,
+    ),
+    "first hit": rows(
+        TWO,
+        "a = -1.0\nb = 0.0\nhit = False",
+        "if not hit and X[i, j] > 1.5:\n    hit = True\n    a = X[i, j]",
         RESULTS,
     ),
     "worst two": rows(

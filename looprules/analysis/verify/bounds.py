@@ -102,7 +102,10 @@ def _is_checked(event: CheckedAccess, subscript: Expr, extent: Expr, events: Eve
         # A buffer that is written may change between the check and the use.
         return unknown if any(map(events.writes, buffers_read(expr))) else unknowns.setdefault(expr, unknown)
 
-    value, facts = abstract(without_promise(subscript)), place.local_facts.assuming(all_of(map(abstract, place.data_guards)))
+    value, facts = (
+        abstract(without_promise(subscript)),
+        place.local_facts.assuming(all_of(map(abstract, place.data_guards))),
+    )
     for expr, unknown in unknowns.items():
         if expr.dtype.is_integer and not expr.dtype.is_index and holds_exactly(DType.INT64, expr.dtype):
             facts = facts.assuming(within_type(unknown, expr.dtype))

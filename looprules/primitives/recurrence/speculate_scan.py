@@ -6,14 +6,27 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.indexed.match_scatter import index_type
 from looprules.analysis.patterns.assignments import assign_together, reads_any
 from looprules.analysis.patterns.match_scan import Scan, match_scan
-from looprules.primitives.indexed.new_stages import NewStages
+from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.recurrence.distribute_scan import layers_of
 from looprules.primitives.recurrence.scan_stage import given_state, scan_at
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, as_int, binary, conjuncts, negate, select, within_shape
+from looprules.tir.build import (
+    all_of,
+    as_int,
+    binary,
+    cast,
+    conjuncts,
+    flat_index,
+    in_range,
+    negate,
+    product,
+    select,
+    within_shape,
+)
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (
@@ -30,7 +43,17 @@ from looprules.tir.nodes import (
     Select,
     Var,
 )
-from looprules.tir.visit import divisors, loads, rewrite, subexprs, swap, variables
+from looprules.tir.visit import (
+    buffers_read,
+    buffers_written,
+    divisors,
+    loads,
+    rewrite,
+    subexprs,
+    substitute,
+    swap,
+    variables,
+)
 
 # The ways out of a loop that are looked for.
 MAX_ENDS = 4
@@ -39,7 +62,8 @@ MAX_ENDS = 4
 def speculate_scan(func: PrimFunc, block: str) -> PrimFunc:
     """Scans a copy of the state as if it never stopped, and keeps what the last step before the stop leaves.
 
-    So it is with `if at < 0 and x > bar: at = j`, or `if total < bar: total += x`. Legal when a test of some state
+    So it is with `if total < bar: total += x`. For `if at < 0 and x > bar: at = j` a minimum finds that step.
+    Legal when a test of some state
     keeps all that state as it is, so that it fails for good, and the skipped steps could not have failed.
     """
     site = find_block(func, block)
@@ -47,7 +71,9 @@ def speculate_scan(func: PrimFunc, block: str) -> PrimFunc:
         scan = scan_at(site)
         if scan.merge or layers_of(scan):
             raise Obstacle("Its state has associative merges as it is.")
-        tried = (_speculated(site, scan, stop) for stop in _stops(site, scan))
+        tried = (
+            _at_first_end(site, scan, stop) or _speculated(site, scan, stop) for stop in _stops(site, scan)
+        )
         if (result := next(filter(None, tried), None)) is None:
             raise Obstacle("No test stops it for good, whose skipped steps are safe and have a merge.")
     return result
@@ -121,6 +147,45 @@ def _given(expr: Expr, part: Expr, value: Expr) -> Expr:
 
     opposite = {negate(part): negate(value)} if part.dtype is DType.BOOL else {}
     return rewrite(swap(expr, {**opposite, part: value}), folded)
+
+
+def _at_first_end(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None:
+    """If only the step that ends it changes the state, a minimum finds that step, and a new stage takes it."""
+    old, new = site.stmt, NewStages(site.ancestor(0))
+    rows = {it.var: it.extent for it in old.iters if it.kind != "reduce"}
+    steps = {it.var: it.extent for it in old.iters if it.kind == "reduce"}
+    starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+    last = {target: _given(step, stop.ends, TRUE) for target, step in stop.steps.items()}
+    rest = given_state(old.body, {target: target for target in last})
+    others = [target for target in scan.targets if target not in last]
+    if any(quiet != t and (quiet != starts[t] or loads(quiet)) for t, quiet in stop.quiet.items()):
+        return None
+    if reads_any(stop.ends, last) or {*last} & {*loads(rest)}:
+        return None
+    is_steady = not any(set(buffers_read(e)) & set(buffers_written(rest)) for e in last.values())
+    if stop.ends == FALSE or not is_steady or not all(new.facts.prove(n >= 0) for n in steps.values()):
+        return None
+
+    count = new.facts.simplify_index(product(steps.values()))
+    first = Load(new.temp(f"{old.name}_end", list(rows.values()), index_type(count, new.facts)), tuple(rows))
+    position = select(
+        stop.ends, *(cast(first.dtype, n) for n in (flat_index([*steps], [*steps.values()]), count))
+    )
+    init = {first: count} | {target: starts[target] for target in others if starts[target] != target}
+    block = replace(
+        old,
+        init=assign_together(list(init), list(init.values())),
+        body=(store(first, binary("min", first, position)), *rest),
+    )
+    if others and not ((result := match_scan(block, new.facts)) and layers_of(result)):
+        return None
+    new.keep(*wrap(loop_chain(site.ancestor(0).stmt)[0], (block,)))
+    at, before = Let(Var("step", first.dtype), first), dict[Expr, Expr](starts.items())
+    has_ended = all_of((new.facts.simplify(swap(stop.goes, before)), in_range(at.var, count)))
+    ended = (substitute(swap(value, before), iteration(steps, at.var)) for value in last.values())
+    values = [select(has_ended, value, starts[target]) for target, value in zip(last, ended, strict=True)]
+    new.add(f"{old.name}_last", rows, (at, *assign_together(list(last), values)))
+    return new.done()
 
 
 def _speculated(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None:
