@@ -30,9 +30,13 @@ class Contender:
     generated: bool = False
 
 
-def looprules(name: str = "looprules", rules: Callable[[Case], Any] = lambda case: None) -> Contender:
+def looprules(
+    name: str = "looprules", rules: Callable[[Case], Any] = lambda case: None, **options: Any
+) -> Contender:
     def prepare(case: Case, device: str) -> Bind:
-        kernel = lr.build(case.func, rules=rules(case), backend="nvrtc" if device == "cuda" else "cpu")
+        kernel = lr.build(
+            case.func, rules=rules(case), backend="nvrtc" if device == "cuda" else "cpu", **options
+        )
         kernel.compile_for(*map(kernel_argument, [*case.inputs(device), *case.outputs(device)]))
 
         def bind(inputs: Tensors, outputs: Tensors) -> Launch:
@@ -53,8 +57,8 @@ def kernel_argument(tensor: torch.Tensor) -> Any:
     """A GPU tensor as it is, or a NumPy view of one on the host."""
     if tensor.is_cuda:
         return tensor
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    if kind := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+        return tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8).numpy().view(kind)
     return tensor.numpy()
 
 

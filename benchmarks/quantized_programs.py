@@ -64,3 +64,46 @@ def block_scaled(rows: int | None, width: int, depth: int, dtype: str, block: in
                 Y[vi, vj] += x * w
 
     return block_scaled
+
+
+def int8_weights(rows: int | None, width: int, depth: int, dtype: str = "float16") -> Any:
+    """16-bit activations, and a scale for each row of weights."""
+    (m,) = sizes(rows=rows)
+
+    @T.prim_func
+    def int8_weights(
+        X: T.Buffer((m, depth), dtype),
+        W: T.Buffer((width, depth), "int8"),
+        Scale: T.Buffer((width,), dtype),
+        Y: T.Buffer((m, width), dtype),
+    ):
+        for i, j, k in T.grid(m, width, depth):
+            with T.block("product"):
+                vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+                with T.init():
+                    Y[vi, vj] = 0
+                Y[vi, vj] += f32(X[vi, vk]) * (f32(W[vj, vk]) * f32(Scale[vj]))
+
+    return int8_weights
+
+
+def int4_weights(rows: int | None, width: int, depth: int, dtype: str = "float16", group: int = 128) -> Any:
+    """Eight codes to a word, and a scale for each `group`. Each weight is rounded to the activations' type."""
+    (m,) = sizes(rows=rows)
+
+    @T.prim_func
+    def int4_weights(
+        X: T.Buffer((m, depth), dtype),
+        Codes: T.Buffer((width, depth // 8), "int32"),
+        Scale: T.Buffer((width, depth // group), dtype),
+        Y: T.Buffer((m, width), dtype),
+    ):
+        for i, j, k in T.grid(m, width, depth):
+            with T.block("product"):
+                vi, vj, vk = T.axis.remap("SSR", [i, j, k])
+                with T.init():
+                    Y[vi, vj] = 0
+                code = Codes[vj, vk // 8] >> T.int32(vk % 8 * 4) & 15
+                Y[vi, vj] += X[vi, vk] * (T.Cast(dtype, code - 8) * Scale[vj, vk // group])
+
+    return int4_weights

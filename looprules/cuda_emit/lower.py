@@ -14,6 +14,7 @@ from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
 from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
 from looprules.cuda_emit.scalar.cse import share_values
+from looprules.cuda_emit.scalar.half_pairs import decode_in_pairs
 from looprules.cuda_emit.scalar.if_conversion import join_tests
 from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
 from looprules.cuda_emit.scalar.simplify import simplify
@@ -52,6 +53,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     vectorize,
     name_loaded_bounds,
     share_values,
+    decode_in_pairs,
     convert_bit_fields,
     join_tests,
 )

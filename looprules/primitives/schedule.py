@@ -516,9 +516,9 @@ class Schedule:
         """Sums each run of `loop` apart, without its scale. Returns the blocks that clear the parts and add them."""
         return cast(list[BlockRef], self._apply(sum_in_parts, block, loop))
 
-    def narrow_factors(self, block: BlockArg, float8: bool = True) -> None:
+    def narrow_factors(self, block: BlockArg, widen_float8: bool = False) -> None:
         """Spells a quantised product's terms as two factors in a type of the tensor cores, times a scale."""
-        self._apply(narrow_factors, block, float8=float8)
+        self._apply(narrow_factors, block, widen_float8=widen_float8)
 
     def round_to_tf32(self, block: BlockArg) -> None:
         """Cuts the float32 factors of a product's terms to tf32."""

@@ -11,7 +11,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.gemm.match import Product, as_product, product_again, shape_of
-from looprules.rules.gemm.narrowing import narrow_terms
+from looprules.rules.gemm.narrowing import has_codes, narrow_terms
 from looprules.rules.gemm.rule import ProductRule, choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.matmul import as_matmul
@@ -33,6 +33,8 @@ class CombineParallelBatchMatmul(ProductRule):
         first = as_matmul(sch, anchor, context, alone=False)
         if isinstance(first, Declined):
             return first
+        if has_codes(first, context) and not context.last_resort:
+            return Declined("its weights are decoded in registers, which one kernel does for one matrix")
         partners = _partners(sch.func, first)
         pairs = ([anchor, other.stage.name] for other in partners if _meet(sch.func, first, other))
         if pair := next((pair for pair in pairs if why_not_pair_products(sch, pair) is None), None):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
 from looprules.rules.gemm.match import Product, as_product, shape_of
+from looprules.rules.gemm.narrowing import has_codes, has_group_scales
 from looprules.rules.gemm.rule import ProductRule, claim_product
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
@@ -41,6 +42,8 @@ def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -
         if streams and shape_of(sch.func, product, context).bulk
         else MAX_VECTORS
     )
+    if has_codes(product, context):
+        limit = MAX_VECTORS_BESIDE_TENSOR_CORES if has_group_scales(product, context) else 1
     if few <= limit and not context.last_resort:
         return Poorly(f"it has at most {limit} rows or columns")
     return product

@@ -208,11 +208,14 @@ def _vanishes(expr: Expr, zeros: tuple[Expr, ...]) -> bool:
 
 
 def as_stored(factor: Expr) -> Expr:
-    """`factor` without the casts that widen it, which cost least when they come last. So does a cut to tf32."""
+    """`factor` without the casts that widen it, which cost least when they come last, as a cut to tf32 does.
+
+    One to a 16-bit float stays, since tensor cores multiply those.
+    """
     if isinstance(factor, Call) and factor.op == TF32:
         return factor.args[0]
     while isinstance(factor, Cast) and factor.dtype.bits > factor.value.dtype.bits:
-        if factor.dtype.is_float != factor.value.dtype.is_float:
+        if factor.dtype.is_float != factor.value.dtype.is_float or factor.dtype.is_half:
             break
         factor = factor.value
     return factor

@@ -1,6 +1,6 @@
 """Fragments: which lane of a warp holds which elements of a tensor-core tile.
 
-Four neighbouring lanes share a row, and each has two neighbouring columns out of every eight. A left operand is
+Four neighbouring lanes share a row, and each has two neighbouring columns out of every eight. A 16-bit left operand is
 spread in the same way as a tile of sums, so the result of one product can enter the next without moving.
 """
 
@@ -15,6 +15,7 @@ from looprules.analysis.index_maps.inverse import inverse_of
 from looprules.analysis.memory.accesses import Access, accesses
 from looprules.target import WARP
 from looprules.tir.build import as_int, index
+from looprules.tir.dtypes import DType
 from looprules.tir.nodes import BLOCK_AXES, Buffer, Expr, Loop, Stmt, Var
 
 # The loop variable of each thread axis of a block, with its extent.
@@ -57,6 +58,11 @@ def fragment_position(register: Expr, lane: Expr) -> tuple[Expr, Expr]:
     return register // 2 % 2 * 8 + lane // 4, register // 4 * 8 + lane % 4 * 2 + register % 2
 
 
+def own_columns(operand: DType) -> int:
+    """How many neighbouring columns of a left operand a lane has: a word's worth, out of every four words."""
+    return 4 // operand.bytes
+
+
 def why_not_in_registers(operand: Buffer, product: Loop, launch: Stmt, facts: Facts) -> str | None:
     """None if only `product`, and the lanes that give it each element, touch its left `operand`."""
     found = [access for access in accesses(launch) if access.buffer is operand]
@@ -73,7 +79,7 @@ def why_not_in_registers(operand: Buffer, product: Loop, launch: Stmt, facts: Fa
         row, column = access.indices[-2:]
         warp = warp_of.at(access.indices).get(ours.warp)
         same_warp = ours.count == 1 or (warp is not None and known.equal(warp, theirs.warp))
-        return same_warp and known.equal(row % 8 * 4 + column % 8 // 2, theirs.lane)
+        return same_warp and known.equal(row % 8 * 4 + column // own_columns(operand.dtype) % 4, theirs.lane)
 
     for access in found:
         if access not in reads and not is_own(access):

@@ -23,6 +23,7 @@ from looprules.analysis.patterns.match_fragments import (
     Threads,
     Warps,
     fragment_position,
+    own_columns,
     warps_of,
     why_not_in_registers,
 )
@@ -118,8 +119,8 @@ def left_operand(loop: Loop, launch: Stmt, facts: Facts, outside: Facts, threads
     left = found[0].a.origin.buffer
     if left.scope != "shared" or any(x.a.transposed or x.a.origin.buffer is not left for x in found):
         return "Its left operand must be one shared buffer, whose rows run along the sum."
-    if not left.dtype.is_half:
-        return "Its left operand must be of 16-bit floats."
+    if left.dtype.bytes > 2:
+        return "Its left operand must be of 8 or 16 bits."
     if not all(facts.divides(16, x.a.origin.indices[-2]) for x in found):
         return f"Its rows of `{left.name}` must start at a multiple of 16."
     return why_not_in_registers(left, loop, launch, outside) or left
@@ -177,7 +178,10 @@ def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: 
     leader = warps.first_lane | {warps.warp: warps.warp // group * group}
     for left, right in ((a, b), (b, a)):
         first, second = _operand(left, row, k, nest, leader), _operand(right, column, k, nest, leader)
-        if left.buffer.scope == "local" and nest.is_dense(left, k // 8 * 4 + register // 2 % 2 * 2 + k % 2):
+        own = own_columns(left.dtype)
+        if left.buffer.scope == "local" and nest.is_dense(
+            left, (k // (4 * own) * 2 + register // 2 % 2) * own + k % own
+        ):
             first = Operand(nest.first(left), transposed=False)
         if first and second:
             if (first.transposed or second.transposed) and not types.can_transpose:

@@ -110,25 +110,25 @@ def _as_code(factor: Expr) -> Expr:
 def _holds(dtype: DType, code: Expr) -> bool:
     if not code.dtype.is_integer:
         return dtype is code.dtype or (code.dtype.is_float8 and dtype.is_half)
-    low, high = _interval(code)
+    low, high = code_range(code)
     if dtype.is_float:
         return max(-low, high) <= _WHOLE_NUMBERS.get(dtype, -1)
     return dtype.lowest <= low and high <= dtype.highest
 
 
-def _interval(code: Expr) -> tuple[float, float]:
+def code_range(code: Expr) -> tuple[float, float]:
     """Bounds on an integer that is cut out of loaded bits."""
     low, high = whole = code.dtype.lowest, code.dtype.highest
     match code:
         case Const(value):
             return value, value
         case Cast() if code.value.dtype.is_integer:
-            low, high = _interval(code.value)
+            low, high = code_range(code.value)
         case Select():
-            (a, b), (c, d) = _interval(code.then), _interval(code.otherwise)
+            (a, b), (c, d) = code_range(code.then), code_range(code.otherwise)
             low, high = min(a, c), max(b, d)
         case Binary(op):
-            (a, b), (c, d) = _interval(code.a), _interval(code.b)
+            (a, b), (c, d) = code_range(code.a), code_range(code.b)
             if op in ("+", "-"):
                 low, high = (a + c, b + d) if op == "+" else (a - d, b - c)
             elif op == "&" and max(a, c) >= 0:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looprules.analysis.numerics.float_terms import unwiden
-from looprules.tir.dtypes import DType
+from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.functions import TF32
-from looprules.tir.nodes import Binary, Call, Expr
+from looprules.tir.nodes import Binary, Call, Cast, Expr
 
 # Whatever its operands' type, an instruction takes this many bytes from each of their rows.
 DEPTH_BYTES = 32
@@ -54,8 +53,16 @@ class OperandTypes:
 
 
 def as_multiplied(factor: Expr) -> Expr:
-    """`factor` as tensor cores would be given it: before it is widened, or cut to tf32."""
-    return factor.args[0] if isinstance(factor, Call) and factor.op == TF32 else unwiden(factor)
+    """`factor` as tensor cores would be given it: before it is cut to tf32, or widened beyond 16 bits."""
+    if isinstance(factor, Call) and factor.op == TF32:
+        return factor.args[0]
+    while (
+        isinstance(factor, Cast)
+        and holds_exactly(factor.dtype, factor.value.dtype)
+        and not factor.dtype.is_half
+    ):
+        factor = factor.value
+    return factor
 
 
 def exact_factors(term: Expr) -> tuple[Expr, Expr] | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_fragments import Warps, warps_of
+from looprules.analysis.patterns.match_fragments import Warps, own_columns, warps_of
 from looprules.analysis.patterns.match_intrinsic import MMA, WGMMA, left_operand, match_intrinsic
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.tensor_core.instructions import intrinsic_of
@@ -67,14 +67,34 @@ def _has_matrices(stmt: Stmt, warps: Warps) -> bool:
 def _own_part(element: Load, warps: Warps) -> Load:
     """A lane gives the instruction only its own columns, and the instruction brings it those of its neighbours."""
     *outer, column = element.indices
-    return Load(element.buffer, (*outer, column // 8 * 8 + warps.lane % 4 * 2 + column % 2))
+    own = _own(element.buffer)
+    return Load(
+        element.buffer, (*outer, column // (4 * own) * (4 * own) + warps.lane % 4 * own + column % own)
+    )
+
+
+def _own(matrix: Buffer) -> int:
+    """A lane's neighbouring columns. Only operands are narrower than 32 bits."""
+    return max(2, own_columns(matrix.dtype))
 
 
 def _shape(matrix: Buffer) -> tuple[Expr, ...]:
     *outer, rows, columns = matrix.shape
-    return (*outer, *map(index, (ceildiv(rows, 16), 8, 4, ceildiv(columns, 8), 2, 2)))
+    return (
+        *outer,
+        *map(index, (ceildiv(rows, 16), 8, 4, ceildiv(columns, 4 * _own(matrix)), 2, _own(matrix))),
+    )
 
 
 def _place(element: Load) -> tuple[Expr, ...]:
     *outer, row, column = element.indices
-    return (*outer, row // 16, row % 8, column % 8 // 2, column // 8, row // 8 % 2, column % 2)
+    own = _own(element.buffer)
+    return (
+        *outer,
+        row // 16,
+        row % 8,
+        column % (4 * own) // own,
+        column // (4 * own),
+        row // 8 % 2,
+        column % own,
+    )

@@ -226,7 +226,10 @@ class _Roles:
                 tail += (ring.release(total - 1, self.lane, loop.extent > 0),)
             else:
                 end = ring.last + 1 + 2 * (work[ring.last + 1 : ring.last + 2] == (COMMIT_PRODUCTS,))
-                added[end] = (WARP_SYNC, ring.release(count, self.lane), *added[end])
+                # A plain load may still be under way. Tensor cores have waited for theirs.
+                is_plain = not any(calls(work[ring.last], helper) for helper in ("lr_wgmma", "lr_mma"))
+                fence = (effect("lr_fence_async_proxy"),) * is_plain
+                added[end] = (*fence, WARP_SYNC, ring.release(count, self.lane), *added[end])
         passing: Body = ()
         if stream in self.alternating:
             # A turn spans the last product of a step and the first of the next. Others do their arithmetic then.
@@ -259,6 +262,8 @@ def _leaving_products_in_flight(stream: Stream) -> tuple[Body, Body]:
     sums = {touch.element.buffer for touch in touches(finishing, Facts())}
     if AWAIT_PRODUCTS in work:
         meanwhile = work[: work.index(AWAIT_PRODUCTS)]
+    elif calls(work, "lr_wgmma_registers"):  # The next iteration would overwrite the operand that it reads.
+        return stream.work, ()
     else:
         meanwhile = tuple(stmt for stmt in work[:-2] if not calls(stmt, "lr_pin"))
     is_free = not any(touch.element.buffer in sums for touch in touches(meanwhile, Facts()))

@@ -28,7 +28,7 @@ _FORMS = {
         "unsigned long long",
     ),
     "lr_wgmma_registers": (
-        "Starts d (64 x N) += a (64 x 16) times b (16 x N), with `a` spread over the lanes as d is.",
+        "Starts d (64 x N) += a times b, over 32 bytes of their rows, with `a` in the lanes' registers.",
         "const unsigned*",
     ),
 }

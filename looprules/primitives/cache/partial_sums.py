@@ -35,10 +35,8 @@ def sum_in_parts(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, tuple
             raise Obstacle(f"It must be alone in `{loop.name}`.")
         summed = [it.value for it in site.stmt.iters if it.kind == "reduce"]
         within = {each.var: as_int(each.extent) or 0 for each in at.loops[at.depth :] if each.var in summed}
-        if loop not in within or not all(within.values()):
-            raise Obstacle(
-                f"`{loop.name}` must be a reduce loop, and those from it inward of constant extents."
-            )
+        if not within or not all(within.values()):
+            raise Obstacle(f"From `{loop.name}` inward it must have reduce loops, of constant extents.")
         kept = [each for each in at.loops if each.var not in within]
         clears, updates, additions = [], [], []
         for term in terms:

@@ -91,7 +91,9 @@ def cache_operands(
             conditions, value = peel_zeros(_resolve_term(at, value, at.elements))
             updates.append(
                 Store(
-                    total.buffer, total.indices, select(all_of(conditions), binary("+", total, value), total)
+                    total.buffer,
+                    total.indices,
+                    select(all_of(conditions), cast(total.dtype, binary("+", total, value)), total),
                 )
             )
             init += [Store(total.buffer, total.indices, at.resolve(term.init))] if site.stmt.init else []

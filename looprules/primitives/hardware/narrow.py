@@ -17,16 +17,19 @@ from looprules.tir.functions import TF32
 from looprules.tir.nodes import Binary, Block, Call, Expr, PrimFunc
 
 
-def narrow_factors(func: PrimFunc, block: str, float8: bool = True) -> PrimFunc:
+def narrow_factors(func: PrimFunc, block: str, widen_float8: bool = False) -> PrimFunc:
     """Rewrites each term of a quantised product as `a * b * scale`, with `a` and `b` in one tensor-core type.
 
-    Legal when that type holds them exactly. Without `float8` it is no 8-bit float. Where there are scales, which
-    are now multiplied first, it changes roundings.
+    Legal when that type holds them exactly. With `widen_float8` it is no 8-bit float. Where there are scales,
+    which are now multiplied first, it changes roundings.
     """
     site = find_block(func, block)
     sums = _sums(site, "narrow the factors of")
     summed = {it.var: it.extent for it in site.stmt.iters if it.kind == "reduce"}
-    found = [match_quantized(value, summed, site.facts.inside(site.stmt), float8) for value in sums.values]
+    found = [
+        match_quantized(value, summed, site.facts.inside(site.stmt), not widen_float8)
+        for value in sums.values
+    ]
     if not all(found):
         raise refusal(
             "narrow the factors of",

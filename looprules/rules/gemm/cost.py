@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from looprules.analysis.patterns.match_intrinsic import WARPGROUP
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, step_bytes
 from looprules.target import Target
 
@@ -18,6 +19,8 @@ _STORE, _NARROW_STORE, _INSTRUCTION = 0.06, 0.095, 0.008  # for each output
 _FEW_WARPS = 1.3  # four warps cannot hide the latencies of an epilogue
 _CROWDED = 1.01  # sixteen warps get in one another's way
 _OVERLAP = 0.35  # of an epilogue is free when another team's products run beside it
+_PROMOTE, _DECODE, _WAIT = 0.008, 0.04, 70  # for each part of a sum, each weight, and each wait for products
+_HIDING = 0.7  # how well several warpgroups fill one another's gaps
 _SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
 
 
@@ -56,12 +59,24 @@ def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
     return total
 
 
+def _with_waits(products: float, plan: ProductPlan, shape: Shape) -> float:
+    """A step in which each warpgroup waits for its products, and then adds up parts or decodes weights."""
+    parts = plan.depth // math.gcd(plan.depth, shape.part) if shape.part else 0
+    between = plan.rows * (
+        _PROMOTE * plan.columns * shape.terms * parts + _DECODE * plan.depth * bool(shape.code_bits)
+    )
+    alone = products + between + _WAIT * max(1, parts) * plan.warp_count // WARPGROUP
+    return max(products, between, alone / (plan.warp_count // WARPGROUP * plan.resident) ** _HIDING)
+
+
 def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
     rows, columns = plan.rows, plan.columns * shape.terms
     arithmetic = (rows * columns + _REUSE * (rows + columns)) * plan.depth / _RATES[plan.engine]
     if plan.engine != "fma":  # Their rate is one of bytes.
         arithmetic *= shape.item_bytes / 2
     arithmetic *= _CROWDED if plan.warp_count * plan.teams > 8 else 1
+    if plan.engine == "wgmma" and (shape.part or shape.code_bits):
+        arithmetic = _with_waits(arithmetic, plan, shape)
     speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
     fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
     # Rows that are a box of pixels come in shorter runs than rows of a matrix.

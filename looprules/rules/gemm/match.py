@@ -15,6 +15,7 @@ from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.arithmetic import Arithmetic, arithmetic_of
 from looprules.rules.gemm.epilogues import epilogue_work, result_bytes
+from looprules.rules.gemm.packed_codes import Codes, codes_of
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
 from looprules.rules.gemm.sliding import Sliding, sliding_of
 from looprules.target import CACHE_LINE, VECTOR_BYTES
@@ -54,6 +55,7 @@ class Product:
     rows: tuple[Var, ...]
     columns: tuple[Var, ...]
     depth: tuple[Var, ...]
+    codes: Codes | None = None  # what the left operand is made of, if it is to be decoded in registers
 
     def size(self, iterators: Iterable[Var]) -> int:
         """How many points there are, or typically are within what is assumed of the sizes."""
@@ -175,6 +177,31 @@ def _as_convolution(product: Product, sliding: Sliding) -> Product:
     return product
 
 
+def as_decoding(product: Product, context: Context) -> Product:
+    """With quantised weights on the left, if TMA can load their codes and wgmma take them from registers."""
+    coded = [operand for operand in product.operands if not operand.is_plain]
+    sides, arithmetic = (product.rows, product.columns), product.arithmetic
+    if context.target.sm != 90 or not (arithmetic and arithmetic.is_allowed(context)) or product.slides:
+        return product
+    if not (len(coded) == len(product.terms) == len(product.depth) == len(sides[not coded[0].is_left]) == 1):
+        return product
+    rows, columns = sides if coded[0].is_left else sides[::-1]
+    codes = codes_of(coded[0].value, product.stage, rows[0], product.depth[0])
+    if codes is None or arithmetic.types.a.bytes > 2 or codes.least_side > 64 or codes.least_depth > 256:
+        return product
+    other = next(operand for operand in product.operands if operand.is_plain)
+    stored = (replace(coded[0], value=codes.load), other)
+    if not all(has_aligned_rows(x, product, VECTOR_BYTES) for x in stored) or (
+        arithmetic.whole % codes.least_depth
+    ):
+        return product
+    if not (other.along_sum or product.can_transpose):
+        return product
+    left = replace(coded[0], is_left=True, along_sum=True)
+    operands = tuple(replace(x, is_left=False) if x.is_plain else left for x in product.operands)
+    return replace(product, operands=operands, rows=rows, columns=columns, codes=codes)
+
+
 def product_again(func: PrimFunc, block: str) -> Product:
     """Block `block`, after a step that left it a product."""
     product = as_product(func, block)
@@ -213,6 +240,8 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
     )
     bulk = plain and not turns and (not boxed or product.size(product.depth[-1:]) >= MIN_CHANNELS)
     by_registers = turns or not all(x.is_plain and has_aligned_rows(x, product, 4) for x in product.operands)
+    if product.codes:
+        bulk, by_registers = True, False
     is_bulk = bulk and arithmetic is not None and context.target.sm == 90
     window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
     is_long = (sums_pixels or not product.slides) and product.stage.outside.prove(
@@ -240,7 +269,10 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         by_registers=by_registers,
         result_bytes=result_bytes(func, product.stage),
         work=epilogue_work(func, product.stage.name),
-        straddles=not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
+        code_bits=product.codes.bits if product.codes else 0,
+        least_depth=product.codes.least_depth if product.codes else 1,
+        straddles=not product.codes
+        and not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         planar=boxed and product.stage.stride(product.terms[0].target, product.rows[-1]) == 1,
         runs=product.runs,
         window=tuple(product.size([var]) for var in window),

@@ -8,6 +8,8 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.arithmetic import multiplies_float8, scale_group
 from looprules.rules.gemm.match import Product, product_again
+from looprules.rules.gemm.packed_codes import codes_of
+from looprules.tir.build import widened
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Expr
 from looprules.tir.visit import buffers_read, variables
@@ -15,7 +17,7 @@ from looprules.tir.visit import buffers_read, variables
 
 def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
     """Returns the product as it then is. The blocks that this adds are epilogues."""
-    name, float8 = product.stage.name, multiplies_float8(context)
+    name, widens = product.stage.name, not multiplies_float8(context)
     if not context.target.has_async_copy:
         return product
     if found := _quantized(product, context):
@@ -30,8 +32,8 @@ def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
         for buffer in dict.fromkeys(steady):
             if checks.why_not_hoist_factor(sch, name, buffer) is None:
                 sch.hoist_factor(name, buffer)
-        if checks.why_not_narrow_factors(sch, name, float8) is None:
-            sch.narrow_factors(name, float8)
+        if checks.why_not_narrow_factors(sch, name, widens) is None:
+            sch.narrow_factors(name, widens)
     elif context.tf32 and _multiplies_float32(product) and checks.why_not_round_to_tf32(sch, name) is None:
         sch.round_to_tf32(name)
     else:
@@ -39,10 +41,26 @@ def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
     return product_again(sch.func, name)
 
 
+def has_codes(product: Product, context: Context) -> bool:
+    """Whether wgmma is likely to take an operand that is decoded in registers, once the terms are narrowed."""
+    if context.target.sm != 90 or len(product.depth) != 1:
+        return False
+    sides = (
+        (x.value, product.rows if x.is_left else product.columns) for x in product.operands if not x.is_plain
+    )
+    is_coded = any(codes_of(x, product.stage, side[-1], product.depth[0]) for x, side in sides if side)
+    return is_coded and (product.suits_tensor_cores or bool(_quantized(product, context)))
+
+
+def has_group_scales(product: Product, context: Context) -> bool:
+    return any(_is_summed(scale, product) for term in _quantized(product, context) for scale in term.scales)
+
+
 def _quantized(product: Product, context: Context) -> list[Quantized]:
     """The terms, if they are quantised, and their scales may and can leave the tensor cores' sums."""
     stage, found = product.stage, []
     for value in stage.reduction.values if stage.reduction else ():
+        value = widened(value, DType.FLOAT32) if value.dtype.is_half else value
         term = match_quantized(value, stage.reduce, stage.facts, multiplies_float8(context))
         if term is None or (term.scales and context.fast_math is False):
             return []

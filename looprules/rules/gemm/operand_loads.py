@@ -37,7 +37,7 @@ def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
     rows = [tiled([var], side) for var, side in zip(product.rows, plan.patch or (), strict=False)]
     sides = {True: rows or [tiled(product.rows, plan.rows)], False: [tiled(product.columns, plan.columns)]}
     step = tiled(product.depth[plan.fixed(len(product.depth)) :], plan.depth)
-    for operand in product.operands:
+    for operand in (x for x in product.operands if not (x.is_left and product.codes)):
         side = sides[operand.is_left]
         dimensions = [side, [step]] if operand.along_sum else [[step], side]
         tilings = [*dimensions[0], *dimensions[1]]

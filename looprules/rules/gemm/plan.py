@@ -84,6 +84,8 @@ class Shape:
     planar: bool = False  # neighbouring pixels are neighbours in the output
     part: int = 0  # terms that tensor cores may add up before that joins the sum; 0 for all
     whole: int = 0  # if no step may hang over the end of the sum, a number that divides its length
+    code_bits: int = 0  # of each element of a left operand that is decoded in registers
+    least_depth: int = 1  # what a step must be a multiple of, for a tile of such codes
     patched: bool = False  # TMA can load the pixels only as boxes, and not as runs
     runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
     result_bytes: int = 0  # that the epilogue stores for each output; 0 if it may not take all outputs alike
@@ -95,7 +97,8 @@ def spans_runs(side: int, run: int) -> bool:
 
 
 def step_bytes(plan: ProductPlan, shape: Shape) -> int:
-    return (plan.rows + plan.columns * shape.terms) * plan.depth * shape.item_bytes
+    left, right = shape.code_bits or 8 * shape.item_bytes, 8 * shape.item_bytes * shape.terms
+    return (plan.rows * left + plan.columns * right) * plan.depth // 8
 
 
 def accumulators(plan: ProductPlan, shape: Shape) -> int:
@@ -103,7 +106,16 @@ def accumulators(plan: ProductPlan, shape: Shape) -> int:
     sums = plan.sums_per_thread * shape.terms
     if not shape.part or plan.engine == "fma":
         return sums
-    return sums + (sums * 16 * plan.warps[0] // plan.rows if plan.engine == "wgmma" else sums)
+    return (
+        sums
+        + _SCALE_REGISTERS * bool(shape.whole and not shape.code_bits)
+        + (sums * 16 * plan.warps[0] // plan.rows if plan.engine == "wgmma" else sums)
+    )
+
+
+def decoded_registers(plan: ProductPlan, shape: Shape) -> int:
+    """A thread's registers for a step of the left operand."""
+    return plan.rows * plan.depth * shape.item_bytes // (4 * WARP * plan.warps[0]) if shape.code_bits else 0
 
 
 def shared_room(plan: ProductPlan, target: Target) -> int:
@@ -159,6 +171,10 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         return f"each warp needs a multiple of {rows} rows and {columns} columns, and a depth of {depth}"
     if plan.engine != "fma" and shape.whole % plan.depth:
         return f"with scales along the sum, its depth must divide {shape.whole}"
+    if shape.whole and plan.engine != "fma" and shape.depth // plan.depth % plan.splits:
+        return "with scales along the sum, its splits must be equal"
+    if shape.code_bits and (plan.warps[1] * plan.cluster_size > 1 or plan.depth % shape.least_depth):
+        return f"decoding needs no cluster, one warp across, and a depth that is a multiple of {shape.least_depth}"
     if plan.chunk and (plan.engine == "fma" or plan.chunk % 16 or plan.columns // plan.warps[1] % plan.chunk):
         return "its chunk must be 0, or on tensor cores a multiple of 16 that divides a warp's columns"
     if plan.patch is not None and (
@@ -170,7 +186,7 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
     sums = plan.sums_per_thread * shape.terms
     if (
         sums > MAX_SUMS
-        or accumulators(plan, shape) > plan.registers - 32
+        or accumulators(plan, shape) + decoded_registers(plan, shape) > plan.registers - 32
         or shared_bytes(plan, shape) > shared_room(plan, target)
     ):
         return "its tiles do not fit in registers and shared memory"
@@ -189,5 +205,5 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
 # What a warp's share of a tile must be a multiple of: rows and columns.
 _GRAINS = {"wgmma": (16, 16), "mma": (16, 8), "fma": (4, 8)}
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_BARRIER_BYTES = 256
+_BARRIER_BYTES, _SCALE_REGISTERS = 256, 24
 MAX_SUMS = 192

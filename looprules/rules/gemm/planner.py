@@ -58,6 +58,11 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
 _WINDOW_TILES: tuple[Tile, ...] = (
     (64, 192, (4, 1), 1), (64, 224, (4, 1), 1), (256, 32, (8, 1), 2), (256, 16, (8, 1), 2),
 )
+# For weights that are decoded in registers, which are the rows. Small tiles get two blocks on a multiprocessor.
+_DECODING_TILES: tuple[Tile, ...] = (
+    (128, 256, (8, 1), 1), (128, 192, (8, 1), 1), (128, 128, (8, 1), 1), (192, 128, (12, 1), 1), (128, 64, (8, 1), 1),
+    (128, 32, (8, 1), 1), (128, 16, (8, 1), 1), (64, 64, (4, 1), 1), (64, 32, (4, 1), 1), (64, 16, (4, 1), 1),
+)
 # fmt: on
 # Pixels that are stored side by side, at least, where they are contiguous in the output.
 _PLANAR_RUN = 8
@@ -103,6 +108,9 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
     if engines == ["mma"] and target.sm == 90:
         engines = ["wgmma", "mma"]
     bulk = shape.bulk and "wgmma" in engines
+    if shape.code_bits:
+        yield from _decoding_plans(shape, target)
+        return
     for engine in engines:
         extra = _WINDOW_TILES if engine == "wgmma" and bulk and (shape.pixels or any(shape.runs)) else ()
         for rows, columns, warps, teams in _TILES[engine, bulk] + extra:
@@ -123,6 +131,15 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
             for splits in (1, *(_splits(plan, shape, target) if shape.can_split else ())):
                 yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
+
+
+def _decoding_plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
+    """A warpgroup decodes and multiplies by turns, so only others can keep the tensor cores busy meanwhile."""
+    for (rows, columns, warps, _), row_bytes, resident in product(_DECODING_TILES, (128, 256), (1, 2)):
+        depth = max(shape.least_depth, math.gcd(row_bytes // shape.item_bytes, shape.whole))
+        plan = ProductPlan("wgmma", rows, columns, depth, warps, 2, bulk=True, resident=resident)
+        for splits in (1, *(_splits(plan, shape, target) if shape.can_split else ())):
+            yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
 
 
 def _splits(plan: ProductPlan, shape: Shape, target: Target) -> set[int]:
@@ -163,7 +180,7 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
     most = _MAX_BULK_STAGES if plan.bulk else min(_MAX_STAGES, step_count(plan, shape) // plan.splits + 1)
     most = 2 if shape.by_registers and not plan.bulk else most
     share = plan.columns // plan.warps[1]
-    for chunk in (64, 32, 0):
+    for chunk in (64, 32, 16, 0) if shape.code_bits else (64, 32, 0):
         if chunk and (plan.engine == "fma" or share % chunk or plan.rows < 64):
             continue
         plan = replace(plan, chunk=chunk, stages=2)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
-from looprules.rules.gemm.match import Product, shape_of
+from looprules.rules.gemm.match import Product, as_decoding, shape_of
 from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.packing import pack_operands
@@ -17,6 +17,8 @@ from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.rules.gemm.regroup import keep_groups_apart
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
+
+_ANY_BULK = ProductPlan("wgmma", 64, 64, 64, (4, 1), 2, bulk=True)
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,6 +42,10 @@ def claim_product(
 ) -> Claim | Declined:
     before = block_names(sch.func)
     product = pack_operands(sch, keep_groups_apart(sch, narrow_terms(sch, product, context)), given, context)
+    if given is None or (given.bulk and given.engine == "wgmma"):
+        decoding = as_decoding(product, context)
+        if decoding.codes and not why_not_tma(decoding, given or _ANY_BULK):
+            product = decoding
     shape = shape_of(sch.func, product, context)
     plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):

@@ -9,10 +9,18 @@ from looprules.analysis.patterns.match_intrinsic import BULK_COPY
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
+from looprules.rules.gemm.decoding import decode_in_registers
 from looprules.rules.gemm.epilogues import clear_the_way, prefetch, store_runs
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
-from looprules.rules.gemm.plan import ProductPlan, Shape, accumulators, shared_bytes, shared_room
+from looprules.rules.gemm.plan import (
+    ProductPlan,
+    Shape,
+    accumulators,
+    decoded_registers,
+    shared_bytes,
+    shared_room,
+)
 from looprules.rules.gemm.stores import store_results
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
 from looprules.target import Target
@@ -37,7 +45,9 @@ def schedule_product(
         runs = replace(runs, length=min(runs.length, plan.patch[-1]))
     tiles = _cut_into_tiles(sch, product.tiled_by(plan), plan)
     for copy, operand in zip(tiles.copies, product.operands, strict=True):
-        if plan.bulk:
+        if product.codes and operand.is_left:
+            decode_in_registers(sch, copy, tiles.step, product.codes, plan)
+        elif plan.bulk:
             sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
         else:
             copy_by_threads(sch, copy, tiles.step, plan.warp_count, target)
@@ -50,7 +60,13 @@ def schedule_product(
     sch.pipeline(tiles.step, plan.stages)
     if plan.engine == "wgmma" or plan.bulk:
         working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
-        spare = plan.registers - accumulators(plan, shape) - working - RESULT_REGISTERS * plan.bulk_stores
+        spare = (
+            plan.registers
+            - accumulators(plan, shape)
+            - 2 * decoded_registers(plan, shape)
+            - working
+            - RESULT_REGISTERS * plan.bulk_stores
+        )
         room = shared_room(plan, target) - shared_bytes(plan, shape) if plan.bulk else 0
         prefetch(sch, holders, tiles.tile, plan, spare, room)
     outermost = sch.get_loops(tiles.block)[0]
@@ -100,8 +116,15 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
 
     turns = plan.engine != "fma" and not product.can_transpose
     sides = [(row if operand.is_left else column, operand.along_sum or turns) for operand in product.operands]
+    places = [step] * len(sides)
+    if product.codes:  # They are decoded after the step's loads, in a loop that runs once.
+        once, inner = split(sch, inner, once=1, k=None)
+        sch.reorder(once, row, column)
+        places = [once if operand.is_left else step for operand in product.operands]
     copies = sch.cache_operands(
-        block, step, [[side, inner] if along else [inner, side] for side, along in sides]
+        block,
+        places if product.codes else step,
+        [[side, inner] if along else [inner, side] for side, along in sides],
     )
     return Tiles(block, tile, step, (row, column, inner), copies)
 

@@ -44,27 +44,35 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, sha
     outer = [slab, i]
     if shape.part:
         part, slab = split(sch, slab, part=plan.depth // math.gcd(shape.part, plan.depth), slab=None)
-        outer = [part, i, slab] if plan.engine == "wgmma" else [part, slab, i]
+        outer, whole = [part, i, slab] if plan.engine == "wgmma" else [part, slab, i], slab
+        if extent(sch, slab) == 1:
+            outer, whole = [slab, part, i], j if plan.engine == "wgmma" else i
     sch.reorder(warp_row, warp_column, member, lane_row, lane_column, *outer, j, half, pair, k)
     warp, lane = (
         sch.fuse(warp_row, warp_column, member, name="warp"),
         sch.fuse(lane_row, lane_column, name="lane"),
     )
     clear, store = sch.cache_accumulator(tiles.block, tiles.step)
+    for block in (clear, store):
+        _without_unit_loops(sch, block, sch.get_loops(tiles.block).index(tiles.step), bool(shape.code_bits))
     bind_warps(sch, warp, lane)
     unroll(sch, *outer, j)
     if shape.part:
-        _sum_in_parts(sch, tiles, slab, lane)
+        for block in sch.sum_in_parts(tiles.block, whole):
+            unroll(sch, *sch.get_loops(block)[-2:])
     sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
+    if shape.code_bits:
+        sch.operand_from_registers(j)
     by_each_thread(sch, clear)
     return store
 
 
-def _sum_in_parts(sch: Schedule, tiles: Tiles, slab: LoopRef, lane: LoopRef) -> None:
-    """The loads of the parts' scales start before the products."""
-    restart, add = sch.sum_in_parts(tiles.block, slab)
-    for block in (restart, add):
-        unroll(sch, *sch.get_loops(block)[-2:])
+def _without_unit_loops(sch: Schedule, block: BlockRef, depth: int, decodes: bool) -> None:
+    """Loops over a step's terms that run once are copied to the blocks around the sum, which have no use for them."""
+    if decodes:
+        sch.fuse(*sch.get_loops(block)[depth : depth + 2], name="warp")
+    if len(down := sch.get_loops(block)[depth + 2 : -3]) > 1:
+        sch.fuse(*down, name="i")
 
 
 def share_among_lanes(sch: Schedule, tiles: Tiles, product: Product, plan: ProductPlan) -> BlockRef:

@@ -18,11 +18,24 @@ __device__ __forceinline__ void lr_load_matrices(unsigned* to, const void* row) 
                  : "=r"(to[0]), "=r"(to[1]) : "r"(at) : "memory");
 }
 
-// Makes a left operand's four registers of the eight 16-bit elements that a lane has computed.
+// Unlike a shift, this costs nothing if the halves are put together again.
+template <int UPPER> __device__ __forceinline__ unsigned short lr_half_of(unsigned word) {
+  unsigned short halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[UPPER];
+}
+
+// Makes a left operand's four registers of the 16 bytes of elements that a lane has computed.
 template <class T> __device__ __forceinline__ void lr_pack_fragment(unsigned* to, const T* from) {
   const unsigned short* bits = (const unsigned short*)from;
+  const unsigned char* bytes = (const unsigned char*)from;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) asm("mov.b32 %0, {%1, %2};" : "=r"(to[i]) : "h"(bits[2 * i]), "h"(bits[2 * i + 1]));
+  for (int i = 0; i < 4; ++i)
+    if constexpr (sizeof(T) == 2)
+      asm("mov.b32 %0, {%1, %2};" : "=r"(to[i]) : "h"(bits[2 * i]), "h"(bits[2 * i + 1]));
+    else
+      to[i] = __byte_perm(__byte_perm(bytes[4 * i], bytes[4 * i + 1], 0x40),
+                          __byte_perm(bytes[4 * i + 2], bytes[4 * i + 3], 0x40), 0x5410);
 }
 
 // Starts a copy to shared memory, which is of zeros and reads nothing unless `valid`.

@@ -49,3 +49,21 @@ struct lr_cpu_float16 {
   friend T __hmax(T a, T b) { return fmaxf(a, b); }
   friend T __hmin(T a, T b) { return fminf(a, b); }
 };
+
+template <class T>
+struct lr_cpu_pair {
+  T x, y;
+
+  using Pair = lr_cpu_pair;
+  friend Pair __hadd2_rn(Pair a, Pair b) { return {a.x + b.x, a.y + b.y}; }
+  friend Pair __hsub2_rn(Pair a, Pair b) { return {a.x - b.x, a.y - b.y}; }
+  friend Pair __hmul2_rn(Pair a, Pair b) { return {a.x * b.x, a.y * b.y}; }
+};
+
+// Each digit of `choice` picks a byte of `high` and `low`.
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
+  unsigned picked = 0;
+  for (int i = 0; i < 4; ++i)
+    picked |= unsigned(((unsigned long long)high << 32 | low) >> (choice >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return picked;
+}

@@ -21,6 +21,7 @@ void lr_load_matrices(unsigned* to, const void* row) {
 }
 
 inline void lr_pack_fragment(unsigned* to, const void* from) { memcpy(to, from, 16); }
+template <int UPPER> unsigned short lr_half_of(unsigned word) { return word >> 16 * UPPER; }
 
 // Whatever their type, a row's elements lie in eight words: four neighbouring lanes have one each, twice over.
 template <class A, class B, class Sum>

@@ -64,8 +64,8 @@ void lr_wgmma_set(Sum* d, unsigned long long a, unsigned long long b) {
   lr_wgmma<A, N, TRANSPOSE_A, TRANSPOSE_B, B>(d, a, b);
 }
 
-template <class T, int N, bool TRANSPOSE_A, bool TRANSPOSE_B>
-void lr_wgmma_registers(float* d, const unsigned* a, unsigned long long b) {
+template <class A, int N, bool TRANSPOSE_A, bool TRANSPOSE_B, class B = A, class Sum>
+void lr_wgmma_registers(Sum* d, const unsigned* a, unsigned long long b) {
   struct Rows { unsigned pairs[2][8]; } rows;
   struct Record { const unsigned* a; Rows* rows; } mine{a, &rows};
   lr_cpu_meet_warp(~0u, "wgmma", &mine, [](void* const* records) {
@@ -75,8 +75,8 @@ void lr_wgmma_registers(float* d, const unsigned* a, unsigned long long b) {
         for (int pair = 0; pair < 8; ++pair)
           lanes[lane]->rows->pairs[h][pair] = lanes[lane / 4 * 4 + pair % 4]->a[pair / 4 * 2 + h];
   });
-  lr_cpu_wgmma<T, N, TRANSPOSE_B>(d, 0, b, [=](float* values, int h) {
-    for (int k = 0; k < 16; ++k) values[k] = lr_cpu_bits<T>((unsigned short)(rows.pairs[h][k / 2] >> k % 2 * 16));
+  lr_cpu_wgmma<B, N, TRANSPOSE_B>(d, 0, b, [=](Sum* values, int h) {
+    for (int k = 0; k < 32 / sizeof(A); ++k) values[k] = lr_cpu_factor<Sum>((const A*)rows.pairs[h] + k);
   });
 }
 

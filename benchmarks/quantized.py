@@ -1,0 +1,197 @@
+"""Products of 8-bit, 4-bit and tf32 operands with their scales fused, beside cuBLAS, CUTLASS and torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks import harness, products, quantized_programs, results
+from benchmarks.case import TOLERANCES, Case, Tensors
+from benchmarks.contenders import COMPILE, EAGER, Contender, Launch, looprules
+from looprules import ops
+from looprules.tir.host import shape_of
+from looprules.tir.signature import buffer_params
+
+E4M3, BLOCK = "float8_e4m3fn", 128
+SHAPES = list(dict.fromkeys(tuple(case.sizes.values()) for case in products.CASES if "matmul" in case.tags))
+# Nothing in the planner has been fitted to narrow products of these shapes.
+HELD_OUT = {
+    (4096, 3072, 768),
+    (4096, 768, 3072),
+    (2048, 4096, 14336),
+    (256, 1000, 2048),
+    (1500, 5120, 1280),
+    (6304, 4096, 1024),
+    (256, 11008, 4096),
+    (32, 4096, 14336),
+}
+WEIGHT_SHAPES = [(rows, 14336, 4096) for rows in (1, 4, 16, 64, 128, 512, 4096)]
+WEIGHT_SHAPES += [(512, 4096, 4096), (256, 11008, 4096), (32, 4096, 14336)]
+
+
+class QuantizedCase(Case):
+    """Codes are normally distributed, as in a model: the clock rate of a GPU depends on its data."""
+
+    def inputs(self, device: str) -> Tensors:
+        generator, tensors = torch.Generator(device).manual_seed(0), []
+        for param in buffer_params(self.constant_func)[:-1]:
+            shape, dtype = shape_of(param, {}), getattr(torch, param.dtype)
+            values = torch.randn(shape, generator=generator, device=device)
+            if dtype == torch.int32:
+                values = torch.randint(-(2**31), 2**31, shape, generator=generator, device=device)
+            elif param.dtype.bits == 8:
+                values = values.mul_(30).clamp_(-127, 127)
+            elif "Scale" in param.name:
+                values = values.abs_().add_(1).mul_(2**-8)
+            tensors.append(values.to(dtype))
+        return tensors
+
+    def reference(self, inputs: Tensors) -> Tensors:
+        return (self.torch_op(*(x if x.dtype == torch.int32 else x.float() for x in inputs)),)
+
+    def mismatch(self, inputs: Tensors, results: Tensors) -> str | None:
+        """A tf32 has the bits of a float16."""
+        if "tf32" not in self.tags:
+            return super().mismatch(inputs, results)
+        (want,) = self.reference(inputs)
+        error = float(((results[0] - want).abs() / (want.abs() + want.abs().mean())).max())
+        return None if error <= TOLERANCES[torch.float16] else f"an element is off by {error:.1e}"
+
+    def shrunk(self) -> Case:
+        return replace(self, sizes=dict(zip(self.sizes, (24, 32, BLOCK), strict=True)))
+
+
+def case(kind: str, make: Callable[..., Any], torch_op: Callable[..., Any], shape: tuple[int, ...]) -> Case:
+    held_out = shape in HELD_OUT
+    name, sizes = (
+        f"{kind} {'x'.join(map(str, shape))}",
+        dict(zip(("rows", "width", "depth"), shape, strict=True)),
+    )
+    return QuantizedCase(name + " *" * held_out, make, sizes, torch_op, tags=(kind, *["held out"] * held_out))
+
+
+def scaled(x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any) -> Any:
+    return F.linear(x, w) * x_scale[:, None] * w_scale + bias
+
+
+def block_scaled(x: Any, w: Any, x_scale: Any, w_scale: Any) -> Any:
+    spread = w_scale.repeat_interleave(BLOCK, 0)[: len(w)].repeat_interleave(BLOCK, 1)
+    return F.linear(x * x_scale.repeat_interleave(BLOCK, 1), w * spread)
+
+
+def int8_weights(x: Any, w: Any, scale: Any) -> Any:
+    return F.linear(x, w.to(x.dtype)) * scale
+
+
+def int4_weights(x: Any, words: Any, scale: Any) -> Any:
+    shifts = torch.arange(0, 32, 4, device=x.device, dtype=torch.int32)
+    codes = ((words[..., None] >> shifts & 15) - 8).to(x.dtype).view(*scale.shape, -1)
+    return F.linear(x, (codes * scale[..., None]).flatten(1))
+
+
+def float32(rows: int, width: int, depth: int) -> Any:
+    return ops.linear(rows, width, depth, "float32")
+
+
+_BY_TENSOR = partial(quantized_programs.scaled, dtype=E4M3, by_row=False)
+_KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Sequence[tuple[int, ...]]]] = {
+    "int8": (partial(quantized_programs.scaled, dtype="int8"), scaled, SHAPES),
+    "float8 by row": (partial(quantized_programs.scaled, dtype=E4M3), scaled, SHAPES),
+    "float8 by tensor": (_BY_TENSOR, scaled, SHAPES),
+    "float8 fast": (_BY_TENSOR, scaled, SHAPES),
+    "float8 by block": (
+        partial(quantized_programs.block_scaled, dtype=E4M3),
+        block_scaled,
+        [(4096, 4096, 4096), (8192, 3072, 768), (2048, 4096, 14336), (64, 4096, 14336)],
+    ),
+    "tf32": (
+        float32,
+        F.linear,
+        [(4096, 4096, 4096), (8192, 3072, 768), (1500, 5120, 1280), (128, 768, 3072)],
+    ),
+    "int8 weights": (quantized_programs.int8_weights, int8_weights, WEIGHT_SHAPES),
+    "int4 weights": (quantized_programs.int4_weights, int4_weights, WEIGHT_SHAPES),
+}
+CASES = [case(kind, make, op, shape) for kind, (make, op, shapes) in _KINDS.items() for shape in shapes]
+
+
+def _padded(matrix: Any, rows: int) -> Any:
+    """To the next sizes that the libraries take."""
+    grown = F.pad(matrix.view(torch.uint8), (0, -matrix.shape[1] % 16, 0, rows - len(matrix)))
+    return grown.view(matrix.dtype)
+
+
+def _library(kind: str, inputs: Tensors, _: Tensors) -> Launch:
+    """`_int_mm` leaves int32 sums unscaled. Weights alone are compared with cuBLAS on weights of 16 bits."""
+    x, w, *rest = inputs
+    if kind == "tf32":
+        return partial(_with_tf32, x, w)
+    if "weights" in kind or not x.is_cuda:
+        x = x if x.is_cuda else x.float()
+        w = torch.randn(len(w), x.shape[1], device=x.device, dtype=x.dtype).mul_(2**-5)
+        return lambda: (F.linear(x, w),)
+    x, w = _padded(x, max(len(x), 17 * (kind == "int8"))), _padded(w, len(w) + -len(w) % 16)
+    if kind == "int8":
+        return lambda: (torch._int_mm(x, w.T),)
+    x_scale, w_scale, *bias = (
+        F.pad(v, (0, -len(v) % 16)) if n and v.dim() == 1 else v for n, v in enumerate(rest)
+    )
+    scales = {
+        "float8 by row": (x_scale[:, None], w_scale[None]),
+        "float8 by block": (x_scale.t().contiguous().t(), w_scale.t()),
+    }.get(kind, (x_scale[0], w_scale[0]))
+    options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": kind == "float8 fast"}
+    return lambda: (torch._scaled_mm(x, w.T, *scales, bias=bias[0] if bias else None, **options),)
+
+
+def _with_tf32(x: Any, w: Any) -> Tensors:
+    torch.set_float32_matmul_precision("high")
+    try:
+        return (F.linear(x, w),)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def contenders(case: Case, peers: str) -> list[Contender]:
+    """`--peers copy` stands for the peers that need no compiling."""
+    kind = case.tags[0]
+    ours = looprules(fast_math=True if kind == "float8 fast" else None, tf32=kind == "tf32")
+    library = Contender("library", lambda case, device: partial(_library, kind), checked=False)
+    eager, compiled = ([EAGER], [COMPILE[0]]) if "weights" in kind else ([], [])
+    return [ours, *{"none": [], "copy": [library, *eager], "all": [library, *eager, *compiled]}[peers]]
+
+
+def report(record: results.Record) -> tuple[results.Table, list[str]]:
+    rows, lines = record["cases"], []
+    table = [["Case", "looprules", "Library", "Eager", "Compile", "Library / ours"]]
+    for row in rows:
+        times = (results.time_cell(row, name) for name in ("looprules", "library", "eager", "compile"))
+        table.append([row["name"], *times, results.cell(results.speedup(row, "library"), ".2f")])
+    for kind in _KINDS:
+        for peers in (("library",), ("eager", "compile")):
+            for held_out in (False, True):
+                chosen = (row for row in rows if row["tags"] == [kind, *["held out"] * held_out])
+                if ratios := results.speedups(chosen, *peers):
+                    mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
+                    what = f"{kind}{', held out' * held_out}, against {' or '.join(peers)}"
+                    lines.append(f"{what}: {mean}, {results.lowest(ratios, '.2f')}")
+    return table, lines
+
+
+def main() -> int:
+    options = harness.option_parser(__doc__, budget=150).parse_args()
+    record = harness.run(
+        "quantized", harness.select(CASES, options), partial(contenders, peers=options.peers), options
+    )
+    results.show(record, *report(record))
+    return results.has_failed(record)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
