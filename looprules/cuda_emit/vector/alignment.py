@@ -17,6 +17,7 @@ from looprules.tir.visit import buffers_read, buffers_written, operands, stateme
 
 # A run may skip elements, as interleaved pairs do, but loading is wasteful past this many for each one used.
 MAX_SPREAD = 2
+SHIFTED_COPY = "lr_copy_shifted<"
 
 
 @dataclass(frozen=True)
@@ -238,7 +239,7 @@ class VectorLoop:
 
 
 def shifted_copy(to: Run, origin: Run) -> Stmt:
-    return effect(f"lr_copy_shifted<{to.count}>", write_to(to.first), read_from(origin.first))
+    return effect(f"{SHIFTED_COPY}{to.count}>", write_to(to.first), read_from(origin.first))
 
 
 def _inside(run: Run) -> Expr:

@@ -9,10 +9,10 @@ from functools import partial
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.kernel_ir import map_bodies_with_facts
 from looprules.cuda_emit.scalar.simplify import simplify_body
-from looprules.cuda_emit.vector.alignment import VectorLoop
+from looprules.cuda_emit.vector.alignment import SHIFTED_COPY, VectorLoop
 from looprules.tir.annotations import SPLIT_INTERIOR
-from looprules.tir.build import all_of, as_int, conjuncts, index
-from looprules.tir.nodes import FALSE, TRUE, Body, Expr, If, Let, Loop, Stmt, Store
+from looprules.tir.build import all_of, as_int, ceildiv, conjuncts, index
+from looprules.tir.nodes import FALSE, TRUE, Body, Effect, Expr, If, Let, Loop, Stmt, Store, Var
 from looprules.tir.visit import substitute, substitute_body
 
 MAX_GUARDED_STEPS, GROUP = 8, 4
@@ -34,12 +34,30 @@ def split_off_interior(body: Body, facts: Facts, *, repeated: bool = False) -> B
                 and (always := vector_loop.in_all(guards)) != FALSE
             ):
                 return (If(always, (replace(stmt, body=inner),), (stmt,)),)
+        if isinstance(stmt, Loop) and (batched := _in_batches(stmt)):
+            return (map_bodies_with_facts(batched, facts, partial(split_off_interior, repeated=True)),)
         if isinstance(stmt, Loop) and (cut := _cut_steps(stmt, facts)):
             return cut
         inside = repeated or (isinstance(stmt, Loop) and bool(stmt.annotations.get(SPLIT_INTERIOR)))
         return (map_bodies_with_facts(stmt, facts, partial(split_off_interior, repeated=inside)),)
 
     return tuple(new for stmt in body for new in split(stmt))
+
+
+def _in_batches(loop: Loop) -> Loop | None:
+    """Copies that were to be asynchronous, but must be shifted in registers, are at least issued in groups."""
+    match loop.body:
+        case (If(condition, (Effect() as copy,), otherwise),) if (
+            loop.kind == "serial" and copy.call.op.startswith(SHIFTED_COPY)
+        ):
+            batch, step = Var("batch", loop.var.dtype), Var("step", loop.var.dtype)
+            exists = loop.var < loop.extent
+            body: Body = (If(all_of([exists, condition]), (copy,), (If(exists, otherwise),)),)
+            steps = Loop(
+                step, index(GROUP), substitute_body(body, {loop.var: batch * GROUP + step}), "unroll"
+            )
+            return Loop(batch, ceildiv(loop.extent, GROUP), (steps,))
+    return None
 
 
 def _cut_steps(loop: Loop, facts: Facts) -> Body:

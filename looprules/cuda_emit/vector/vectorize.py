@@ -94,12 +94,12 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     if guards and copy and copy[0].buffer in kernel.written_once and vector_loop.can_overread(*copy):
         # The elements past the edge land in slots that nobody reads, so the edge needs no slow path.
         overread = vector_loop.overread(*copy, asynchronous=asynchronous)
-        careful = _guarded(vector_loop.in_any(guards), overread)
+        wanted = all_of([*uniform, vector_loop.in_any(guards)])
         if copy[0].buffer.scope == "shared" and vector_loop.can_shift(*copy):
             # A test at each step would keep the next loads waiting, so it is in the IR, for unswitching to move.
-            is_clear = all_of([vector_loop.in_any(guards), copy[1].can_reach_past])
-            return _guarded(all_of(uniform), (If(is_clear, (shifted_copy(*copy),), careful),))
-        return _guarded(all_of([*uniform, vector_loop.in_any(guards)]), overread)
+            is_clear = all_of([wanted, copy[1].can_reach_past])
+            return (If(is_clear, (shifted_copy(*copy),), _guarded(wanted, overread)),)
+        return _guarded(wanted, overread)
 
     whole = vector_loop.in_all(guards)
     if not guards and (padded := _padded_copy(loop, body, vector_loop)):

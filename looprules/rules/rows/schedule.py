@@ -51,8 +51,6 @@ def schedule_rows(layout: AlongRows) -> None:
     for name, part in parts.items():
         _bind_threads(layout, loops[name])
         _load_asynchronously(sch, blocks[name], part)
-        if part.copies and part.run is None and {"chunk", "step"} <= loops[name].keys():
-            _unroll_chunks(group, plan, loops[name]["chunk"])
     for own in gathers:
         _bind_threads(layout, own)
     if laps := _with_role("lap", list(loops.values())):

@@ -73,9 +73,7 @@ class AlongRows:
     def split_columns(self, name: str, part: Part, loops: Loops) -> Loops:
         """A row in registers is a constant number of steps. Any other is a serial loop over chunks of some."""
         group, plan, inner, shift = self.group, self.plan, self.column_factors(), self._shift(name, part)
-        # A copy is asynchronous, unless it is of a view whose rows start otherwise than the output's.
-        waits = not part.copies or (shift is not None and bool(part.copies.strides))
-        outer: Factors = {"chunk": None, "step": plan.steps if waits else 1}
+        outer: Factors = {"chunk": None, "step": 1 if part.copies else plan.steps}
         if plan.hold == "registers" and part.is_full and group.length is not None:
             outer = {"step": self._steps(group.length + (0 if shift is None else plan.vector - 1), inner)}
         return split_named(group.sch, loops.pop("column"), self.nested(outer, inner), shift)
