@@ -10,6 +10,7 @@ from looprules.driver import ahead
 torch = pytest.importorskip("torch")
 
 from looprules.torch import explain, trace  # noqa: E402
+from looprules.torch.compiler import backend  # noqa: E402
 from looprules.torch.compiler.backend import compile_module  # noqa: E402
 
 F = torch.nn.functional
@@ -159,6 +160,33 @@ def test_a_region_that_fails_is_left_with_one_warning(monkeypatch):
     assert len([warning for warning in caught if "no such luck" in str(warning.message)]) == 1
     with pytest.raises(RuntimeError, match="no such luck"):
         compiled(function)(x)
+
+
+def test_a_graph_that_fails_is_left_with_a_warning(monkeypatch):
+    monkeypatch.setattr(backend, "plan_graph", None)
+    x = randn(4)
+    with pytest.warns(UserWarning, match="could not lower a graph"):
+        torch.testing.assert_close(compiled(torch.exp, strict=False)(x), x.exp())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_kept_graph_is_not_lowered_again_but_for_other_options(dynamic, monkeypatch, tmp_path):
+    def function(x):
+        return (x + torch.tensor([1.0, 2, 3], device=DEVICE)).sort().values.exp().sum()
+
+    def check_gradient(**options):
+        torch.compiler.reset()
+        losses = (call(x) for call in (function, compiled(function, dynamic, **options)))
+        torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
+
+    x = randn(5, 3, requires_grad=True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with torch._functorch.config.patch(enable_autograd_cache=True):
+        check_gradient()
+        monkeypatch.setattr(backend, "plan_graph", None)
+        check_gradient()
+        with pytest.raises(Exception, match="not callable"):
+            check_gradient(library=False)
 
 
 def test_an_unknown_option_is_refused():

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
 
 from looprules.torch.compiler.attention import keep_attention_whole
 from looprules.torch.compiler.compiled_graph import CompiledGraph
 from looprules.torch.compiler.decompositions import decompositions
+from looprules.torch.compiler.graph_cache import caching
 from looprules.torch.compiler.options import Options
-from looprules.torch.compiler.plan import plan_graph
+from looprules.torch.compiler.plan import left_to_pytorch, plan_graph
 
 
 def compile_module(
@@ -31,10 +31,10 @@ def compile_module(
         except Exception as error:
             if chosen.strict:
                 raise
-            warnings.warn(f"looprules could not lower a graph, so PyTorch runs it: {error!r}", stacklevel=1)
-            return make_boxed_func(graph.forward)
+            return CompiledGraph(left_to_pytorch(graph, repr(error)), chosen)
 
-    return through_autograd(module, example_inputs, compile_graph)
+    with caching(chosen):
+        return through_autograd(module, example_inputs, compile_graph)
 
 
 def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:

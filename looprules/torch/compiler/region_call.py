@@ -27,8 +27,8 @@ class _Placed(NamedTuple):
 
 
 class RegionCall:
-    def __init__(self, lowered: Lowered, kernel: Kernel, device: Any) -> None:
-        self._lowered, self._kernel, self._device = lowered, kernel, device
+    def __init__(self, lowered: Lowered, kernel: Kernel) -> None:
+        self._lowered, self._kernel, self._device = lowered, kernel, lowered.device
         self._count = len(lowered.symbols)
         self._placed: Memo[Ints, tuple[list[_Placed], list[_Placed]]] = Memo()
 

@@ -41,6 +41,7 @@ class Lowered:
     symbols: dict[Any, Var]
     outputs: tuple[Operand, ...]
     origins: dict[str, Any]
+    device: Any
 
 
 def kind_of(node: Any) -> Kind | None:
@@ -160,7 +161,7 @@ class _Lowering:
         read = set(buffers_read(body := self.live(written)))
         inputs = tuple(operand for operand in self._inputs.values() if operand.buffer in read)
         func = self.function([*(operand.buffer for operand in inputs), *symbols.values(), *written], body)
-        return Lowered(func, inputs, symbols, outputs, self._origins)
+        return Lowered(func, inputs, symbols, outputs, self._origins, results[0].meta["val"].device)
 
     def _argument(self, node: Any) -> Tensor | Expr:
         traced = node.meta.get("val")
