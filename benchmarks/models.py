@@ -12,6 +12,7 @@ import json
 import multiprocessing
 import os
 import re
+import tempfile
 import time
 import traceback
 from collections import Counter
@@ -37,6 +38,8 @@ def _error(actual: list[Any], expected: list[Any]) -> float:
 
 def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[str, Any]:
     name, mode, contender = trial
+    for variable in ("LOOPRULES_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[variable] = str(options.caches / "-".join(trial) / variable.lower())
     torch.manual_seed(0)
     with torch.device(options.device):
         model, x, labels = NETWORKS[name](options.device == "cpu")
@@ -49,6 +52,8 @@ def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[st
     start = time.perf_counter()
     step(call, model, x, labels)
     result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+    if options.compile_only:
+        return result
     model.zero_grad()
     if options.device == "cuda":
         torch.cuda.empty_cache()
@@ -109,13 +114,15 @@ def _options() -> argparse.Namespace:
         metavar="SECONDS",
         help="what is not compiled by then is left out",
     )
+    add("--caches", type=Path, metavar="FOLDER", help="keep compiled code, so that the next run is warm")
+    add("--compile-only", action="store_true", help="stop after each first call")
     add("--json", type=Path, metavar="FILE", help="the results, with each kernel's time")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a rehearsal at tiny sizes")
     return parser.parse_args()
 
 
-def main() -> None:
-    options, fork = _options(), multiprocessing.get_context("fork")
+def _compare(options: argparse.Namespace) -> None:
+    fork = multiprocessing.get_context("fork")
     deadline, running, results = time.monotonic() + options.budget, {}, {}
     for trial in itertools.product(NETWORKS, ("inference", "training"), CONTENDERS):
         if options.only.search(" ".join(trial)):
@@ -138,7 +145,7 @@ def main() -> None:
             results[trial] = pipe.recv()
             process.join()
         result = results[trial]
-        formats = {"ms": ".2f", "peak_mib": ".0f", "own": ".0%", "error": ".1e", "first_call_s": ".0f"}
+        formats = {"ms": ".2f", "peak_mib": ".0f", "own": ".0%", "error": ".1e", "first_call_s": ".1f"}
         cells = [format(result[key], form) if key in result else "-" for key, form in formats.items()]
         print(f"| {' | '.join((*trial, *cells))} | {result.get('failure', '')}", flush=True)
         if options.json:
@@ -147,6 +154,13 @@ def main() -> None:
             )
     if options.device == "cuda":
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+
+
+def main() -> None:
+    options = _options()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        options.caches = options.caches or Path(empty)
+        _compare(options)
 
 
 if __name__ == "__main__":

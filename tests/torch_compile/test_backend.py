@@ -238,6 +238,8 @@ def test_attention_is_one_kernel(mask):
         q, k, v = (x.transpose(1, 2) for x in packed.split([4, 2, 2], 2))
         position = torch.arange(70, device=DEVICE)
         built = (position <= position[:, None]) & (position < lengths[:, None, None, None])
+        if mask == "bias":  # As models do that cannot rely on `enable_gqa`.
+            k, v = (x[:, :, None].expand(2, 2, 2, 70, 32).reshape(2, 4, 70, 32) for x in (k, v))
         given = {"built": built, "bias": bias}.get(mask)
         return F.scaled_dot_product_attention(q, k, v, given, is_causal=mask == "causal", enable_gqa=True)
 

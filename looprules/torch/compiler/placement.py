@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from looprules.torch.compiler.libraries import why_library
+from looprules.torch.lowering.attention import ATTENTION
 from looprules.torch.lowering.dataflow import RECOMPUTED, readers, sources
 from looprules.torch.lowering.region import kind_of, why_not_lowered
 from looprules.torch.lowering.sizes import hint
@@ -54,21 +55,28 @@ def place(graph: Any, *, library: bool) -> dict[Any, str | None]:
     return reasons
 
 
-def _mark_recomputed(reasons: dict[Any, str | None]) -> None:
-    """Constants, integer arithmetic on them, and masks that are broadcast from smaller tensors.
+def _is_best_recomputed(node: Any) -> bool:
+    """Constants, integer arithmetic on them, masks broadcast from smaller tensors, and repeated key heads.
 
     The rules then see the loops' own indices, as they must to skip the tiles that a causal mask hides.
     """
+    if kind_of(node) != "elementwise":
+        return kind_of(node) == "constant"
+    if (value := node.meta["val"]).is_floating_point():
+        return (
+            str(node.target) == "aten.clone.default"
+            and 0 in map(hint, node.args[0].meta["val"].stride())
+            and all(str(user.target) == ATTENTION for user in readers(node))
+        )
+    read = [hint(x.numel()) for source in sources(node.all_input_nodes) for x in tensors_of(source)]
+    return not read or (value.dtype is torch.bool and 8 * max(read) <= hint(value.numel()))
+
+
+def _mark_recomputed(reasons: dict[Any, str | None]) -> None:
     costs: dict[Any, int] = {}
-    for node in (node for node, reason in reasons.items() if reason is None):
-        if kind_of(node) != "constant":
-            if kind_of(node) != "elementwise" or node.meta["val"].is_floating_point():
-                continue
-            read = [hint(x.numel()) for source in sources(node.all_input_nodes) for x in tensors_of(source)]
-            if read and not (
-                node.meta["val"].dtype is torch.bool and 8 * max(read) <= hint(node.meta["val"].numel())
-            ):
-                continue
+    for node, reason in reasons.items():
+        if reason is not None or not _is_best_recomputed(node):
+            continue
         if (cost := 1 + sum(costs.get(base_of(arg), 0) for arg in node.all_input_nodes)) <= MAX_RECOMPUTED:
             costs[node], node.meta[RECOMPUTED] = cost, True
     # What PyTorch needs is made in one kernel of ours, not in one of its own for each node.

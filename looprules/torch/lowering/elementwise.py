@@ -206,7 +206,8 @@ def _where(site: Site, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _converted(site: Site, x: Expr) -> Expr:
-    dtype = site.result.dtype
+    if (dtype := site.result.dtype) is x.dtype:
+        return x
     if dtype is DType.BOOL:
         return truth(x)
     # PyTorch reaches a 16-bit float by way of float32, and a narrow integer by way of int64.

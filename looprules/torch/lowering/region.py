@@ -182,7 +182,9 @@ class _Lowering:
         # An input takes the shape of the view that reads it, which spares its subscripts their divisions.
         if layout.is_dense and as_int(offset) == 0:
             return in_buffer(self._input(base, whole, layout.physical_shape), layout.order)
-        shape = whole.physical_shape if whole.is_dense else (self._sizes.simplify(span(whole)),)
+        shape = (
+            self._sizes.shape_under(layout, whole) if whole.is_dense else (self._sizes.simplify(span(whole)),)
+        )
         return view_of(in_buffer(self._input(base, whole, shape), tuple(range(len(shape)))), offset, layout)
 
     def _input(self, base: Any, layout: Layout, shape: tuple[Expr, ...]) -> Buffer:

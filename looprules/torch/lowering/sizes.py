@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 from looprules.analysis.arith.facts import Facts
@@ -84,6 +85,17 @@ class Sizes:
             as_int(shape[dim]) == 1 or self.equal(strides[dim], product(shape[d] for d in order[i + 1 :]))
             for i, dim in enumerate(order)
         )
+
+    def shape_under(self, view: Layout, whole: Layout) -> tuple[Expr, ...]:
+        """A shape for the dense memory `whole` that has a dimension at each of the view's strides, if there is one."""
+        moving = (
+            dim for dim in view.order if as_int(view.shape[dim]) != 1 and as_int(view.strides[dim]) != 0
+        )
+        steps = list(pairwise([product(whole.shape), *(view.strides[dim] for dim in moving), index(1)]))
+        shape = [self.simplify(outer // inner) for outer, inner in steps]
+        if all(self.equal(n * inner, outer) for n, (outer, inner) in zip(shape, steps, strict=True)):
+            return tuple(n for n in shape if as_int(n) != 1)
+        return whole.physical_shape
 
     def equal(self, a: Expr, b: Expr) -> bool:
         x, y = as_int(a), as_int(b)
