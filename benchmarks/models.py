@@ -24,7 +24,6 @@ import torch
 
 from benchmarks.networks import NETWORKS, step
 from benchmarks.timing import median_time
-from looprules.torch.compiler.backend import compile_module
 
 CONTENDERS = ("looprules", "inductor", "eager")
 Trial = tuple[str, str, str]  # a network, "inference" or "training", and a contender
@@ -37,6 +36,9 @@ def _error(actual: list[Any], expected: list[Any]) -> float:
 
 
 def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[str, Any]:
+    # Not before the fork: importing PyTorch's compiler may start CUDA.
+    from looprules.torch.compiler.backend import compile_module
+
     name, mode, contender = trial
     for variable in ("LOOPRULES_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = str(options.caches / "-".join(trial) / variable.lower())

@@ -232,6 +232,22 @@ def test_a_reader_goes_ahead_of_pytorchs_operator_to_join_its_region():
     assert [kernel.ops for kernel in graph.kernels] == [("exp", "sin", "mul")]
 
 
+def test_the_scales_of_frozen_batch_norms_are_made_in_one_launch():
+    norms = [torch.nn.BatchNorm1d(4, device=DEVICE).eval().requires_grad_(False) for _ in range(3)]
+    for norm in norms:
+        for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+            tensor.uniform_(1, 2)
+
+    def function(x):
+        for norm in norms:
+            x = norm(x).sort().values
+        return x
+
+    check(function, randn(4096, 4))
+    (graph,) = explain(function, randn(4096, 4)).graphs
+    assert [kernel.count for kernel in graph.kernels if "rsqrt" in kernel.ops] == [1]
+
+
 @pytest.mark.parametrize("mask", ["none", "causal", "built", "bias"])
 def test_attention_is_one_kernel(mask):
     def function(packed, lengths, bias):

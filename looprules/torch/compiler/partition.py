@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from looprules.torch.compiler.libraries import has_aligned_rows, operands_of
+from looprules.torch.compiler.tables import table_groups
 from looprules.torch.lowering.dataflow import is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of
 from looprules.torch.lowering.views import base_of, is_view
@@ -67,6 +68,9 @@ class _Cutter:
             for node, reason in reasons.items()
             if reason is None and kind_of(node) != "product" and self._positions[node] < end
         }
+        for nodes in table_groups(sorted(self._movable)):
+            self.steps.append(Region(nodes))
+            self.placed.update(nodes)
 
     def leave(self, node: Any) -> None:
         # What writes memory must not overtake a reader.
