@@ -18,7 +18,7 @@ from looprules.cuda_emit.tensor_core.multibuffer import replicas, shared_written
 from looprules.cuda_emit.tensor_core.pipeline import calls
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.tir.annotations import STAGES
-from looprules.tir.build import all_of, as_int, cast, eq, index, product
+from looprules.tir.build import all_of, as_int, binary, cast, const, eq, index, product, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import loads, rewrite_stmts, statements, variables
@@ -52,9 +52,8 @@ class Ring:
     empty: Buffer
     cluster: Cluster | None
 
-    def fill(self, count: Expr) -> Body:
-        slots = self.full.shape[0]
-        full = write_to(Load(self.full, (count % slots,)))
+    def fill(self, stream: Stream) -> Body:
+        full = write_to(Load(self.full, (stream.slot,)))
 
         def start(copy: Stmt) -> Body:
             cluster = self.cluster if self.cluster and self.cluster.shares(copy) else None
@@ -67,20 +66,19 @@ class Ring:
                 )
 
             body = rewrite_stmts((copy,), at_barrier)
-            return (If(eq(count % cluster.blocks, cluster.rank), body),) if cluster else body
+            return (If(eq(stream.count % cluster.blocks, cluster.rank), body),) if cluster else body
 
         size = sum((as_int(product(tile.shape)) or 0) * tile.dtype.bytes for tile in self.tiles)
         return (
-            wait(self.empty, count % slots, (count // slots + 1) % 2),
+            wait(self.empty, stream.slot, binary("^", stream.phase, 1)),
             effect("lr_mbarrier_expect", full, size),
             *(stmt for copy in self.copies for stmt in start(copy)),
         )
 
-    def acquire(self, count: Expr) -> Stmt:
-        return wait(self.full, count % self.full.shape[0], count // self.full.shape[0] % 2)
+    def acquire(self, stream: Stream) -> Stmt:
+        return wait(self.full, stream.slot, stream.phase)
 
-    def release(self, count: Expr, lane: Var, *conditions: Expr) -> Stmt:
-        slot = count % self.full.shape[0]
+    def release(self, slot: Expr, lane: Var, *conditions: Expr) -> Stmt:
         if self.cluster is None:
             return arrive(self.empty, slot, lane, *conditions)
         arrival = effect("lr_mbarrier_arrive_at", write_to(Load(self.empty, (slot,))), lane)
@@ -91,13 +89,21 @@ class Stream:
     """A loop with bulk copies in it: its rings, the `work` that is left without their copies, and inner streams.
 
     `count` numbers its iterations on through all those of the loops around it. Where its extent varies with
-    them, each thread keeps that number in `counter`.
+    them, each thread keeps that number in `counter`. The count picks the `slot` and the barriers' `phase`. An inner
+    loop steps those on by itself: a lone warp takes ten cycles for an instruction, so dividing would hold up TMA.
     """
 
     def __init__(self, loop: Loop, cluster: Cluster | None, outer: Stream | None = None) -> None:
         self.loop, self.outer, self.count = loop, outer, Var("count")
         slots = loop.annotations.get(STAGES)
         self.slots = slots if isinstance(slots, int) else 1
+        self.slot: Expr = self.count % self.slots
+        self.phase: Expr = self.count // self.slots % 2
+        self.next: dict[Var, Load] = {}
+        if outer and self.slots > 1:
+            self.slot, self.phase = Var("slot", DType.INT32), Var("phase", DType.INT32)
+            for var in (self.slot, self.phase):
+                self.next[var] = Load(Buffer(f"next_{var.name}", (), DType.INT32, "local"), ())
         self.varying: set[Var] = {loop.var, *(stmt.var for stmt in loop.body if isinstance(stmt, Let))}
         self.varying |= outer.varying if outer else set()
         varies = outer and (loads(loop.extent) or outer.varying & set(variables(loop.extent)))
@@ -143,10 +149,39 @@ class Stream:
     def reset(self) -> Body:
         return (Alloc(self.counter), Store(self.counter, (), index(0))) if self.counter else ()
 
-    def advance(self) -> Body:
-        """What each iteration starts with."""
-        named = Let(self.count, self.so_far(self.loop.var))
-        return (named, Store(self.counter, (), self.count + 1)) if self.counter else (named,)
+    def enter(self) -> Body:
+        """What goes before the loop."""
+        first = self.so_far(index(0))
+        starts = zip(self.next.values(), (first % self.slots, first // self.slots % 2), strict=False)
+        return tuple(
+            s for at, value in starts for s in (Alloc(at.buffer), Store(at.buffer, (), cast(at.dtype, value)))
+        )
+
+    def advance(self, work: Body) -> Body:
+        """What each iteration starts with, before `work`."""
+        body: Body = tuple(Let(var, value) for var, value in self.next.items())
+        if self.counter or self.count in variables(work):
+            body = (Let(self.count, self.so_far(self.loop.var)), *body)
+        if self.next:
+            wraps = eq(self.slot, self.slots - 1)
+            values = (
+                select(wraps, const(0, DType.INT32), self.slot + 1),
+                select(wraps, binary("^", self.phase, 1), self.phase),
+            )
+            body += tuple(
+                Store(at.buffer, (), value) for at, value in zip(self.next.values(), values, strict=True)
+            )
+        return (*body, Store(self.counter, (), self.count + 1)) if self.counter else body
+
+    def before(self, slot: Expr) -> Expr:
+        return select(eq(slot, 0), const(self.slots - 1, slot.dtype), slot - 1)
+
+    @property
+    def last_slot(self) -> Expr:
+        """That of the last iteration, after the loop."""
+        if self.next:
+            return self.before(next(iter(self.next.values())))
+        return (self.so_far(self.loop.extent) - 1) % self.slots
 
 
 def cluster_of(kernel: KernelIR) -> Cluster | None:

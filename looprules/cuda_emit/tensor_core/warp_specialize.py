@@ -12,6 +12,7 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.match_intrinsic import WARPGROUP
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR, effect, write_to
+from looprules.cuda_emit.scalar.hoist_quotients import with_quotients_first
 from looprules.cuda_emit.tensor_core.instructions import (
     AWAIT_PRODUCTS,
     BEGIN_PRODUCTS,
@@ -47,6 +48,8 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import bodies, loads, rewrite_stmts, statements, variables
 
 ALL_LANES = Const(2**WARP - 1, DType.UINT32)
+# True in one lane. Unlike `lane == 0`, it lets the compiler keep that lane's values in uniform registers.
+ELECTED = Call("lr_elect", (), DType.BOOL)
 MAX_REGISTERS, COPIER_REGISTERS = 240, 24
 # Besides its accumulators, a thread needs about this many registers for an epilogue not to spill.
 WORKING_REGISTERS = 64
@@ -161,7 +164,7 @@ class _Roles:
             *(meet or (BLOCK_SYNC,)),
             If(
                 self.warp >= workers,
-                (*fewer, If(is_copier, self._copier(self.rounds))),
+                (*fewer, If(eq(self.warp, workers), (If(ELECTED, self._copier(self.rounds)),))),
                 (*more, *named, *worker),
             ),
             *meet,
@@ -173,6 +176,7 @@ class _Roles:
         axes = {**kernel.axes, "threadIdx.y": Axis(row, index(workers + copiers))}
         facts = kernel.facts.with_loops(dict.fromkeys((self.warp, row), index(workers + copiers)))
         facts = facts.with_loops({stream.count: index(MAX_STEPS) for stream in self.streams})
+        facts = facts.with_loops({var: index(stream.slots) for stream in self.streams for var in stream.next})
         return replace(kernel, body=body, axes=axes, facts=facts, min_blocks=kernel.min_blocks or 1)
 
     def _share_registers(self, workers: int) -> tuple[int, Body, Body]:
@@ -196,25 +200,26 @@ class _Roles:
 
     def _loop(self, stream: Stream, body: Body) -> Loop:
         for ring in stream.rings:
-            body = in_replica(body, ring.tiles, stream.count % stream.slots)
+            body = in_replica(body, ring.tiles, stream.slot)
         annotations = NOT_UNROLLED if stream.outer or stream.loop.annotations else Attrs()
-        return replace(stream.loop, body=(*stream.advance(), *body), annotations=annotations)
+        return replace(stream.loop, body=(*stream.advance(body), *body), annotations=annotations)
 
     def _copier(self, stream: Stream) -> Body:
         names = (stmt for stmt in stream.work if isinstance(stmt, Let) and not loads(stmt.value))
-        fills = (stmt for ring in stream.rings for stmt in ring.fill(stream.count))
+        fills = (stmt for ring in stream.rings for stmt in ring.fill(stream))
         inner = (stmt for each in stream.inner.values() for stmt in self._copier(each))
-        return (self._loop(stream, (*names, *fills, *inner)),)
+        loop = self._loop(stream, (*names, *fills, *inner))
+        return (*stream.enter(), *(with_quotients_first(loop) if stream.outer else (loop,)))
 
     def _worker(self, stream: Stream) -> Body:
         loop, count = stream.loop, stream.count
         work, finishing = _leaving_products_in_flight(stream)
         # What goes before each statement of the work, and at its end.
         added: dict[int, Body] = defaultdict(tuple)
-        total, head, tail = stream.so_far(loop.extent), tuple[Stmt, ...](), tuple[Stmt, ...]()
+        head, tail = tuple[Stmt, ...](), tuple[Stmt, ...]()
         for ring in stream.rings:
             added[ring.first - (work[ring.first - 1 : ring.first] == (BEGIN_PRODUCTS,))] += (
-                ring.acquire(count),
+                ring.acquire(stream),
             )
         if finishing:
             # Its slots are released a step late, when the products that follow it are waited for or started.
@@ -222,14 +227,14 @@ class _Roles:
             added[awaited] += finishing[1:] if AWAIT_PRODUCTS in work else (effect("lr_wgmma_wait<1>"),)
         for ring in stream.rings:
             if finishing and ring.last + 2 == len(work):
-                added[awaited] += (ring.release(count - 1, self.lane, loop.var > 0),)
-                tail += (ring.release(total - 1, self.lane, loop.extent > 0),)
+                added[awaited] += (ring.release(stream.before(stream.slot), self.lane, loop.var > 0),)
+                tail += (ring.release(stream.last_slot, self.lane, loop.extent > 0),)
             else:
                 end = ring.last + 1 + 2 * (work[ring.last + 1 : ring.last + 2] == (COMMIT_PRODUCTS,))
                 # A plain load may still be under way. Tensor cores have waited for theirs.
                 is_plain = not any(calls(work[ring.last], helper) for helper in ("lr_wgmma", "lr_mma"))
                 fence = (effect("lr_fence_async_proxy"),) * is_plain
-                added[end] = (*fence, WARP_SYNC, ring.release(count, self.lane), *added[end])
+                added[end] = (*fence, WARP_SYNC, ring.release(stream.slot, self.lane), *added[end])
         passing: Body = ()
         if stream in self.alternating:
             # A turn spans the last product of a step and the first of the next. Others do their arithmetic then.
@@ -244,7 +249,7 @@ class _Roles:
         body += added[len(work)]
         if not stream.outer:
             body = (If(eq(count % self.teams, self.team), body),)
-        return (*head, self._loop(stream, body), *passing, *finishing, *tail)
+        return (*stream.enter(), *head, self._loop(stream, body), *passing, *finishing, *tail)
 
     def _take_turn(self) -> Body:
         phase = Load(self.phase, ())

@@ -8,6 +8,13 @@ __device__ __forceinline__ void lr_prefetch_map(const lr_tensor_map& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// True in one lane of a whole warp.
+__device__ __forceinline__ bool lr_elect() {
+  unsigned chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
 // A barrier ends a phase once it has seen `arrivals` arrivals and all the bytes that they announced.
 __device__ __forceinline__ void lr_mbarrier_init(void* barrier, int arrivals) {
   const unsigned at = __cvta_generic_to_shared(barrier);

@@ -91,6 +91,7 @@ struct lr_cpu_boxes {
   lr_cpu_box in_flight[CAPACITY];
 };
 
+inline bool lr_elect() { return lr_cpu_here.thread % 32 == 0; }
 inline void lr_prefetch_map(const lr_tensor_map&) {}
 
 inline void lr_mbarrier_init(void* barrier, int arrivals) {
