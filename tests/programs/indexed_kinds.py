@@ -17,7 +17,7 @@ KINDS = {
     "pairwise": scatter("last_store", 1),
     "table": scatter("skipped_slot", 3, "table"),
     "ranked": scatter("half_sum_rounds_in_order", 3),
-    "radix_sort": scatter("sum", 9, "sort", digit_bits=3, sparse=True),
+    "radix_sort": scatter("sum", 10, "sort", digit_bits=3, sparse=True),
     "segments_in_pieces": Kind(
         program(SEGMENTS["mean"]), "Segmented", (), 4, Segmented(RowPlan(2, 4, hold="stream", chunk=2))
     ),

@@ -15,12 +15,27 @@ from looprules.tir.build import binary, cast, ceildiv, const, index, select
 from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import guarded, unflatten
-from looprules.tir.nodes import TRUE, Buffer, Call, Expr, IterKind, Let, Load, PrimFunc, Var
+from looprules.tir.nodes import (
+    TRUE,
+    Alloc,
+    Body,
+    Buffer,
+    Call,
+    Expr,
+    IterKind,
+    Let,
+    Load,
+    Loop,
+    PrimFunc,
+    Var,
+)
 from looprules.tir.visit import substitute, substitute_body, swap
 
-# Items whose digits one word marks.
-WORD = 64
-MAX_DIGIT_BITS = 16
+# Items that are ranked together, and those of them whose digits one word marks.
+TILE, WORD = 1024, 32
+# The marks of a tile then fit the shared memory of any GPU.
+MAX_DIGIT_BITS = 8
+HALF = 32
 
 
 @dataclass(frozen=True)
@@ -37,8 +52,8 @@ def sort_by_key(
     """Turns a scatter into segments, one for each key, whose steps are its items in their order. Always legal.
 
     It is a radix sort by digits of at most `digit_bits`, or with 0 one that ranks each item among all others.
-    If `sparse`, only the keys that occur get a segment. Returns the blocks that mark each digit, or that
-    rank and move, and last the one that finds where the segments start.
+    If `sparse`, only the keys that occur get a segment. Returns the blocks that clear, mark, count, rank and move for
+    each digit, or that rank and move, and last the one that finds where the segments start.
     """
     site = find_block(func, block)
     with refusing("sort the items of", site):
@@ -76,45 +91,84 @@ class _Sorter:
         precedes = binary("<", theirs, ours + cast(ours.dtype, other < self.item))
         count = (store(rank, rank + cast(self.dtype, precedes)),)
         steps = {other: self.scatter.count}
-        ranking = self.new.add(f"{self.name}_rank", self.items, count, steps, (store(rank, 0),))
-        moving, order = self._move(order, rank)
-        self.made += [ranking, moving]
-        return order
+        self.made.append(self.new.add(f"{self.name}_rank", self.items, count, steps, (store(rank, 0),)))
+        return self._move(order, rank)
 
     def by_digit(self, order: _Order, shift: int, bits: int) -> _Order:
-        """One pass of counting sort. A bit marks each item under its digit, and its place is the bits before it."""
-        words = self.new.facts.simplify_index(ceildiv(self.scatter.count, WORD))
-        size = self.new.facts.simplify_index(words * (1 << bits))
-        marks = self.new.temp(f"{self.name}_marks", [size], DType.UINT64)
-        before = self.new.temp(f"{self.name}_before", [size], self.dtype)
-        total = Load(self.new.temp(f"{self.name}_total", [], self.dtype), ())
-        at = Var("word", size.dtype)
-        digit = binary("&", binary(">>", order.key(self.item), shift), (1 << bits) - 1)
-        word = cast(index_type(size, self.new.facts), digit) * words + self.item // WORD
-        bit = binary("<<", const(1, DType.UINT64), cast(DType.UINT64, self.item % WORD))
-        ours, any_word = Load(marks, (word,)), Load(marks, (at,))
-        running = (store(Load(before, (at,)), total), store(total, total + self._ones(any_word)))
-        self.new.add(f"{self.name}_clear", {at: size}, (store(any_word, 0),))
-        self.made.append(
-            self.new.add(f"{self.name}_mark", self.items, (store(ours, binary("|", ours, bit)),))
+        """One pass of counting sort. An item goes after those with a lower digit, and those with its own before it."""
+        new, digits = self.new, index(1 << bits)
+        tiles = new.facts.simplify_index(ceildiv(self.scatter.count, TILE))
+        size = new.facts.simplify_index(tiles * digits)
+        counts, before = (
+            new.temp(f"{self.name}_{role}", [size], self.dtype) for role in ("counts", "before")
         )
-        self.new.add(f"{self.name}_count", {}, running, {at: size}, (store(total, 0),))
-        below = binary("&", ours, binary("-", bit, const(1, DType.UINT64)))
-        return self._move(order, Load(before, (word,)) + self._ones(below))[1]
 
-    def _ones(self, word: Expr) -> Expr:
-        return cast(self.dtype, Call("popcount", (word,), word.dtype))
+        def digit_of(item: Expr) -> Expr:
+            return cast(
+                index_type(size, new.facts), binary("&", binary(">>", order.key(item), shift), digits - 1)
+            )
 
-    def _move(self, order: _Order, place: Expr) -> tuple[str, _Order]:
-        keys = self.new.temp(f"{self.name}_keys", [self.scatter.count], self.scatter.key.dtype)
-        items = self.new.temp(f"{self.name}_items", [self.scatter.count], self.dtype)
-        to = Let(Var("place", place.dtype), place)
-        moves = (
-            store(Load(buffer, (distinct(to.var),)), value(self.item))
-            for buffer, value in ((keys, order.key), (items, order.item))
+        ranks = self._rank_in_tiles(digit_of, digits, tiles, counts)
+        at, total = Var("at", size.dtype), Load(new.temp(f"{self.name}_total", [], self.dtype), ())
+        running = (store(Load(before, (at,)), total), store(total, total + Load(counts, (at,))))
+        new.add(f"{self.name}_before", {}, running, {at: size}, (store(total, 0),))
+        first = Load(before, (digit_of(self.item) * tiles + self.item // TILE,))
+        return self._move(order, first + cast(self.dtype, Load(ranks, (self.item,))))
+
+    def _rank_in_tiles(
+        self, digit_of: Callable[[Expr], Expr], digits: Expr, tiles: Expr, counts: Buffer
+    ) -> Buffer:
+        """A bit marks each item under its digit, and its rank is the bits before it. Also fills `counts`."""
+        new, words = self.new, index(TILE // WORD)
+        marks, below = (
+            new.temp(f"{self.name}_{role}", [tiles, words, digits], dtype)
+            for role, dtype in (("marks", DType.UINT32), ("below", DType.INT16))
         )
-        name = self.new.add(f"{self.name}_move", self.items, (to, *moves))
-        return name, _Order(lambda at: Load(keys, (at,)), lambda at: Load(items, (at,)))
+        ranks = new.temp(f"{self.name}_rank", [self.scatter.count], DType.INT16)
+        tile, word, digit, offset = Var("tile", tiles.dtype), Var("word"), Var("digit"), Var("offset")
+        item, count = tile * TILE + offset, Load(Buffer("count", (), DType.INT32, "local"), ())
+        ours, each = (tile, offset // WORD, digit_of(item)), (tile, word, digit)
+        one = const(1, DType.UINT32)
+        bit, exists = binary("<<", one, cast(DType.UINT32, offset % WORD)), item < self.scatter.count
+
+        counting = (store(Load(below, each), count), store(count, count + _ones(Load(marks, each))))
+        total = store(Load(counts, (digit * tiles + tile,)), count)
+        rank = cast(DType.INT32, Load(below, ours)) + _ones(
+            binary("&", Load(marks, ours), binary("-", bit, one))
+        )
+        mark = store(Load(marks, ours), binary("|", Load(marks, ours), bit))
+        stages: dict[str, tuple[dict[Var, Expr], Body]] = {
+            "clear": ({word: words, digit: digits}, (store(Load(marks, each), 0),)),
+            "mark": ({offset: index(TILE)}, guarded(exists, (mark,))),
+            "count": (
+                {digit: digits},
+                (Alloc(count.buffer), store(count, 0), Loop(word, words, counting), total),
+            ),
+            "rank": ({offset: index(TILE)}, guarded(exists, (store(Load(ranks, (item,)), rank),))),
+        }
+        for role, (points, body) in stages.items():
+            self.made.append(new.add(f"{self.name}_{role}", {tile: tiles} | points, body))
+        return ranks
+
+    def _move(self, order: _Order, place: Expr) -> _Order:
+        """Stores at scattered places are what a sort costs, so a key and its item share a word if they fit."""
+        dtypes, to = (self.scatter.key.dtype, self.dtype), Let(Var("place", place.dtype), place)
+        values = [order.key(self.item), order.item(self.item)]
+        if is_packed := dtypes == (DType.INT32, DType.INT32):
+            key, item = (cast(DType.UINT64, cast(DType.UINT32, value)) for value in values)
+            values = [binary("|", binary("<<", key, const(HALF, DType.UINT64)), item)]
+        roles = {"pairs": DType.UINT64} if is_packed else dict(zip(("keys", "items"), dtypes, strict=True))
+        buffers = [
+            self.new.temp(f"{self.name}_{role}", [self.scatter.count], dtype) for role, dtype in roles.items()
+        ]
+        moves = (store(Load(b, (distinct(to.var),)), value) for b, value in zip(buffers, values, strict=True))
+        self.made.append(self.new.add(f"{self.name}_move", self.items, (to, *moves)))
+
+        def key_at(at: Expr) -> Expr:
+            word = Load(buffers[0], (at,))
+            return cast(DType.INT32, binary(">>", word, const(HALF, DType.UINT64))) if is_packed else word
+
+        return _Order(key_at, lambda at: cast(self.dtype, Load(buffers[-1], (at,))))
 
     def _offsets(self, order: _Order, segments: Expr, least_key: Callable[[Var], Expr]) -> Buffer:
         """For each segment and one more, how many items have less than its `least_key`."""
@@ -173,3 +227,7 @@ class _Sorter:
             promised = list(map(distinct, digits))
             back = tuple(store(scatter.element(e, promised), state) for e, state in states.items())
             new.add(f"{self.name}_store", points, guarded(occurs, back))
+
+
+def _ones(word: Expr) -> Expr:
+    return cast(DType.INT32, Call("popcount", (word,), word.dtype))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.indexed.match_scatter import Scatter, atomic_updates
 from looprules.analysis.indexed.match_segments import Segments
-from looprules.primitives.indexed.sort import WORD
+from looprules.primitives.indexed.sort import MAX_DIGIT_BITS
 from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power
 from looprules.target import MAX_THREADS, VECTOR_BYTES, WARP, Target
@@ -21,11 +21,9 @@ BLOCK = 128
 # Plans take a size with no bound to be this large.
 TYPICAL_SIZE = 1 << 16
 # Comparing all pairs of this many items takes about as long as the launches that it saves.
-MAX_PAIRWISE_STORES, MAX_RANKED = 1024, 8192
+MAX_PAIRWISE_STORES, MAX_RANKED = 1024, 6144
 # One thread block copies a row up to this long in a few steps.
 MAX_PAIRWISE_COLUMNS = 1 << 14
-# A table of this many words is cleared and scanned in the time that a launch takes anyway.
-FREE_WORDS = 1 << 17
 # A block's own copy of the bins pays once it takes this many items.
 MIN_ITEMS_PER_BLOCK = 4096
 # A segment whose length nothing tells is taken to be this long.
@@ -58,11 +56,8 @@ def plan_scatter(scatter: Scatter, is_filled: bool, target: Target) -> ScatterPl
     if scatter.overwrites:
         is_small = facts.prove(scatter.count <= MAX_PAIRWISE_STORES) and width <= MAX_PAIRWISE_COLUMNS
         return ScatterPlan("pairwise" if is_small else "table")
-    digit_bits = (max(2 * items, FREE_WORDS) // ceil_div(items, WORD)).bit_length() - 1
     sparse = not is_filled and items < typical(scatter.keys, facts)
-    return ScatterPlan(
-        "sort", 0, 0 if facts.prove(scatter.count <= MAX_RANKED) else min(digit_bits, 12), sparse
-    )
+    return ScatterPlan("sort", 0, 0 if facts.prove(scatter.count <= MAX_RANKED) else MAX_DIGIT_BITS, sparse)
 
 
 def resident_copies(scatter: Scatter, target: Target) -> int:

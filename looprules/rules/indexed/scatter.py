@@ -14,7 +14,13 @@ from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_pl
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.plan import Method, ScatterPlan
 from looprules.rules.indexed.planner import plan_scatter, resident_copies
-from looprules.rules.indexed.schedule import RANKED_TOGETHER, schedule_atomics, schedule_pairwise, thread_each
+from looprules.rules.indexed.schedule import (
+    RANKED_TOGETHER,
+    schedule_atomics,
+    schedule_digit,
+    schedule_pairwise,
+    thread_each,
+)
 from looprules.target import Target
 
 # The methods that the tuner times beside each.
@@ -64,9 +70,9 @@ class Scatter(Rule):
             *sorting, offsets = sch.sort_by_key(name, plan.digit_bits, plan.sparse)
             if not plan.digit_bits:
                 schedule_pairwise(sch, sorting[0], sorting[1], RANKED_TOGETHER)
-            for block in sorting if plan.digit_bits else ():
-                sch.make_atomic(block)
-                thread_each(sch, block)
+            for first in range(0, len(sorting), 5) if plan.digit_bits else ():
+                schedule_digit(sch, *sorting[first : first + 4])
+                thread_each(sch, sorting[first + 4])
             thread_each(sch, offsets)
         return Claim((name,), plan)
 
@@ -75,7 +81,7 @@ class Scatter(Rule):
             return []
         others = [replace(plan, blocks=n) for n in (plan.blocks // 2, plan.blocks * 2) if n]
         if plan.method == "sort":
-            others += [replace(plan, digit_bits=n) for n in (0, 6, 8, 10) if n or not plan.digit_bits]
+            others += [replace(plan, digit_bits=n) for n in (0, 6, 8) if n or not plan.digit_bits]
             others.append(replace(plan, sparse=not plan.sparse))
         others += [ScatterPlan(method) for method in _RIVALS.get(plan.method, ())]
         return [Scatter(other) for other in dict.fromkeys((plan, *others))]

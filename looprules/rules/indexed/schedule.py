@@ -17,6 +17,8 @@ from looprules.tir.visit import buffers_written, loads, stores, variables
 
 # Threads that compare one item with all others, and how many items share their loads in a sort.
 COMPARERS, RANKED_TOGETHER = 128, 8
+# Threads that rank a tile by a digit, and the words of marks that each clears at once.
+SORTERS, MARKS_VECTOR = 256, 4
 
 
 def thread_each(sch: Schedule, block: BlockRef) -> None:
@@ -62,6 +64,22 @@ def schedule_pairwise(sch: Schedule, compare: BlockRef, user: BlockRef, together
         sch.unroll(own)
     sch.bind(sch.merge(*tiles), "blockIdx.x")
     sch.set_scope(compare, 0, "local")
+
+
+def schedule_digit(sch: Schedule, clear: BlockRef, mark: BlockRef, count: BlockRef, rank: BlockRef) -> None:
+    """One kernel, in which a block ranks a tile of items by a digit, with its marks in shared memory."""
+    sch.make_atomic(mark)
+    blocks = (clear, mark, count, rank)
+    grid = sch.merge(*(sch.get_loops(block)[0] for block in blocks))
+    sch.set_scope(clear, 0, "shared")
+    sch.set_scope(count, 0, "shared")
+    for block in blocks:
+        flat, elements = sch.fuse(*sch.get_loops(block)[1:]), MARKS_VECTOR if block == clear else 1
+        turn, thread, element = split(sch, flat, turn=None, thread=SORTERS, element=elements)
+        sch.unroll(turn)
+        sch.vectorize(element)
+        sch.bind(thread, "threadIdx.x")
+    sch.bind(grid, "blockIdx.x")
 
 
 def schedule_segments(sch: Schedule, segments: Segments, plan: RowPlan, *, across: bool) -> list[str]:

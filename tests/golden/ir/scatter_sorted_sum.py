@@ -14,8 +14,7 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8)), D: T.Buffer((4
 def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: T.Buffer((4, 8), "float32")):
     T.func_attr({"tir.is_scheduled": True})
     D_1_rank_local = T.alloc_buffer((40,), "int32", scope="local")
-    D_1_keys = T.alloc_buffer((40,), "int32")
-    D_1_items = T.alloc_buffer((40,), "int32")
+    D_1_pairs = T.alloc_buffer((40,), "uint64")
     D_1_offsets = T.alloc_buffer((5,), "int32")
     D_1_owner = T.alloc_buffer((5,), "int32")
     D_piece = T.alloc_buffer((5, 8), "float32")
@@ -40,8 +39,7 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
             with T.block("D_1_move"):
                 vitem = T.axis.spatial(40, tile * 8 + item)
                 place: T.int32 = D_1_rank_local[vitem]
-                D_1_keys[T.distinct(place)] = Ids[vitem]
-                D_1_items[T.distinct(place)] = vitem
+                D_1_pairs[T.distinct(place)] = (T.Cast("uint64", T.Cast("uint32", Ids[vitem])) << 32) | T.Cast("uint64", T.Cast("uint32", vitem))
     for tile in T.thread_binding(1, thread="blockIdx.x"):
         for thread in T.thread_binding(128, thread="threadIdx.x"):
             with T.block("D_1_offsets"):
@@ -55,7 +53,7 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
                     passed = T.alloc_buffer((), "int32", scope="local")
                     passed[()] = 0
                     for probe in T.unroll(7):
-                        passed[()] = passed[()] + T.Cast("int32", D_1_keys[T.min(found[()] + (probe + 1) * stride, 40) - 1] < least)
+                        passed[()] = passed[()] + T.Cast("int32", T.Cast("int32", D_1_pairs[T.min(found[()] + (probe + 1) * stride, 40) - 1] >> 32) < least)
                     found[()] = T.min(found[()] + passed[()] * stride, 40)
                 D_1_offsets[vat] = found[()]
     for tile in T.thread_binding(1, thread="blockIdx.x"):
@@ -90,7 +88,7 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
                             vslot = T.axis.spatial(5, team // 2)
                             vj = T.axis.spatial(8, team % 2 * 4 + element)
                             vstep = T.axis.opaque(T.if_then_else(D_1_owner[(tile * 128 + team) // 2] >= 0, 8, 0), step)
-                            D_piece_total_local[vslot, vj] = D_piece_total_local[vslot, vj] + G[D_1_items[D_1_offsets[D_1_owner[vslot]] + (vstep + (vslot - (D_1_offsets[D_1_owner[vslot]] >> 3)) * 8)], vj]
+                            D_piece_total_local[vslot, vj] = D_piece_total_local[vslot, vj] + G[T.Cast("int32", D_1_pairs[D_1_offsets[D_1_owner[vslot]] + (vstep + (vslot - (D_1_offsets[D_1_owner[vslot]] >> 3)) * 8)]), vj]
         for team in T.thread_binding(128, thread="threadIdx.x"):
             for element in T.vectorized(4):
                 with T.block("D_1_piece"):
@@ -142,7 +140,7 @@ def gradient(Ids: T.Buffer((40,), "int32"), G: T.Buffer((40, 8), "float32"), D: 
                             vj = T.axis.spatial(8, team % 2 * 4 + element)
                             vway = T.axis.spatial(2, way)
                             vstep = T.axis.opaque((D_1_offsets[(tile * 8 + team) // 2 + 1] - D_1_offsets[(tile * 8 + team) // 2] - T.if_then_else((D_1_offsets[(tile * 8 + team) // 2 + 1] - D_1_offsets[(tile * 8 + team) // 2]) >> 3 > 0 and D_1_offsets[(tile * 8 + team) // 2] >> 3 >= 0 and D_1_offsets[(tile * 8 + team) // 2] >> 3 <= 5 - ((D_1_offsets[(tile * 8 + team) // 2 + 1] - D_1_offsets[(tile * 8 + team) // 2]) >> 3) and D_1_owner[D_1_offsets[(tile * 8 + team) // 2] >> 3] == (tile * 8 + team) // 2 and D_1_owner[(D_1_offsets[(tile * 8 + team) // 2] >> 3) + ((D_1_offsets[(tile * 8 + team) // 2 + 1] - D_1_offsets[(tile * 8 + team) // 2]) >> 3) - 1] == (tile * 8 + team) // 2, ((D_1_offsets[(tile * 8 + team) // 2 + 1] - D_1_offsets[(tile * 8 + team) // 2]) >> 3) * 8, 0) - way + 1) // 2, step)
-                            D_part_local[vkey, vj, vway] = D_part_local[vkey, vj, vway] + G[D_1_items[D_1_offsets[vkey] + (vstep * 2 + vway + T.if_then_else((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3 > 0 and D_1_offsets[vkey] >> 3 >= 0 and D_1_offsets[vkey] >> 3 <= 5 - ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) and D_1_owner[D_1_offsets[vkey] >> 3] == vkey and D_1_owner[(D_1_offsets[vkey] >> 3) + ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) - 1] == vkey, ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) * 8, 0))], vj]
+                            D_part_local[vkey, vj, vway] = D_part_local[vkey, vj, vway] + G[T.Cast("int32", D_1_pairs[D_1_offsets[vkey] + (vstep * 2 + vway + T.if_then_else((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3 > 0 and D_1_offsets[vkey] >> 3 >= 0 and D_1_offsets[vkey] >> 3 <= 5 - ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) and D_1_owner[D_1_offsets[vkey] >> 3] == vkey and D_1_owner[(D_1_offsets[vkey] >> 3) + ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) - 1] == vkey, ((D_1_offsets[vkey + 1] - D_1_offsets[vkey]) >> 3) * 8, 0))]), vj]
         for team in T.thread_binding(8, thread="threadIdx.x"):
             for way in T.thread_binding(2, thread="threadIdx.y"):
                 for element in T.vectorized(4):
