@@ -266,6 +266,20 @@ def test_attention_is_one_kernel(mask):
     assert [kernel.rule for kernel in graph.kernels] == ["Attention"] and not graph.left
 
 
+def test_a_mask_for_packed_sequences_is_causal_with_the_default_positions():
+    def function(q):
+        position = torch.arange(40, device=DEVICE)
+        sequence = (torch.diff(position, prepend=position[:1] - 1) != 1).cumsum(0)
+        i, j = position[:, None], position[None, :]
+        mask = (position[j] <= position[i]) & (sequence[i] == sequence[j])
+        return F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, q, q, mask), q, q, mask)
+
+    q = randn(1, 1, 40, 32).half()
+    torch.testing.assert_close(compiled(function)(q).float(), function(q.float()), rtol=4e-3, atol=4e-3)
+    (graph,) = explain(function, q, target="sm_90").graphs
+    assert [kernel.rule for kernel in graph.kernels] == ["Attention"] * 2 and not graph.left
+
+
 def test_regions_compile_in_other_processes(monkeypatch):
     monkeypatch.setattr(ahead, "MIN_CORES", 1)
     check(lambda x: (x * 1.25).sort().values.tanh(), randn(3, 11))

@@ -16,7 +16,7 @@ from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of, is_view
 
 # A recomputed value is written out at each use, so it may be made of only this many nodes.
-MAX_RECOMPUTED = 16
+MAX_RECOMPUTED = 32
 
 
 def tensors_of(node: Any) -> list[Any]:
@@ -60,6 +60,8 @@ def _is_best_recomputed(node: Any) -> bool:
 
     The rules then see the loops' own indices, as they must to skip the tiles that a causal mask hides.
     """
+    if kind_of(node) == "gather":
+        return not (node.meta["val"].is_floating_point() or any(sources(node.all_input_nodes)))
     if kind_of(node) != "elementwise":
         return kind_of(node) == "constant"
     if (value := node.meta["val"]).is_floating_point():

@@ -8,6 +8,7 @@ from typing import Any
 from looprules.torch.compiler.cuda_graphs import why_not_captured
 from looprules.torch.compiler.partition import Region, partition
 from looprules.torch.compiler.placement import input_symbols, place
+from looprules.torch.compiler.uniform import fold_uniform
 from looprules.torch.lowering.region import Lowered, lower_region
 
 
@@ -28,6 +29,7 @@ class GraphPlan:
 
 
 def plan_graph(module: Any, *, library: bool) -> GraphPlan:
+    fold_uniform(module.graph)
     reasons, symbols = place(module.graph, library=library), input_symbols(module.graph)
     steps = partition(module.graph, reasons)
     lowered = {
