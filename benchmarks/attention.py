@@ -21,6 +21,9 @@ from looprules import ops
 
 TOKENS, WIDTH = 16384, 2048
 HEADS, KEY_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
+# Queries, keys, stages and warps: FlexAttention's default on Hopper, and tiles that its autotuner tries. They are
+# timed as contenders, since the autotuner would time them beside other compiles.
+FLEX_TILES = ((128, 64, 3, 8), (128, 128, 2, 8), (128, 64, 3, 4), (64, 128, 3, 4), (64, 64, 3, 4))
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,7 @@ def _prepare_library(case: Case, device: str) -> Bind:
     return calling(attend)
 
 
-def _prepare_flex(case: Case, device: str) -> Bind:
+def _prepare_flex(tile: tuple[int, ...], case: Case, device: str) -> Bind:
     from torch.nn.attention import flex_attention as flex
 
     variant, lengths = _variant(case), (case.sizes["queries"], case.sizes["keys"])
@@ -140,7 +143,8 @@ def _prepare_flex(case: Case, device: str) -> Bind:
     )
     function: Callable[..., Any] = flex.flex_attention
     if device == "cuda":
-        function = torch.compile(function, dynamic=False, mode="max-autotune-no-cudagraphs")
+        options = dict(zip(("BLOCK_M", "BLOCK_N", "num_stages", "num_warps"), tile, strict=True))
+        function = partial(torch.compile(function, dynamic=False), kernel_options=options)
 
     def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *slopes: torch.Tensor) -> Any:
         def score(dot: torch.Tensor, b: Any, h: Any, i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
@@ -159,13 +163,14 @@ def _variant(case: Case) -> Variant:
     return case.torch_op
 
 
-LIBRARY, FLEX = Contender("library", _prepare_library), Contender("flex", _prepare_flex)
+LIBRARY = Contender("library", _prepare_library)
+FLEX = [Contender(f"flex/{'x'.join(map(str, tile))}", partial(_prepare_flex, tile)) for tile in FLEX_TILES]
 
 
 def contenders(case: Case, peers: str) -> list[Contender]:
     """`--peers copy` stands for the peers that need no compiling."""
     plain, compiled = {
-        "variant": ([], [FLEX]),
+        "variant": ([], FLEX),
         "paged": ([], []),
         "row product": ([EAGER], list(COMPILE[:1])),
     }.get(case.tags[0], ([LIBRARY], []))

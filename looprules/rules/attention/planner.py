@@ -22,8 +22,10 @@ from looprules.target import QUARTERS, Target
 _TILES: dict[Engine, tuple[tuple[int, int, int], ...]] = {
     "wgmma": ((192, 128, 12), (128, 128, 8), (128, 64, 8), (64, 128, 4), (64, 64, 4), (64, 32, 4)),
     "mma": ((128, 64, 4), (128, 64, 8), (64, 64, 4), (64, 32, 4), (64, 16, 4), (32, 16, 2)),
-    "fma": ((256, 32, 8), (128, 32, 4), (128, 32, 8), (64, 32, 4), (64, 16, 4), (32, 16, 2), (16, 16, 1)),
+    "fma": ((128, 32, 4), (128, 32, 8), (64, 32, 4), (64, 16, 4), (32, 16, 2), (16, 16, 1)),
 }
+# Without a producer warp, only other blocks can keep the tensor cores busy while one does its exponentials.
+_SMALL_TILES = ((64, 64, 4), (64, 32, 4))
 # With long scores the product is all that counts, so its tile is that of a plain one.
 _DEEP_TILES: dict[Engine, tuple[tuple[int, int, int], ...]] = {
     "wgmma": ((128, 256, 8), (128, 128, 8), (64, 128, 4), (64, 64, 4)),
@@ -42,7 +44,7 @@ _WASTE = 1.12
 
 def plan_attention(shape: ChainShape, target: Target) -> AttentionPlan | None:
     """None if no tile fits."""
-    plans = candidate_plans(shape, target)
+    plans = candidate_plans(shape, target)[: 1 if _has_few_rows(shape) else None]
     return min(plans, key=lambda plan: _work(plan, shape, target) * _WASTE ** plans.index(plan), default=None)
 
 
@@ -50,6 +52,10 @@ def candidate_plans(shape: ChainShape, target: Target) -> list[AttentionPlan]:
     """The plans that fit, in the order of their speed on whole tiles."""
     plans = (plan for plan in _plans(shape, target) if why_unfit(plan, shape, target) is None)
     return [_with_splits(plan, shape, target) for plan in dict.fromkeys(plans)]
+
+
+def _has_few_rows(shape: ChainShape) -> bool:
+    return shape.rows * shape.group <= _FEW_ROWS
 
 
 def shares_rows(shape: ChainShape) -> bool:
@@ -61,14 +67,15 @@ def _plans(shape: ChainShape, target: Target) -> Iterator[AttentionPlan]:
     engine: Engine = "mma" if shape.tensor_cores and target.has_async_copy else "fma"
     is_deep, grouped = shape.depth > _MAX_WHOLE_DEPTH, shares_rows(shape)
     depth = 128 // max(2, shape.item_bytes) // (2 if engine == "fma" else 1) * is_deep
-    if shape.rows * shape.group <= _FEW_ROWS:
+    if _has_few_rows(shape):
         warps = -(-shape.rows * shape.group // FRAGMENT_ROWS)
         for keys in (32, 16):
             yield AttentionPlan(engine, FRAGMENT_ROWS * warps, keys, warps, 3, depth=depth, grouped=grouped)
         return
     engine = "wgmma" if engine == "mma" and target.sm == 90 else engine
     bulk = engine == "wgmma" and shape.bulk
-    for rows, keys, warps in (_DEEP_TILES if is_deep else _TILES)[engine]:
+    is_small = engine == "wgmma" and shape.features > 0 and (grouped or not bulk)
+    for rows, keys, warps in _SMALL_TILES if is_small else (_DEEP_TILES if is_deep else _TILES)[engine]:
         staged = bulk and shape.score_bytes > 0 and not (grouped or is_deep)
         if not shape.uneven or shape.keys < keys:  # As many steps, with less padding.
             keys = padded(-(-shape.keys // -(-shape.keys // keys)), 32 if staged else 16)
@@ -96,7 +103,9 @@ def resident_blocks(plan: AttentionPlan, shape: ChainShape, target: Target) -> i
 def _with_splits(plan: AttentionPlan, shape: ChainShape, target: Target) -> AttentionPlan:
     """As many parts as fill the card."""
     places, steps = target.multiprocessors * resident_blocks(plan, shape, target), -(-shape.keys // plan.keys)
-    splits = min(places // shape.tiles(plan), steps // _MIN_STEPS)
+    # A lone warp waits for each load, so it gains from the shortest parts, once they pay for the second kernel.
+    most = steps if _has_few_rows(shape) and steps > _MIN_STEPS else steps // _MIN_STEPS
+    splits = min(places // shape.tiles(plan), most)
     # Parts of whole steps may cover the keys in fewer.
     return replace(plan, splits=-(-steps // -(-steps // splits))) if splits > 1 else plan
 
