@@ -9,7 +9,6 @@ from looprules.cuda_emit.memory.async_copies import await_copies
 from looprules.cuda_emit.memory.atomics import drop_promises, lower_atomics
 from looprules.cuda_emit.memory.compact import compact
 from looprules.cuda_emit.memory.flatten import flatten
-from looprules.cuda_emit.memory.prefetch import insert_prefetches
 from looprules.cuda_emit.reductions.empty_inits import store_nested_inits
 from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
@@ -17,6 +16,8 @@ from looprules.cuda_emit.scalar.cse import share_values
 from looprules.cuda_emit.scalar.half_pairs import decode_in_pairs
 from looprules.cuda_emit.scalar.if_conversion import join_tests
 from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
+from looprules.cuda_emit.scalar.peel import peel_last_iterations
+from looprules.cuda_emit.scalar.rounded_quotients import share_reciprocals
 from looprules.cuda_emit.scalar.simplify import simplify
 from looprules.cuda_emit.scalar.unswitch_selects import unswitch_selects
 from looprules.cuda_emit.tensor_core.bulk_stores import fill_tiles_whole
@@ -42,14 +43,15 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     insert_barriers,
     converge,
     await_copies,
-    insert_prefetches,
     share_out_tiles,
     remove_thread_loops,
     lower_tiles,
     flatten,
+    peel_last_iterations,
     simplify,
     unswitch_selects,
     await_peers,
+    share_reciprocals,
     vectorize,
     name_loaded_bounds,
     share_values,

@@ -24,8 +24,8 @@ UNSWITCH = "unswitch"
 MIN_BLOCKS = "min_blocks_per_multiprocessor"
 # The vectors that the loop copies to shared memory go there asynchronously.
 ASYNC_VECTORS = "async_copy"
-# Each iteration asks the L2 cache for what the one this many later will load.
-PREFETCH = "prefetch_distance"
+# The last iteration is written out apart, so that the others need none of its guards.
+PEEL_LAST = "peel_last"
 # The bytes to leave after each row of the shared buffer that the loop fills.
 SHARED_PADDING = "shared_padding"
 # The steps inside the loop that lie well within a row get a path with no guards.

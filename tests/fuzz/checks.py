@@ -36,7 +36,7 @@ MAX_DIFFERENCED = 5000
 ANNOTATIONS = {
     ("async_copy", 1): 6,
     ("split_interior", 1): 2,
-    ("prefetch_distance", 1): 2,
+    ("peel_last", 1): 2,
     ("unroll_factor", 2): 1,
     ("pragma_auto_unroll_max_step", 8): 1,
 }

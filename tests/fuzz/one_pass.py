@@ -57,7 +57,6 @@ def rows_and_columns(d: Draft) -> Made:
         rng.choice([1, 4, 8]),
         repeats=rng.choice([1, 2, 3]),
         blocks=rng.choice([2, 3, 7]),
-        ahead=rng.randrange(3),
     )
     return last, [lr.rules.GeneralReduction(plan)]
 

@@ -15,10 +15,23 @@ from looprules.cuda_emit.kernel_ir import KernelIR, facts_in
 from looprules.cuda_emit.memory.liveness import fresh_loops, is_written_once
 from looprules.cuda_emit.threads.accesses import LoweredAccess, touches
 from looprules.errors import EmitError
-from looprules.tir.annotations import SHARED_PADDING
+from looprules.tir.annotations import PEEL_LAST, SHARED_PADDING
 from looprules.tir.build import as_int, fold, index, negate
 from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import BLOCK_AXES, Alloc, Body, Buffer, Expr, Let, Load, Select, Stmt, Store, Var
+from looprules.tir.nodes import (
+    BLOCK_AXES,
+    Alloc,
+    Body,
+    Buffer,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    Select,
+    Stmt,
+    Store,
+    Var,
+)
 from looprules.tir.visit import (
     loads,
     map_operands,
@@ -40,17 +53,19 @@ def compact(kernel: KernelIR) -> KernelIR:
     threads = {kernel.axes[axis].var for axis in BLOCK_AXES if axis in kernel.axes}
     lets = {stmt.var for stmt in statements(kernel.body) if isinstance(stmt, Let)}
     moved: dict[Load, Load] = {}
-    buffers, written_once = [], set()
+    homes: dict[Var | None, list[Buffer]] = {}
+    written_once = set()
     for buffer, accesses in users.items():
         sharers = threads if buffer.scope == "shared" else set()
         serial = {loop.var for access in accesses for loop in access.loops if not loop.thread}
-        varying = sharers | lets | (serial - fresh_loops(accesses, sharers, kernel.facts))
+        fresh = fresh_loops(accesses, sharers, kernel.facts)
+        varying = sharers | lets | (serial - fresh)
         dimensions = [_dimension(axis, accesses, varying, kernel) for axis in range(len(buffer.shape))]
         shape = [dimension.extent for dimension in dimensions]
         small = replace(buffer, shape=(*shape[:-1], *(extent + _padding(accesses) for extent in shape[-1:])))
         for i, access in enumerate(accesses):
             moved[access.element] = Load(small, tuple(dimension.indices[i] for dimension in dimensions))
-        buffers.append(small)
+        homes.setdefault(_home(accesses[0], fresh), []).append(small)
         if _has_room_for_every_element(accesses, dimensions, kernel.facts):
             written_once.add(small)
 
@@ -62,10 +77,18 @@ def compact(kernel: KernelIR) -> KernelIR:
     def move_in(stmt: Stmt) -> Body:
         if isinstance(stmt, Store) and (target := moved.get(stmt.target)) is not None:
             stmt = Store(target.buffer, target.indices, stmt.value)
+        if isinstance(stmt, Loop) and stmt.var in homes:
+            stmt = replace(stmt, body=(*map(Alloc, homes[stmt.var]), *stmt.body))
         return (map_own_exprs(stmt, move),)
 
-    body = (*map(Alloc, buffers), *rewrite_stmts(kernel.body, move_in))
+    body = (*map(Alloc, homes.get(None, ())), *rewrite_stmts(kernel.body, move_in))
     return replace(kernel, body=body, written_once=frozenset(written_once))
+
+
+def _home(access: LoweredAccess, fresh: set[Var]) -> Var | None:
+    """The peeled loop, if any, that refills these registers. Declared in it, its last iteration has its own."""
+    peeled = (loop.var for loop in access.loops if PEEL_LAST in loop.annotations and loop.var in fresh)
+    return next(peeled, None) if access.element.buffer.scope == "local" else None
 
 
 @dataclass(frozen=True)

@@ -259,7 +259,8 @@ class AlignedGroup:
         """What a planner needs to know, were the `merged` pairs one block each."""
         stored, loaded = self.traffic()
         # An operand that comes round again and again, as a channel's scale does, stays in the cache.
-        loaded = [e for e in loaded if not self._is_reused(e)] or loaded
+        reused = list(filter(self._is_reused, loaded))
+        loaded = [e for e in loaded if e not in reused] or loaded
         # Packed weights are no vectors of elements; then what they are multiplied with sets the width.
         others = (
             [e for step in self.steps for e in step.reads] if any(e.dtype.is_integer for e in loaded) else []
@@ -293,5 +294,6 @@ class AlignedGroup:
                 for name in self.column_sums
                 for e in self.step(name).writes
             ),
+            reused_bytes=sum(e.dtype.bytes for e in reused),
             only_stored=all(self.is_only_stored(step) for step in self.steps if step.reduces),
         )

@@ -9,20 +9,16 @@ from typing import Literal, TypeAlias
 
 from looprules.analysis.memory.dependence import reads_before_writes
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.cache.reindex import computed_values
 from looprules.primitives.checks import (
     why_not_move_before,
-    why_not_reindex_cache_read,
     why_not_reindex_cache_write,
 )
-from looprules.rules.engine.inlining import is_costly
 from looprules.rules.engine.speculation import leaves_holes, reads_around_holes
 from looprules.rules.rows.aligned_group import AlignedGroup, Step
 from looprules.rules.rows.plan import RowPlan
 from looprules.tir.build import as_int
-from looprules.tir.limits import measure
-from looprules.tir.nodes import Buffer, Call, Expr, Load, Scope
-from looprules.tir.visit import subexprs, variables
+from looprules.tir.nodes import Buffer, Load, Scope
+from looprules.tir.visit import variables
 
 Role: TypeAlias = Literal["row", "batch", "column"]
 
@@ -38,32 +34,6 @@ class Part:
     run: int | None
     is_full: bool
     copies: Buffer | None = None
-
-
-def hold_costly_values(rows: AlignedGroup, plan: RowPlan) -> None:
-    """Computes once what inlining has left in several passes over a row in registers, if it takes many instructions."""
-    if plan.hold != "registers" or plan.staged or rows.length is None or rows.scans or len(rows.row) > 1:
-        return
-    users: dict[Expr, dict[str, Expr]] = {}
-    for step in filter(rows.is_full, rows.steps):
-        for value in computed_values(step.block):
-            common = rows.in_common_terms(step.block, value)
-            if any(
-                _is_slow(part) and {*rows.row, rows.column} <= {*variables(part)} for part in subexprs(common)
-            ):
-                users.setdefault(common, {})[step.name] = value
-    shared = [found for found in users.values() if len(found) > 1]
-    # One value takes the registers that its inputs did. The largest holds the most work.
-    for found in sorted(shared, key=lambda found: -measure(next(iter(found.values())))[1])[:1]:
-        (first, value), *others = found.items()
-        readers = [name for name, _ in others]
-        if why_not_reindex_cache_read(rows.sch, first, value, "local", readers) is None:
-            rows.sch.reindex_cache_read(first, value, "local", readers)
-
-
-def _is_slow(expr: Expr) -> bool:
-    """An exact function or quotient. The hardware's approximations cost less than a register."""
-    return is_costly(expr) and not (isinstance(expr, Call) and expr.op.startswith("fast_"))
 
 
 class Caches:

@@ -37,8 +37,6 @@ class RowPlan:
         resident: if not 0, how many blocks must fit a multiprocessor: the occupancy, which limits their registers.
         blocks: if not 0, this many blocks take all the rows in turn. Sums down the columns then share the pass:
             each block leaves a partial sum, and a second kernel adds those.
-        ahead: if not 0, the L2 cache is asked this far ahead for a block's next laps or a streamed row's next
-            chunks, and otherwise for the rows of a later block.
         tile: for windows that overlap, a thread's outputs along the axes before the last, which has its `vector`.
     """
 
@@ -53,13 +51,12 @@ class RowPlan:
     chunk: int = 0
     resident: int = 0
     blocks: int = 0
-    ahead: int = 0
     tile: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.hold not in get_args(Hold):
             raise Error(f"RowPlan: hold must be one of {get_args(Hold)}, got {self.hold!r}")
-        optional = ("chunk", "resident", "blocks", "ahead")
+        optional = ("chunk", "resident", "blocks")
         for name in ("threads", "rows", "vector", "steps", "cluster", "repeats", *optional):
             value = getattr(self, name)
             if not isinstance(value, int) or value < (name not in optional):
@@ -90,6 +87,7 @@ class RowShape:
         moved_bytes: what is loaded and stored for each column.
         held_bytes: what a later pass needs again for each column.
         summed_bytes: the registers that sums down the columns take for each column.
+        reused_bytes: what is loaded for each column from small operands, which stay in the cache.
         only_stored: whether no block uses a reduction's result.
     """
 
@@ -103,6 +101,7 @@ class RowShape:
     moved_bytes: int
     held_bytes: int
     summed_bytes: int = 0
+    reused_bytes: int = 0
     only_stored: bool = False
 
 

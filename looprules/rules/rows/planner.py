@@ -37,6 +37,8 @@ STAGED_ELEMENTS, STAGED_BYTES = 40, 128
 MIN_STAGED_ELEMENTS = 16 * 1024
 # Columns up to this long are shared within a block, even if they are few.
 MAX_SHORT_COLUMN = 2048
+# The registers of a multiprocessor, and what a thread needs of them beside its data.
+REGISTERS, SPARE_REGISTERS = 64 * 1024, 32
 # The most of a window that a thread loads at once.
 WINDOW_BYTES = 256
 
@@ -66,18 +68,21 @@ def plan_unstaged_rows(shape: RowShape, target: Target) -> RowPlan:
 
 def plan_in_turn(shape: RowShape, target: Target) -> RowPlan:
     """For rows that are also summed down their columns: one wave of blocks, which keep those sums in registers."""
-    length = shape.length or 1
     vector = shape.vector if shape.aligned else 1
-    vectors = ceil_div(length, vector)
+    vectors = ceil_div(shape.length or 1, vector)
     steps = ceil_div(vectors, MAX_BLOCK) if vector > 1 else min(vectors, MAX_STEPS)
     threads = ceil_div(vectors, steps)
     threads = ceil_power(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
-    rows = max(MAX_BLOCK // threads, 1)
+    rows = max(floor_power(USUAL_BLOCK // threads), 1)
     repeats = max(_steps(shape, vector) // steps, 1)
-    resident = max(1024 // (threads * rows), 1) if steps == 1 else 1
-    blocks = resident * target.multiprocessors
-    blocks = max(min(blocks, ceil_div(shape.rows or blocks * rows * repeats, rows * repeats)), 2)
-    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=blocks, ahead=1)
+    columns = steps * vector
+    registers = SPARE_REGISTERS + columns * (shape.summed_bytes + repeats * 2 * shape.read_bytes) // 4
+    resident = max(min(REGISTERS // registers, target.resident_threads) // (threads * rows), 1)
+    most = resident * target.multiprocessors
+    turns = ceil_div(shape.rows or most * rows * repeats, rows * repeats)
+    # With a whole number of laps for each block, no row needs a guard.
+    blocks = next((n for n in range(most, most * 7 // 8, -1) if turns % n == 0), min(most, turns))
+    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=max(blocks, 2))
 
 
 def plan_warp_rows(shape: RowShape, target: Target) -> RowPlan:
@@ -98,7 +103,16 @@ def plan_columns(shape: RowShape, target: Target) -> RowPlan:
     tiles = replace(shape, rows=shape.rows and ceil_div(vectors, width))
     plan = _share(tiles, shape.length, shape.vector, width, target)
     count, is_in_registers = tiles.rows or ONE_WAVE * target.multiprocessors, plan.hold == "registers"
-    if shape.vector > 1 and (plan.chunk or (shape.only_stored and count >= target.multiprocessors)):
+    # Threads that also store have more to do than a few clusters can get through.
+    is_busy = (
+        plan.hold == "stream"
+        and plan.cluster > 1
+        and shape.moved_bytes > shape.read_bytes
+        and not shape.held_bytes
+    )
+    if is_busy and (pieces := _plan_long_columns(shape, replace(plan, chunk=1), count, width, target)):
+        plan = pieces if shape.typical_length == shape.length and shape.length % pieces.chunk == 0 else plan
+    elif shape.vector > 1 and (plan.chunk or (shape.only_stored and count >= target.multiprocessors)):
         plan = _plan_long_columns(shape, plan, count, width, target)
     elif (
         shape.rows
@@ -125,7 +139,7 @@ def _plan_short_columns(shape: RowShape, rows: int, length: int, target: Target)
 def _plan_long_columns(shape: RowShape, plan: RowPlan, tiles: int, width: int, target: Target) -> RowPlan:
     """Results that meet only once, at the end: one wave of blocks streams the columns, in pieces if need be."""
     length = shape.length or 0
-    streamed = replace(_streaming(shape, USUAL_BLOCK // width), resident=RESIDENT_BLOCKS, ahead=1)
+    streamed = replace(_streaming(shape, USUAL_BLOCK // width), resident=RESIDENT_BLOCKS)
     turn = streamed.threads * streamed.steps
     if not plan.chunk:
         return streamed if length >= 4 * turn else plan
@@ -145,7 +159,9 @@ def plan_windows(shape: RowShape, target: Target) -> RowPlan:
 def plan_elements(shape: RowShape, target: Target) -> RowPlan:
     """For blocks with no reduction: each element is a row."""
     plenty = _is_plenty(shape.rows, 1 / (shape.vector * MAX_STEPS), target)
-    repeats = max(_steps(shape, shape.vector) // 2, 1) if plenty else 1
+    # With two vectors, a thread's loads from the cache wait less, and are often the same for both.
+    least = 2 if shape.reused_bytes > shape.read_bytes else 1
+    repeats = max(_steps(shape, shape.vector) // 2, least) if plenty else 1
     return RowPlan(rows=USUAL_BLOCK, vector=shape.vector, repeats=repeats)
 
 

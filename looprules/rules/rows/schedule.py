@@ -12,10 +12,11 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import extent, split_named
 from looprules.rules.rows.aligned_group import AlignedGroup
-from looprules.rules.rows.caches import Caches, Part, hold_costly_values
+from looprules.rules.rows.caches import Caches, Part
 from looprules.rules.rows.plan import RowPlan
+from looprules.rules.rows.shared_values import hold_shared_values
 from looprules.rules.rows.thread_layout import AlongRows, Factors, Loops
-from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, PREFETCH, SPLIT_INTERIOR, UNROLL_FACTOR
+from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, PEEL_LAST, SPLIT_INTERIOR, UNROLL_FACTOR
 from looprules.tir.build import ceildiv
 from looprules.tir.visit import stores
 
@@ -27,7 +28,7 @@ def schedule_rows(layout: AlongRows) -> None:
     group, plan, sch = layout.group, layout.plan, layout.group.sch
 
     # Keep each row where the plan wants it: in registers, or in shared memory.
-    hold_costly_values(group, plan)
+    hold_shared_values(group, plan)
     gathered = {step.name for step in group.steps if layout.gathers(step.name)}
     cached = Caches(group, plan, gathered).parts
     parts = {name: cached[name] for name in block_names(sch.func) if name in cached}
@@ -55,21 +56,19 @@ def schedule_rows(layout: AlongRows) -> None:
         _bind_threads(layout, own)
     if laps := _with_role("lap", list(loops.values())):
         sch.annotate(lap := _merge(sch, laps), UNROLL_FACTOR, 1)
-        _prefetch(sch, lap, plan)
+        # Under guards, the compiler takes each register that a lap fills to be live in the next one.
+        if not group.outside.divides(plan.blocks * plan.repeats * plan.rows, group.rows[0]):
+            sch.annotate(lap, PEEL_LAST, 1)
 
     # Fuse the blocks of one pass over the row, so that a chunk is read once for all of them.
     for run in sorted({part.run for part in parts.values() if part.run is not None}):
         if chunks := _with_role("chunk", [loops[name] for name, part in parts.items() if part.run == run]):
-            _unroll_chunks(group, plan, chunk := _merge(sch, chunks))
-            if plan.hold == "stream":
-                _prefetch(sch, chunk, plan)
+            _unroll_chunks(group, plan, _merge(sch, chunks))
     layout.finish(_with_role("repeat", list(loops.values())))
 
     # Give each tile a thread block.
     grid = _in_cache_order(group, plan, grid)
     sch.bind(grid, "blockIdx.x")
-    if plan.hold != "stream" and not plan.blocks:
-        _prefetch(sch, grid, plan)
     if plan.resident:
         sch.annotate(grid, MIN_BLOCKS, plan.resident)
 
@@ -132,9 +131,9 @@ def _gather(layout: AlongRows, name: str, loops: Loops, grid: LoopRef) -> Loops:
         # With the outputs last, neighbouring threads use neighbouring banks.
         last = len(buffer.shape) - 1
         sch.set_layout(partial, buffer, [last, *range(last)])
-    first, *outputs, turn = sch.get_loops(name)
-    if first != grid:  # The block was alone, so rfactor has copied that loop too.
-        sch.merge(grid, first)
+    if (first := sch.get_loops(name)[0]) != grid:  # The block was alone, so rfactor has split the whole nest.
+        sch.merge(grid, sch.add_unit_loop(first) if extent(sch, grid) == 1 else first)
+    _, *outputs, turn = sch.get_loops(name)
     sides = {"team": plan.rows, "thread": plan.threads}
     factors: Factors = {
         "step": None,
@@ -160,11 +159,6 @@ def _load_asynchronously(sch: Schedule, name: str, part: Part) -> None:
     """A copy to shared memory can use cp.async."""
     if part.copies and part.copies not in footprint(sch.get(name)).writes:
         sch.annotate(sch.get_loops(name)[1], ASYNC_VECTORS, 1)
-
-
-def _prefetch(sch: Schedule, loop: LoopRef, plan: RowPlan) -> None:
-    if plan.ahead:
-        sch.annotate(loop, PREFETCH, plan.ahead)
 
 
 def _unroll_chunks(group: AlignedGroup, plan: RowPlan, chunk: LoopRef) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 from looprules.analysis.patterns.stage import Stage
@@ -11,10 +12,10 @@ from looprules.rules.rows.plan import RowPlan, ceil_div
 from looprules.rules.windows.match import MAX_BOX, Window
 from looprules.target import VECTOR_BYTES, Target
 
-BLOCK = 128
+BLOCK = 256
 SIDES = (1, 2, 4, 7, 8)
-# What a thread's inputs, and its outputs, may take of its registers. More would leave too few threads resident.
-MAX_HELD_BYTES, MAX_OUTPUTS = 384, 32
+# How many inputs a thread may hold, and how many outputs. More would leave too few threads resident.
+MAX_HELD, MAX_OUTPUTS = 96, 32
 # A thread's own cost, of working out its place and its guards, in loads.
 OVERHEAD = 2
 # A tile is written out in full, and so are its terms.
@@ -23,11 +24,9 @@ MAX_WRITTEN_OUT = 8192
 
 def plan_tile(stage: Stage, windows: Sequence[Window], target: Target) -> RowPlan:
     axes, facts = windows[0].axes, stage.outside
-    vector = VECTOR_BYTES // max(
-        buffer.dtype.bytes
-        for buffer in (windows[0].source, stage.writes[0].buffer)
-        if buffer is windows[0].source or not stage.reduce
-    )
+    # A reduction's result is most often a wide accumulator, which a later block narrows.
+    stored = () if stage.reduce else stage.writes
+    vector = VECTOR_BYTES // max(moved.dtype.bytes for moved in (windows[0].source, *stored))
     while len(axes) > 1 and not facts.divides(vector, stage.ranges[axes[-1]]):
         vector //= 2
     extents = [facts.bounds(stage.ranges[var])[1] or 1 << 20 for var in axes]
@@ -40,8 +39,12 @@ def plan_tile(stage: Stage, windows: Sequence[Window], target: Target) -> RowPla
 
     def fits(plan: RowPlan) -> bool:
         sides = sides_of(plan, len(axes))
-        held = sum(_vectors(window, sides) * vector * window.source.dtype.bytes for window in windows)
-        return held <= MAX_HELD_BYTES and math.prod(sides) <= MAX_OUTPUTS and not why_not_fit(plan, windows)
+        if math.prod(sides) > (MAX_OUTPUTS // 2 if stage.reduce else MAX_OUTPUTS):
+            return (
+                False  # Each term of a reduction has a weight or a guard besides, which take registers too.
+            )
+        held = sum(len(_read(window, sides)) for window in windows)
+        return held <= MAX_HELD and not why_not_fit(plan, windows)
 
     outer = min(len(axes) - 1, 2)
     plans = [
@@ -70,12 +73,12 @@ def why_not_fit(plan: RowPlan, windows: Sequence[Window]) -> str | None:
     return None
 
 
+def _read(window: Window, sides: Sequence[int]) -> set[tuple[int, ...]]:
+    """The elements of its source that a tile reads."""
+    along = (range(0, n * stride, stride) for n, stride in zip(sides, window.strides, strict=True))
+    pairs = itertools.product(itertools.product(*along), window.offsets)
+    return {tuple(map(operator.add, point, offset)) for point, offset in pairs}
+
+
 def _vectors(window: Window, sides: Sequence[int]) -> int:
-    """How many vectors of its source a tile reads."""
-    points = list(
-        itertools.product(
-            *(range(0, n * stride, stride) for n, stride in zip(sides, window.strides, strict=True))
-        )
-    )
-    read = {tuple(map(sum, zip(point, offset, strict=True))) for point in points for offset in window.offsets}
-    return len({(*element[:-1], element[-1] // sides[-1]) for element in read})
+    return len({(*element[:-1], element[-1] // sides[-1]) for element in _read(window, sides)})

@@ -41,10 +41,6 @@ template <int BYTES> __device__ __forceinline__ void lr_copy_async(void* shared,
   else asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES) : "memory");
 }
 
-__device__ __forceinline__ void lr_prefetch(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
-}
-
 __device__ __forceinline__ void lr_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING_GROUPS> __device__ __forceinline__ void lr_wait_copies() {

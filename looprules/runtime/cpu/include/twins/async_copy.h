@@ -18,9 +18,6 @@ void lr_copy_async(void* shared, const void* global) {
   lr_copy_async_or_zero<BYTES>(shared, global, true);
 }
 
-// A prefetch never faults, and changes nothing.
-inline void lr_prefetch(const void*) {}
-
 inline void lr_commit_copies() { lr_cpu_commit(&lr_cpu_copies); }
 
 template <int PENDING_GROUPS>
