@@ -41,7 +41,7 @@ def grad(func: Script, wrt: str | Iterable[str] | None = None) -> PrimFunc:
         raise GradientError(f"cannot differentiate {func.name}: it has no float output")
     flow = as_equations(prepared(func))
     forward = inlined(flow.equations, results, facts, lambda equation, _: equation.buffer in flow.aliases)
-    forward = inlined(forward, results, facts, only_moves)
+    forward = with_short_cycles(inlined(forward, results, facts, only_moves), facts)
 
     read = {buffer for equation in forward for buffer in equation.reads}
     # One name cannot stand for an output both before and after the call.
@@ -63,12 +63,9 @@ def grad(func: Script, wrt: str | Iterable[str] | None = None) -> PrimFunc:
         equations = inlined(equations, roots, facts, should)
     body, temps = _written_in_place(equations, roots, facts)
 
-    symbols = [extent for buffer in (*temps, *roots) for extent in buffer.shape]
-    used: set[Buffer | Var] = {
-        *buffers_read(body),
-        *variables(body),
-        *(v for e in (*symbols, *func.assumptions) for v in variables(e)),
-    }
+    shapes = [extent for buffer in (*temps, *roots) for extent in buffer.shape]
+    used: set[Buffer | Var] = {*variables(body), *(b for b in buffers_read(body) if b not in temps)}
+    used.update(var for expr in (*shapes, *func.assumptions) for var in variables(expr))
     params = with_sizes([old[p] if old.get(p) in used else p for p in func.params], used, seeds.values())
     backward = PrimFunc(
         f"{func.name}_backward", (*params, *seeds.values(), *roots), body, tuple(temps), func.assumptions

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
@@ -13,6 +13,7 @@ from looprules.analysis.numerics.float_terms import refutation
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.tir.build import binary, cast, conjuncts, const, select
 from looprules.tir.dtypes import DType
+from looprules.tir.functions import TF32
 from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
 
 Leaf: TypeAlias = Load | Var
@@ -48,10 +49,14 @@ class Factor:
 
 def partials(expr: Expr, is_active: Callable[[Leaf], bool]) -> list[tuple[Leaf, Factor]]:
     """The derivative of `expr` by each active load or scalar, in one part for each set of guards."""
-    found: dict[tuple[Leaf, tuple[Expr, ...]], list[Factor]] = {}
-    for leaf, factor in _paths(expr, is_active):
-        found.setdefault((leaf, factor.guards), []).append(factor)
-    return [(leaf, _sum(factors)) for (leaf, _), factors in found.items()]
+    return [(leaf, factor) for (leaf, _), factor in _by_leaf(_paths(expr, is_active)).items()]
+
+
+def _by_leaf(paths: Iterable[tuple[Leaf, Factor]]) -> dict[tuple[Leaf, tuple[Expr, ...]], Factor]:
+    found: dict[tuple[Leaf, tuple[Expr, ...]], list[Factor]] = defaultdict(list)
+    for leaf, factor in paths:
+        found[leaf, factor.guards].append(factor)
+    return {key: _sum(factors) for key, factors in found.items()}
 
 
 def source_of(leaf: Leaf) -> Source:
@@ -64,15 +69,23 @@ def _paths(expr: Expr, is_active: Callable[[Leaf], bool]) -> list[tuple[Leaf, Fa
     if isinstance(expr, Load | Var):
         return [(expr, Factor())] if is_active(expr) else []
     steps = [(outer, _paths(operand, is_active)) for operand, outer in _steps(expr)]
-    both = []
-    if isinstance(expr, Select):  # What both arms have needs no guard.
-        (_, then), (_, otherwise) = steps
-        for path in list(then):
-            if path in otherwise:
-                both.append(path)
-                then.remove(path)
-                otherwise.remove(path)
-    return both + [(leaf, outer * factor) for outer, paths in steps for leaf, factor in paths]
+    if not isinstance(expr, Select):
+        return [(leaf, outer * factor) for outer, paths in steps for leaf, factor in paths]
+    # A load that both arms have gets one factor, which keeps a masked recurrence linear.
+    then, otherwise = arms = [_by_leaf(paths) for _, paths in steps]
+    found = []
+    for leaf, guards in [key for key in then if key in otherwise]:
+        a, b = then.pop((leaf, guards)), otherwise.pop((leaf, guards))
+        either = select(expr.condition, a.value(_dtype_of([a, b], expr)), b.value(_dtype_of([a, b], expr)))
+        found.append((leaf, a if a == b else Factor(above=(either,), guards=guards)))
+    return found + [
+        (leaf, outer * f) for (outer, _), arm in zip(steps, arms, strict=True) for (leaf, _), f in arm.items()
+    ]
+
+
+def _dtype_of(factors: Iterable[Factor], *others: Expr) -> DType:
+    parts = (*others, *(part for factor in factors for part in factor.above + factor.below))
+    return DType.FLOAT64 if any(part.dtype is DType.FLOAT64 for part in parts) else DType.FLOAT32
 
 
 def _sum(factors: list[Factor]) -> Factor:
@@ -86,8 +99,7 @@ def _sum(factors: list[Factor]) -> Factor:
     terms = groups.pop((), []) + [Factor(above=start) * _sum(rest) for start, rest in groups.items()]
     if len(terms) == 1:
         return terms[0]
-    wide = any(part.dtype is DType.FLOAT64 for term in terms for part in term.above + term.below)
-    total = reduce(plus, (term.value(DType.FLOAT64 if wide else DType.FLOAT32) for term in terms))
+    total = reduce(plus, (term.value(_dtype_of(terms)) for term in terms))
     return Factor(above=(total,), guards=factors[0].guards)
 
 
@@ -127,10 +139,10 @@ def _steps(expr: Expr) -> list[tuple[Expr, Factor]]:
             return [(a, _by(over=(b,))), (b, _by(-1, a, over=(b, b)))]
         case Binary("min" | "max", a, b):
             return [(a, _chosen(expr, a, b)), (b, _chosen(expr, b, a))]
-        case Call(op, args) if op in _FUNCTIONS:
+        case Call(op, args) if op not in _STEPS:
             wide = (cast(working_dtype(expr.dtype), arg) for arg in args)
             return list(zip(args, _FUNCTIONS[op](*wide), strict=True))
-    return []  # a literal, or a step such as `floor`
+    return []
 
 
 def _chosen(extreme: Binary, own: Expr, other: Expr) -> Factor:
@@ -167,6 +179,10 @@ def _power(base: Expr, exponent: Expr) -> tuple[Factor, Factor]:
     return _by(exponent, lower, where=_nonzero(exponent)), by_exponent
 
 
+def _bell(x: Expr) -> Expr:
+    return _call("exp", _times(_square(x), const(-1, x.dtype)))
+
+
 def _sign(x: Expr) -> Expr:
     return _call("copysign", const(1, x.dtype), x)
 
@@ -175,6 +191,7 @@ def _norm(a: Expr, b: Expr) -> Expr:
     return _call("hypot", a, b)
 
 
+_STEPS = ("floor", "ceil", "trunc", "round", "nearbyint", "reinterpret")
 _FUNCTIONS: dict[str, Callable[..., tuple[Factor, ...]]] = {
     "abs": lambda x: (_by(_sign(x), where=_nonzero(x)),),
     "exp": lambda x: (_by(_call("exp", x)),),
@@ -186,7 +203,9 @@ _FUNCTIONS: dict[str, Callable[..., tuple[Factor, ...]]] = {
     "log1p": lambda x: (_by(over=(_one_and("+", x),)),),
     "sqrt": lambda x: (_by(0.5, over=(_call("sqrt", x),)),),
     "rsqrt": lambda x: (_by(-0.5, _call("rsqrt", x), over=(x,)),),
-    "erf": lambda x: (_by(2 / math.sqrt(math.pi), _call("exp", _times(_square(x), const(-1, x.dtype)))),),
+    "erf": lambda x: (_by(2 / math.sqrt(math.pi), _bell(x)),),
+    "fast_erfc": lambda x: (_by(-2 / math.sqrt(math.pi), _bell(x)),),
+    TF32: lambda x: (_by(),),
     "tanh": lambda x: (_by(_one_and("-", _square(_call("tanh", x)))),),
     "sigmoid": lambda x: (_by(_call("sigmoid", x), _one_and("-", _call("sigmoid", x))),),
     "sin": lambda x: (_by(_call("cos", x)),),

@@ -21,11 +21,10 @@ from looprules.autodiff.equations import (
     new_axes,
     new_tensor,
 )
+from looprules.autodiff.products import product_operands, with_rounded_adjoints
 from looprules.autodiff.shares import Share, Shares, beside, nonzero
-from looprules.autodiff.simplify import narrowed
 from looprules.tir.build import (
     all_of,
-    as_int,
     binary,
     cast,
     conjuncts,
@@ -66,10 +65,11 @@ def adjoints(
 
     They may read the outputs that are `saved`.
     """
-    forward = needed(forward, seeds)
+    given = {equation.buffer for equation in forward}
+    forward, halves = with_rounded_adjoints(needed(forward, seeds))
     active = active_tensors(forward, seeds, results)
     folded = {b for b in saved if any(e.update for e in needed(forward, [b]))}
-    sweep = _Sweep(active, seeds, facts)
+    sweep = _Sweep(active, halves, seeds, facts)
     for component in reversed(components(forward)):
         members = [_with_sign(e) if e.buffer in folded else e for e in component if e.buffer in active]
         sweep.add(members, is_recurrence(component))
@@ -77,24 +77,29 @@ def adjoints(
         axes = new_axes(result.shape)
         total, _ = sweep.shares.total(Equation(result, axes, const(0, result.dtype)), source, result.name)
         sweep.equations.append(Equation(result, axes, cast(result.dtype, total)))
-    return sweep.equations
+    return [*(equation for equation in forward if equation.buffer not in given), *sweep.equations]
 
 
 def _with_sign(output: Equation) -> Equation:
     """The result of a ReLU tells where its operand was positive, which spares computing the product under it."""
     match uncast(output.value):
         case Binary("max", operand, Const(value=0)) | Binary("max", Const(value=0), operand):
-            return replace(
-                output, value=or_zero(binary(">", output.element, const(0, output.buffer.dtype)), operand)
-            )
+            result = cast(operand.dtype, output.element) if output.buffer.dtype.bits < 16 else output.element
+            return replace(output, value=or_zero(binary(">", result, const(0, result.dtype)), operand))
     return output
 
 
 class _Sweep:
-    def __init__(self, active: set[Source], seeds: Mapping[Buffer, Buffer], facts: Facts) -> None:
+    def __init__(
+        self,
+        active: set[Source],
+        halves: Mapping[Buffer, DType],
+        seeds: Mapping[Buffer, Buffer],
+        facts: Facts,
+    ) -> None:
         self.equations: list[Equation] = []
         self.shares = Shares(self.equations, seeds, facts)
-        self._active, self._facts = active, facts
+        self._active, self._halves, self._facts = active, halves, facts
 
     def add(self, component: Sequence[Equation], is_cyclic: bool) -> None:
         """In a recurrence, each equation sends its shares before any has all of its own."""
@@ -129,11 +134,14 @@ class _Sweep:
             raise equation.refusal(equation.update.why)
         fold, helpers = equation.fold, []
         seed, support = adjoint.at(equation.axes)
+        rounded = adjoint
+        if half := self._halves.get(equation.buffer):
+            helpers.append(beside(equation, replace(adjoint.element.buffer, dtype=half), cast(half, seed)))
+            rounded = replace(adjoint, element=helpers[-1].element)
         if fold is None:
-            self._share(
-                equation, equation.ranges, equation.value, seed, Factor(guards=tuple(conjuncts(support)))
-            )
-            return []
+            outer = Factor(guards=tuple(conjuncts(support)))
+            self._share(equation, equation.ranges, equation.value, cast(seed.dtype, rounded.element), outer)
+            return helpers
         indices = [fold.at.get(axis, axis) for axis in equation.axes]
         starts, guards = conjuncts(support), conjuncts(fold.guard)
         if fold.kind != "sum":
@@ -142,14 +150,9 @@ class _Sweep:
             starts.append(binary("<", winner.element, 0))
             guards.append(eq(Load(winner.buffer, tuple(indices)), winner.fold.position))
         self._share(equation, equation.ranges, equation.value, seed, Factor(guards=tuple(starts)))
-        seed, support = adjoint.at(indices)
-        if pair := _product_operands(equation):
-            half = next((t for t in (DType.FLOAT16, DType.BFLOAT16) if _are_of(t, pair)), None)
-            if half is not None:
-                # Tensor cores take two 16-bit operands, so the adjoint is rounded, as PyTorch's is.
-                buffer = replace(adjoint.element.buffer, dtype=half)
-                helpers.append(beside(equation, buffer, cast(half, adjoint.element)))
-                seed = cast(seed.dtype, Load(buffer, tuple(indices)))
+        narrow, support = rounded.at(indices)
+        seed = cast(seed.dtype, narrow)
+        if pair := product_operands(equation):
             for own, other in (pair, pair[::-1]):
                 self._share_operand(equation, own, other, seed, Factor(guards=tuple(guards)), support)
         else:
@@ -202,23 +205,3 @@ class _Sweep:
         if fold.kind is None:
             return beside(equation, buffer, const(-1, dtype), replace(fold, term=const(0, dtype)))
         return beside(equation, buffer, equation.value, fold)
-
-
-def _product_operands(equation: Equation) -> tuple[Expr, Expr] | None:
-    """The operands of a sum of products, if an element of each serves several results."""
-    fold = equation.fold
-    if (
-        fold is None
-        or fold.kind != "sum"
-        or not isinstance(term := uncast(fold.term), Binary)
-        or term.op != "*"
-    ):
-        return None
-    moving = {axis for axis, extent in equation.ranges.items() if as_int(extent) != 1}
-    pair = term.a, term.b
-    is_reused = (fold.loops.keys() & variables(x) and moving - set(variables(x)) for x in pair)
-    return pair if all(is_reused) and not fold.at else None
-
-
-def _are_of(dtype: DType, pair: Sequence[Expr]) -> bool:
-    return all(narrowed(operand, dtype) is not None for operand in pair)

@@ -19,6 +19,7 @@ from looprules.autodiff.equations import (
 )
 from looprules.autodiff.preimage import Preimage, preimage
 from looprules.autodiff.simplify import tidy
+from looprules.autodiff.windows import Windows
 from looprules.tir.build import (
     all_of,
     binary,
@@ -34,6 +35,8 @@ from looprules.tir.visit import loads, operands, variables
 
 # A larger condition for where an adjoint is not zero costs more than comparing it with zero.
 MAX_SUPPORT_NODES = 60
+# A sum of more shares would nest deeper than a script may.
+MAX_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Shares:
     def __init__(self, equations: list[Equation], seeds: Mapping[Buffer, Buffer], facts: Facts) -> None:
         self.waiting: dict[Source, list[Share]] = defaultdict(list)
         self.equations, self._seeds, self._facts = equations, seeds, facts
+        self._windows = Windows(equations, facts)
 
     def total(
         self, target: Equation, source: Source, name: str, cycle: Collection[Buffer] = ()
@@ -69,6 +73,8 @@ class Shares:
             scatters += [fold] if fold else []
             parts.append((value, support))
         values = [value for value, _ in parts if value != const(0, dtype)]
+        while len(values) > MAX_TERMS:
+            values[:MAX_TERMS] = [self._define(target, name, reduce(plus, values[:MAX_TERMS]), None)]
         total = reduce(plus, values) if values else const(0, dtype)
         for fold in scatters:
             total = self._define(target, name, total, fold)
@@ -82,7 +88,7 @@ class Shares:
         is_short = len(supports) == len(parts) and either.summary.size <= MAX_SUPPORT_NODES
         return total, either if is_short else None
 
-    def _define(self, target: Equation, name: str, start: Expr, fold: Fold) -> Load:
+    def _define(self, target: Equation, name: str, start: Expr, fold: Fold | None) -> Load:
         buffer = Buffer(name, target.buffer.shape, start.dtype)
         self.equations.append(beside(target, buffer, start, fold))
         return Load(buffer, target.axes)
@@ -97,6 +103,7 @@ class Shares:
         at = {axis: instantiate(i, loops) for axis, i in zip(target.axes, share.indices, strict=True)}
         extents = {loops[var]: instantiate(extent, loops) for var, extent in share.loops.items()}
         found = preimage(at, target.ranges, extents, self._facts, gather=is_cyclic)
+        found = self._windows.gathered(found, target.ranges)
         inside, exists = facts.with_loops(found.loops), conjuncts(found.exists)
 
         def moved(expr: Expr) -> Expr:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from looprules.analysis.numerics.float_terms import is_literal, kept_finite
 from looprules.autodiff.equations import Equation, instantiate
+from looprules.tir.build import binary
 from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select
 from looprules.tir.visit import operands, variables
 
@@ -93,6 +94,12 @@ def _of(expr: Expr, known: dict[Buffer, tuple[Equation, _Shift]]) -> _Shift | No
             [_, _Shift() as x],
         ) if by:
             return replace(x, rate=x.rate * by if op == "*" else x.rate / by)
+        case (Binary("*" | "/" as op, _, scale), ["term"], [_Shift(top=top) as x, None]) | (
+            Binary("*" as op, scale, _),
+            ["term"],
+            [None, _Shift(top=top) as x],
+        ) if top is not None:
+            return replace(x, top=binary(op, top, scale))
         case Call(name), ["term"], [_Shift() as x] if name in _BASES:
             return _Shift("factor", x.rate * _BASES[name], x.top)
         case Call(name), ["factor"], [_Shift() as x] if name in _LOGARITHMS:

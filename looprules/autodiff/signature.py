@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from looprules.errors import GradientError
 from looprules.tir.arguments import Parameters
-from looprules.tir.nodes import Buffer, PrimFunc, Var
+from looprules.tir.nodes import Buffer, Expr, PrimFunc, Var
 from looprules.tir.visit import variables
 
 Param = Buffer | Var
@@ -53,18 +53,21 @@ def chosen_inputs(
     return [floats[name] for name in dict.fromkeys(names)]
 
 
-def with_sizes(params: Sequence[Param], used: set[Param], seeds: Iterable[Buffer]) -> list[Param]:
+def with_sizes(params: Sequence[Param], used: set[Param], seeds: Collection[Buffer]) -> list[Param]:
     """Those of the forward `params` that are `used`, or without which a call could not tell a size."""
-    known = {
-        n
-        for p in (*used.intersection(params), *seeds)
-        if isinstance(p, Buffer)
-        for n in (*p.shape, *p.strides)
-    }
-    kept = []
-    for param in params:
-        extents = (*param.shape, *param.strides) if isinstance(param, Buffer) else (param,)
-        if param in used or any(var in used and var not in known for n in extents for var in variables(n)):
-            kept.append(param)
-            known.update(extents)
-    return kept
+    kept = used.intersection(params)
+    while True:
+        known = {extent for param in (*kept, *seeds) for extent in _extents(param)}
+        missing = {var for var in (*used, *(v for n in known for v in variables(n))) if var not in known}
+        telling = (
+            p
+            for p in params
+            if p not in kept and any(missing.intersection(variables(n)) for n in _extents(p))
+        )
+        if (param := next(telling, None)) is None:
+            return [param for param in params if param in kept]
+        kept.add(param)
+
+
+def _extents(param: Param) -> tuple[Expr, ...]:
+    return (*param.shape, *param.strides) if isinstance(param, Buffer) else (param,)

@@ -63,13 +63,19 @@ def tidy(expr: Expr, facts: Facts, known: Collection[Expr] = ()) -> Expr:
             return negate(condition)
         case Cast(dtype, value) if dtype.is_float and (exact := narrowed(value, dtype)) is not None:
             return exact
-        case Binary("+", Select(c, a, zero), Select(d, b, other)) if (
-            c == d and zero == other and is_literal(zero, 0)
-        ):
-            return Select(c, plus(a, b), zero)
         case Binary("+", a, b) if expr.dtype.is_float:
-            return a if is_literal(b, 0) else b if is_literal(a, 0) else plus(a, b)
+            return a if is_literal(b, 0) else b if is_literal(a, 0) else _masked_once(a, b)
     return expr
+
+
+def _masked_once(a: Expr, b: Expr) -> Expr:
+    """`a + b`, in which two terms in a row under one mask share it."""
+    if isinstance(b, Select) and is_literal(b.otherwise, 0):
+        head, last = (a.a, a.b) if isinstance(a, Binary) and a.op == "+" else (None, a)
+        if isinstance(last, Select) and (last.condition, last.otherwise) == (b.condition, b.otherwise):
+            both = Select(b.condition, plus(last.then, b.then), b.otherwise)
+            return both if head is None else plus(head, both)
+    return plus(a, b)
 
 
 def narrowed(value: Expr, dtype: DType) -> Expr | None:

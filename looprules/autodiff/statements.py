@@ -206,7 +206,7 @@ def _name_of(part: Expr) -> str:
 def _readable(expr: Expr) -> Expr:
     """Comparisons of indices as one would write them: the simplifier leaves `0 < step` as `step * -1 < 0`."""
     match expr:
-        case Binary("<" | "<=" | ">" | ">=" as op, left, Const(bound, dtype)) if dtype.is_index:
+        case Binary(op, left, Const(bound, dtype)) if op in OPPOSITE and dtype.is_index:
             match left:
                 case Binary("*", x, Const(value=-1)) if x.summary.is_pure:
                     return Binary(op, const(-bound, dtype), x)

@@ -120,6 +120,14 @@ PROGRAMS = {
             while k < 4 and W[0, k] < X[i, j]:
                 k += 1
             Y[i, j] = W[1, k] + (X[i, j] - W[0, k]) * W[1, k + 1]""",
+    "resizing": """
+        Large = T.alloc_buffer((20, 23))
+        for i, j in T.grid(20, 23):
+            at = T.float32(i) * 0.25
+            low = T.Cast("int32", at)
+            Large[i, j] = W[low, j * 6 // 23] * (at - T.float32(low)) + W[low + 1, T.min(T.abs(j - 3), 5)]
+        for i, j, k in T.grid(n, 20, 23):
+            Y[i, 0] += T.sin(Large[j, k]) * X[i, T.min(k, 5)]""",
     "repeats_and_reshapes": """
         for f in range(n * 6):
             Y[f // 6, f % 6] += X[f % n, f // n] * W[f % 6 // 4, f % 6 * 5 // 6] * W[f % 6, f % 6]""",
@@ -144,6 +152,7 @@ def test_a_program(name):
 def test_every_function_and_operator():
     a, b = "T.sigmoid(X[i, j]) * 0.9", "W[1, j] * W[1, j] + 0.5"
     calls = [f"T.{name}({', '.join([a, b, a][:count])})" for name, count in FLOAT_FUNCTIONS.items()]
+    calls = [call for call in calls if "tf32" not in call]  # It rounds, which differences cannot follow.
     calls = [call.replace("acosh(", "acosh(1.5 + ") for call in calls]
     calls += ["T.abs(X[i, j])", "T.pow(X[i, j], 2.0)"]
     lines = "".join(f"\n    Y[i, j] += {call}" for call in calls)
