@@ -39,6 +39,21 @@ def test_a_buffer_that_threads_exchange_through_is_not_restrict(backend):
     assert "const float* __restrict__ X, float* First" in kernel.source
 
 
+def test_an_input_that_is_chosen_against_a_stored_value_is_not_restrict(backend):
+    """If it were, the compiler could load either through the read-only cache."""
+    func = lr.parse("""
+        @T.prim_func
+        def prepend(X: T.Buffer((64,)), Rest: T.Buffer((63,)), First: T.Buffer((1,)), Y: T.Buffer((64,))):
+            for b in T.thread_binding(1, thread="blockIdx.x"):
+                First[0] = X[0] * 2.0
+                for t in T.thread_binding(64, thread="threadIdx.x"):
+                    Y[t] = First[0] if t < 1 else Rest[t - 1]
+    """)
+    kernel = lr.build(func, backend=backend)
+    check_kernel(func, kernel)
+    assert "const float* __restrict__ X, const float* Rest" in kernel.source
+
+
 @pytest.mark.parametrize(("dtype", "header"), [("float16", "cuda_fp16.h"), ("bfloat16", "cuda_bf16.h")])
 def test_a_double_that_only_passes_through_16_bits_gets_their_header(dtype, header, backend):
     func = function("X[5]:float64 Y[5]", "", nest("round", "i:5", f'Y[i] = T.Cast("{dtype}", X[i])'))

@@ -25,13 +25,14 @@ from looprules.tir.nodes import (
     Let,
     Load,
     Loop,
+    Select,
     Stmt,
     Store,
     ThreadAxis,
     Var,
     While,
 )
-from looprules.tir.visit import buffers_written, statements, subexprs, variables
+from looprules.tir.visit import Node, buffers_read, buffers_written, statements, subexprs, variables
 
 INDENT = "  "
 
@@ -39,6 +40,23 @@ INDENT = "  "
 def print_kernel(kernel: KernelIR, params: Sequence[Buffer | Var], shared: Mapping[Buffer, Expr]) -> str:
     """`shared` gives each shared buffer's offset in bytes."""
     return _Printer(kernel, shared).kernel(params)
+
+
+def _beside_written(body: Body, written: set[Buffer]) -> set[Buffer]:
+    """What one arm of a condition loads, where the other loads global memory that the kernel writes.
+
+    NVCC 13.0 merges two such loads into one from a chosen address. If either pointer is `const __restrict__`, that
+    load goes through the read-only cache, and may miss the kernel's own stores.
+    """
+    choices: list[tuple[Node, Node]] = [(s.then, s.otherwise) for s in statements(body) if isinstance(s, If)]
+    choices += [(e.then, e.otherwise) for e in subexprs(body) if isinstance(e, Select)]
+    return {
+        buffer
+        for arms in choices
+        for own, other in (arms, arms[::-1])
+        if any(read in written and read.scope == "global" for read in buffers_read(other))
+        for buffer in buffers_read(own)
+    }
 
 
 class _Printer:
@@ -52,6 +70,7 @@ class _Printer:
             element.buffer for op, element in addresses if op == "write_to" and isinstance(element, Load)
         }
         self._written = filled | set(buffers_written(kernel.body))
+        self._beside_written = _beside_written(kernel.body, self._written)
         self._meets = any(isinstance(stmt, Effect) and stmt in BARRIERS for stmt in statements(kernel.body))
         local = {
             s.buffer for s in statements(kernel.body) if isinstance(s, Alloc) and s.buffer.scope != "shared"
@@ -89,7 +108,7 @@ class _Printer:
         if isinstance(param, Var):
             return f"{kind} {name}"
         if param not in self._written:
-            return f"const {kind}* __restrict__ {name}"
+            return f"const {kind}* {'' if param in self._beside_written else '__restrict__ '}{name}"
         # `__restrict__` says that no other thread touches it, and would let accesses cross a barrier.
         return f"{kind}* {'' if self._meets else '__restrict__ '}{name}"
 
