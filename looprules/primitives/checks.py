@@ -101,6 +101,9 @@ why_not_select_top_k = _check(Schedule.select_top_k)
 why_not_split_scan = _check(Schedule.split_scan)
 
 why_not_cache_operands = _check(Schedule.cache_operands)
+why_not_unfold = _check(Schedule.unfold)
+why_not_pad_einsum = _check(Schedule.pad_einsum)
+why_not_skip_zero_steps = _check(Schedule.skip_zero_steps)
 why_not_cache_accumulator = _check(Schedule.cache_accumulator)
 why_not_sum_in_parts = _check(Schedule.sum_in_parts)
 why_not_narrow_factors = _check(Schedule.narrow_factors)
@@ -166,6 +169,7 @@ __all__ = [
     "why_not_operand_from_registers",
     "why_not_order_ties",
     "why_not_pad_axis",
+    "why_not_pad_einsum",
     "why_not_pair_products",
     "why_not_parallel",
     "why_not_persist",
@@ -186,6 +190,7 @@ __all__ = [
     "why_not_select_top_k",
     "why_not_set_layout",
     "why_not_set_scope",
+    "why_not_skip_zero_steps",
     "why_not_sort_by_key",
     "why_not_speculate_scan",
     "why_not_split",
@@ -197,6 +202,7 @@ __all__ = [
     "why_not_tensorize",
     "why_not_tile_rows",
     "why_not_transform_block_layout",
+    "why_not_unfold",
     "why_not_unmask_interior",
     "why_not_unmask_product",
     "why_not_unroll",

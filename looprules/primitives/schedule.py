@@ -20,6 +20,8 @@ from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
 from looprules.primitives.cache.reindex import reindex_cache_read, reindex_cache_write
 from looprules.primitives.cache.stores import cache_stores
+from looprules.primitives.cache.unfold import pad_einsum, unfold
+from looprules.primitives.cache.zero_steps import skip_zero_steps
 from looprules.primitives.chain.bound import bound_loop, unmask_interior
 from looprules.primitives.chain.gather_by_sum import gather_by_sum
 from looprules.primitives.chain.hoist import hoist_factor
@@ -507,6 +509,18 @@ class Schedule:
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
         return cast(list[BlockRef], self._apply(cache_operands, block, loop, layouts, _scope(storage_scope)))
+
+    def unfold(self, block: BlockArg, read_buffer_index: BufferArg, axes: Sequence[int]) -> BlockRef:
+        """Serves a load from a copy in which these dimensions are unfolded, and returns the block that copies."""
+        return cast(BlockRef, self._apply(unfold, block, read_buffer_index, axes))
+
+    def pad_einsum(self, block: BlockArg, padding: Sequence[int]) -> None:
+        """Rounds the extent of each iterator of a product up to a multiple, with terms of zeros."""
+        self._apply(pad_einsum, block, padding)
+
+    def skip_zero_steps(self, block: BlockArg, loop: LoopRef) -> None:
+        """Leaves out the iterations of a loop in which a cached operand of a product is all zeros."""
+        self._apply(skip_zero_steps, block, loop)
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""

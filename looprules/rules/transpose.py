@@ -20,7 +20,7 @@ from looprules.tir.nodes import Load, Var
 TILE = 64
 THREADS = 256
 # Along a shorter axis most of a tile would be idle, and the cache does as well.
-MIN_EXTENT = 16
+MIN_EXTENT = 8
 # A longer axis wastes little in its last tile, and is not joined to the next.
 MAX_JOINED = 4 * TILE
 # Tiles for more inputs than this would leave room for too few blocks.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.numerics.float_terms import refutation, with_safe_loads
+from looprules.analysis.numerics.float_terms import refutation, uncast, with_safe_loads
 from looprules.analysis.patterns.match_quantized import match_quantized
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.tir.build import all_of, conjuncts, const, or_zero, product
@@ -44,6 +44,15 @@ class Term:
     @property
     def masked(self) -> Expr:
         return or_zero(self.mask, self.value)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the value is `a * b`, but for casts."""
+        value = uncast(self.value)
+        factors = (
+            {uncast(value.a), uncast(value.b)} if isinstance(value, Binary) and value.op == "*" else None
+        )
+        return factors == {uncast(self.a), uncast(self.b)}
 
     @property
     def vanishes(self) -> bool:

@@ -25,6 +25,7 @@ from looprules.tir.visit import (
     rewrite,
     substitute,
     swap,
+    variables,
 )
 
 MAX_BOX, MAX_BOX_RANK, MAX_BOX_STRIDE, MAX_PIXELS = 256, 5, 8, 1024
@@ -183,7 +184,7 @@ def _box(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSou
 
 def _tiled(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxSource:
     facts, name = nest.facts.assuming(chosen), load.buffer.name
-    whole = _innermost_first(_affine_dimensions(load, nest, facts))
+    whole = _innermost_first(_affine_dimensions(load, nest, facts), conditions, nest, facts)
     axes = [_trimmed(axis, conditions, facts) for axis in whole]
     waiting, counts, steps = list(nest.extents), [], []
     for axis in axes:
@@ -227,7 +228,8 @@ def _im2col(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> Box
     nest = nest.narrowed({row: pixels, channel: width}, {panel: index(columns // width)})
     facts = nest.facts.assuming(chosen)
     load = Load(load.buffer, tuple(substitute(i, values) for i in load.indices))
-    channels, *axes = _innermost_first(separate_dimensions(load, facts))
+    conditions = [substitute(condition, values) for condition in conditions]
+    channels, *axes = _innermost_first(separate_dimensions(load, facts), conditions, nest, facts)
     if _moving(channels, nest, facts) != {channel: 1} or as_int(channels.stride) != 1 or not axes:
         raise Mismatch(f"each row must be a run in the last dimension of `{load.buffer.name}`")
     walk = match_walk(nest, row, axes, facts)
@@ -235,7 +237,7 @@ def _im2col(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> Box
         raise Mismatch(f"a run has at most {MAX_PIXELS} pixels, in steps of up to {MAX_BOX_STRIDE}")
     corner = (replace(channels, index=nest.at_start(channels.index)), *walk.axes)
     source = BoxSource(chosen, first, corner, (columns, pixels), (1, *walk.steps), walk.sides, panel)
-    return _checked(source, [channels, *axes], [substitute(c, values) for c in conditions], facts)
+    return _checked(source, [channels, *axes], conditions, facts)
 
 
 def _checked(source: BoxSource, axes: list[Dimension], conditions: list[Expr], facts: Facts) -> BoxSource:
@@ -253,7 +255,16 @@ def _checked(source: BoxSource, axes: list[Dimension], conditions: list[Expr], f
     return source
 
 
-def _innermost_first(axes: list[Dimension]) -> list[Dimension]:
+def _innermost_first(
+    axes: list[Dimension], conditions: list[Expr], nest: Nest, facts: Facts
+) -> list[Dimension]:
+    """A row that is cut short in each copy, as at the end of a group's channels, is a dimension of its own."""
+    ends = [
+        part for part in conditions if variables(part) and all(var in nest.extents for var in variables(part))
+    ]
+    if ends and axes:
+        steps = [step for term, step in facts.terms(axes[-1].index)[0].items() if not nest.varies(term)]
+        axes = [*axes[:-1], *axes[-1].delinearized(steps, facts.assuming(all_of(ends)))]
     return [axis for axis in reversed(axes) if as_int(axis.extent) != 1 or as_int(axis.index) != 0]
 
 

@@ -16,6 +16,8 @@ from looprules.tir.nodes import Binary, Expr, Var
 
 # By the number of sides of an image: the bits that hold an edge of the bounding box, or an offset.
 EDGE_BITS = {1: 16, 2: 8, 3: 5}
+# An edge that none of those can hold.
+_FAR = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,28 +43,23 @@ def match_walk(nest: Nest, row: Var, axes: Sequence[Dimension], facts: Facts) ->
     digits: list[Expr] = []
     lengths: list[Expr] = []
     found: list[tuple[Dimension, int, Side]] = []
-    for axis in axes:
-        moving = {term: step for term, step in facts.terms(axis.index)[0].items() if nest.varies(term)}
-        if len(moving) > 1 or (moving and len(lengths) < len(digits)) or min(moving.values(), default=1) < 0:
+    terms = [{x: n for x, n in facts.terms(axis.index)[0].items() if nest.varies(x)} for axis in axes]
+    for n, (axis, moving) in enumerate(zip(axes, terms, strict=True)):
+        is_past_the_end = len(lengths) < len(digits)
+        if len(moving) > 1 or (moving and is_past_the_end) or min(moving.values(), default=1) < 0:
             raise Mismatch("its rows must be a box or a run of pixels")
         digit, step = next(iter(moving.items()), (index(0), 1))
-        wraps = isinstance(digit, Binary) and digit.op == "%" and len(lengths) == len(digits)
-        # Along a side whose end the run does not reach, the corner is the pixel itself.
-        tap = facts.simplify_index(axis.index - digit * step) if wraps else axis.index
-        lower = facts.bounds(tap)[0]
-        if lower is None:
-            raise Mismatch(f"`{axis.index}` has no lower bound")
-        if wraps and isinstance(digit, Binary):
-            lengths.append(digit.b)
-            corner, offset = digit * step + lower, facts.simplify_index(tap - lower)
-            upper = facts.simplify_index((digit.b - 1) * step + lower + 1 - axis.extent)
-        else:
-            beyond = facts.bounds(axis.index + 1 - axis.extent)[1]
-            corner, offset, upper = axis.index, index(0), index(1 << 31 if beyond is None else beyond)
-            lower = min(lower, 0)
-        if len(lengths) >= len(digits):
-            digits.append(digit)
-        found.append((replace(axis, index=nest.at_start(corner)), step, Side(lower, upper, offset)))
+        # The run wraps around at the end of a side. One that it passes by, such as a group's, is a pixel long.
+        length = digit.b if isinstance(digit, Binary) and digit.op == "%" else None
+        length = index(1) if not moving and any(terms[n:]) else length
+        corner, side = (
+            _open_side(axis, facts)
+            if length is None
+            else _wrapping_side(axis, digit * step, (length - 1) * step, facts)
+        )
+        digits += [] if is_past_the_end else [digit]
+        lengths += [] if length is None else [length]
+        found.append((replace(axis, index=nest.at_start(corner)), step, side))
 
     last, step, side = found[-1]
     if len(found) == 1 or len(lengths) == len(found) or step != 1 or side.lower < 0:
@@ -80,3 +77,23 @@ def match_walk(nest: Nest, row: Var, axes: Sequence[Dimension], facts: Facts) ->
         if not all(facts.prove(edge >= -limit) and facts.prove(edge < limit) for edge in edges):
             raise Mismatch(f"a window and its padding must stay within {limit} pixels")
     return Walk(corners, steps, tuple(sides))
+
+
+def _wrapping_side(axis: Dimension, position: Expr, furthest: Expr, facts: Facts) -> tuple[Expr, Side]:
+    """The corner of the window at `position`, and the side. What is left of the index is the tap."""
+    tap = facts.simplify_index(axis.index - position)
+    lower = _lowest(tap, facts)
+    upper = facts.simplify_index(furthest + lower + 1 - axis.extent)
+    return position + lower, Side(lower, upper, facts.simplify_index(tap - lower))
+
+
+def _open_side(axis: Dimension, facts: Facts) -> tuple[Expr, Side]:
+    """Along a side whose end the run does not reach, the corner is the pixel itself."""
+    upper = facts.bounds(axis.index + 1 - axis.extent)[1]
+    side = Side(min(_lowest(axis.index, facts), 0), index(_FAR if upper is None else upper), index(0))
+    return axis.index, side
+
+
+def _lowest(expr: Expr, facts: Facts) -> int:
+    lowest = facts.bounds(expr)[0]
+    return -_FAR if lowest is None else lowest

@@ -9,8 +9,8 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY, BULK_STORE
 from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Block, Body, Buffer, Loop, Stmt
-from looprules.tir.visit import statements
+from looprules.tir.nodes import TRUE, Block, Body, Buffer, Expr, If, Loop, Stmt
+from looprules.tir.visit import loads, statements
 
 
 def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
@@ -18,16 +18,19 @@ def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
     stages, is_persistent = loop.annotations.get(STAGES), PERSISTENT in loop.annotations
     if not (loop.kind == "serial" or is_persistent) or type(stages) is not int or stages < 2:
         return "It must be a serial or a persistent loop, and have 2 stages or more."
-    if not all(isinstance(stmt, Loop | Block) for stmt in loop.body):
+    guard, body = guarded_steps(loop)
+    if loads(guard) or (guard != TRUE and is_persistent):
+        return "Only a condition on a serial loop's iterations, without loads, can skip some."
+    if not all(isinstance(stmt, Loop | Block) for stmt in body):
         return "Its body must be loops and blocks."
-    count = _filling(loop.body)
-    if not 0 < count < len(loop.body):
+    count = _filling(body)
+    if not 0 < count < len(body):
         return "It must first fill tiles in shared memory, and then use them."
-    is_nested = any(isinstance(s, Loop) and STAGES in s.annotations for s in statements(loop.body))
-    if (is_nested or is_persistent) and not all(map(is_bulk_copy, loop.body[:count])):
+    is_nested = any(isinstance(s, Loop) and STAGES in s.annotations for s in statements(body))
+    if (is_nested or is_persistent) and not all(map(is_bulk_copy, body[:count])):
         return "Only a pipeline of bulk copies can hold another, or be persistent."
-    ahead = footprint(Loop(loop.var, loop.extent, loop.body[:count]))
-    behind = footprint(Loop(loop.var, loop.extent, loop.body[count:]))
+    ahead = footprint(Loop(loop.var, loop.extent, body[:count]))
+    behind = footprint(Loop(loop.var, loop.extent, body[count:]))
     written = {buffer for stmt in launch for buffer in footprint(stmt).writes}
     for buffer in sorted(ahead.reads | ahead.writes | behind.reads | behind.writes, key=lambda b: b.name):
         if buffer in ahead.writes:
@@ -35,7 +38,7 @@ def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
                 passed_on = buffer not in ahead.reads | behind.writes
             else:
                 passed_on = not behind.touches(buffer)
-            if buffer.scope == "global" or not passed_on or not _is_fresh(buffer, loop, launch):
+            if buffer.scope == "global" or not passed_on or not is_fresh(buffer, loop, launch):
                 return f"Each iteration must have a tile of `{buffer.name}` of its own, and pass it on once."
         elif buffer in written and (
             buffer in ahead.reads or (buffer.scope == "global" and not is_persistent)
@@ -59,6 +62,14 @@ def is_bulk_store(stmt: Stmt) -> bool:
     return isinstance(stmt, Loop) and stmt.annotations.get(TENSORIZE) == BULK_STORE
 
 
+def guarded_steps(loop: Loop) -> tuple[Expr, Body]:
+    """When an iteration of `loop` is not skipped, and what it then does."""
+    match loop.body:
+        case (If(otherwise=()) as branch,):
+            return branch.condition, branch.then
+    return TRUE, loop.body
+
+
 def is_bulk_copy(stmt: Stmt) -> bool:
     return isinstance(stmt, Loop) and stmt.annotations.get(TENSORIZE) == BULK_COPY
 
@@ -73,7 +84,7 @@ def _filling(body: Body) -> int:
     return count
 
 
-def _is_fresh(buffer: Buffer, loop: Loop, launch: Body) -> bool:
+def is_fresh(buffer: Buffer, loop: Loop, launch: Body) -> bool:
     """Whether one dimension of `buffer` is always indexed by `loop`."""
     every = [access.indices for stmt in launch for access in accesses(stmt) if access.buffer is buffer]
     owned = (all(indices[n] is loop.var for indices in every) for n in range(len(buffer.shape)))

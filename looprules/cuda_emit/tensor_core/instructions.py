@@ -17,6 +17,7 @@ from looprules.analysis.patterns.match_intrinsic import (
     Operand,
     match_intrinsic,
 )
+from looprules.analysis.patterns.match_pipeline import guarded_steps
 from looprules.analysis.patterns.operand_types import DEPTH_BYTES
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.memory.async_copies import copy_async
@@ -33,6 +34,7 @@ from looprules.tir.build import all_of, as_int, eq, index, product
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     BLOCK_AXES,
+    TRUE,
     Alloc,
     Body,
     Buffer,
@@ -210,9 +212,7 @@ class _Selector:
                 move = self._box(loop, copy.to, source)
             body = (If(source.chosen, move, body),) if body else move
         if isinstance(copy.sources[0], BoxSource):
-            in_ring = not path or (
-                isinstance(path[-1], Loop) and {STAGES, PERSISTENT} & {*path[-1].annotations}
-            )
+            in_ring = not path or _is_ring(path)
             first = self.kernel.facts.assuming(first_thread(self.kernel, set(BLOCK_AXES)))
             if not (in_ring and first.prove(copy.guard)):
                 raise _refusal(
@@ -251,6 +251,13 @@ class _Selector:
             helper, place = (STORE_BOX, read_from(to)) if is_store else (COPY_BOX, write_to(to))
             move = effect(helper, place, tensor_map, first + panel * swizzle.columns, *corner)
         return (Loop(panel, index(source.counts[0] // swizzle.columns), (move,), "unroll"),)
+
+
+def _is_ring(path: tuple[Stmt, ...]) -> bool:
+    """Whether `path` ends in a loop with a ring of tiles, or in the condition that skips some of its steps."""
+    if isinstance(path[-1], If) and len(path) > 1 and isinstance(loop := path[-2], Loop):
+        return STAGES in loop.annotations and guarded_steps(loop)[0] != TRUE
+    return isinstance(path[-1], Loop) and not {STAGES, PERSISTENT}.isdisjoint(path[-1].annotations)
 
 
 def _pin(sums: Buffer) -> Stmt:

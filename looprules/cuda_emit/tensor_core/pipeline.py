@@ -5,17 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_pipeline import guarded_steps
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.memory.async_copies import COPY_ASYNC
 from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas, shared_written
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.cuda_emit.threads.barriers import BLOCK_SYNC, WARP_SYNC
+from looprules.errors import EmitError
 from looprules.tir.annotations import STAGES, UNROLL_FACTOR
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import index
-from looprules.tir.nodes import Body, Buffer, Effect, Expr, If, Loop, Stmt, Var
-from looprules.tir.visit import rewrite_stmts, statements, substitute_body
+from looprules.tir.build import all_of, index
+from looprules.tir.nodes import TRUE, Body, Buffer, Effect, Expr, If, Loop, Stmt, Var
+from looprules.tir.visit import rewrite_stmts, statements, substitute, substitute_body
 
 # Unrolling a pipeline only lengthens the code: its stages already overlap.
 NOT_UNROLLED = Attrs({UNROLL_FACTOR: 1})
@@ -25,7 +27,8 @@ class PipelineBody:
     """The body of a pipelined loop in two parts: filling the tiles, and using them."""
 
     def __init__(self, loop: Loop) -> None:
-        count = loop.annotations[STAGES]
+        count, (self.guard, body) = loop.annotations[STAGES], _guarded(loop)
+        loop = replace(loop, body=body)
         self.count = count if isinstance(count, int) else 2
         reading = next((n for n, stmt in enumerate(loop.body) if _shared_read((stmt,))), len(loop.body))
         cut = max((n + 1 for n in range(reading) if shared_written((loop.body[n],))), default=0)
@@ -36,10 +39,20 @@ class PipelineBody:
             using = _without_barriers(loop.body[cut:reading]) + loop.body[reading:]
         else:
             using = _without_barriers(using)
-        self.using, self.finishing = split_off_wait(using)
+        self.using, self.finishing = (
+            split_off_wait(using) if self.guard == TRUE else ((If(self.guard, using),), ())
+        )
         self.shares_more = any(
             buffer not in self.rings for buffer in _shared_read(using) + shared_written(using)
         )
+
+
+def _guarded(loop: Loop) -> tuple[Expr, Body]:
+    """The condition that skips steps, and the rest. Barriers beside it give way to the pipeline's own."""
+    guard, body = guarded_steps(
+        replace(loop, body=tuple(s for s in loop.body if s not in (BLOCK_SYNC, WARP_SYNC)))
+    )
+    return guard, loop.body if guard == TRUE else body
 
 
 def split_off_wait(body: Body) -> tuple[Body, Body]:
@@ -74,6 +87,10 @@ def pipeline_loops(kernel: KernelIR) -> KernelIR:
         if not (isinstance(stmt, Loop) and is_pipelined(stmt)):
             return (stmt,)
         stages = PipelineBody(stmt)
+        if not stages.filling and calls(stmt, COPY_ASYNC):
+            raise EmitError(
+                f"loop `{stmt.var.name}` cannot be pipelined: its threads may skip different steps"
+            )
         rings.update(stages.rings)
         # A loop that runs again would begin to refill tiles that slower threads still read.
         return _pipeline(stmt, stages) + (
@@ -89,7 +106,7 @@ def _pipeline(loop: Loop, stages: PipelineBody) -> Body:
 
     def fill(body: Body, step: Expr) -> Body:
         body = in_replica(substitute_body(body, {loop.var: step}), stages.rings, step % stages.count)
-        return (If(step < loop.extent, body),)
+        return (If(all_of([step < loop.extent, substitute(stages.guard, {loop.var: step})]), body),)
 
     # Loads to registers start before the arithmetic, and are stored after it, when they have arrived.
     loads = tuple(stmt for stmt in stages.filling if not shared_written((stmt,)))

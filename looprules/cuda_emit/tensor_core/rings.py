@@ -9,19 +9,24 @@ their warps arrive at the `empty` barriers of all.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.patterns.match_pipeline import guarded_steps
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, read_from, write_to
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
 from looprules.cuda_emit.tensor_core.multibuffer import replicas, shared_written
-from looprules.cuda_emit.tensor_core.pipeline import calls
+from looprules.cuda_emit.tensor_core.pipeline import NOT_UNROLLED, calls
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.tir.annotations import STAGES
+from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, binary, cast, const, eq, index, product, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Store, Var
+from looprules.tir.nodes import TRUE, Alloc, Body, Buffer, Effect, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.visit import loads, rewrite_stmts, statements, variables
+
+# Iterations of a loop that skips some, at most, that are written out.
+MAX_UNROLLED = 72
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,14 @@ class Stream:
     """A loop with bulk copies in it: its rings, the `work` that is left without their copies, and inner streams.
 
     `count` numbers its iterations on through all those of the loops around it. Where its extent varies with
-    them, each thread keeps that number in `counter`. The count picks the `slot` and the barriers' `phase`. An inner
-    loop steps those on by itself: a lone warp takes ten cycles for an instruction, so dividing would hold up TMA.
+    them, or it skips the iterations in which a `guard` fails, each thread keeps that number in `counter`. The count
+    picks the `slot` and the barriers' `phase`. An inner loop steps those on by itself: a lone warp takes ten cycles
+    for an instruction, so dividing would hold up TMA.
     """
 
     def __init__(self, loop: Loop, cluster: Cluster | None, outer: Stream | None = None) -> None:
+        self.guard, body = guarded_steps(loop) if outer else (TRUE, loop.body)
+        loop = replace(loop, body=body)
         self.loop, self.outer, self.count = loop, outer, Var("count")
         slots = loop.annotations.get(STAGES)
         self.slots = slots if isinstance(slots, int) else 1
@@ -106,8 +114,8 @@ class Stream:
                 self.next[var] = Load(Buffer(f"next_{var.name}", (), DType.INT32, "local"), ())
         self.varying: set[Var] = {loop.var, *(stmt.var for stmt in loop.body if isinstance(stmt, Let))}
         self.varying |= outer.varying if outer else set()
-        varies = outer and (loads(loop.extent) or outer.varying & set(variables(loop.extent)))
-        self.counter = Buffer("counted", (), DType.INT32, "local") if varies else None
+        self.varies = bool(outer and (loads(loop.extent) or outer.varying & set(variables(loop.extent))))
+        self.counter = Buffer("counted", (), DType.INT32, "local") if self.varies or self.skips else None
         self.work = tuple(stmt for stmt in loop.body if not is_copy(stmt))
         self.inner = {
             n: Stream(stmt, cluster, self)
@@ -130,6 +138,24 @@ class Stream:
             sharing = cluster if cluster and any(map(cluster.shares, copies)) else None
             rings.append(Ring(tiles, copies, *span, full, empty, sharing))
         return rings
+
+    @property
+    def skips(self) -> bool:
+        return self.guard != TRUE
+
+    def skipping(self, body: Body) -> Loop:
+        """The loop around `body` and the guard. Written out, most of each test is a constant."""
+        loop = replace(self.loop, body=(If(self.guard, body),), annotations=NOT_UNROLLED)
+        is_short = (as_int(loop.extent) or MAX_UNROLLED + 1) <= MAX_UNROLLED
+        return replace(loop, kind="unroll", annotations=Attrs()) if is_short else loop
+
+    def taken(self) -> tuple[Body, Expr]:
+        """Code that counts the iterations which a visit does not skip, and their number."""
+        if not self.skips:
+            return (), self.loop.extent
+        total, steps = Load(Buffer("taken", (), DType.INT32, "local"), ()), Var("steps")
+        counting = self.skipping((Store(total.buffer, (), total + 1),))
+        return (Alloc(total.buffer), Store(total.buffer, (), index(0)), counting, Let(steps, total)), steps
 
     @property
     def all(self) -> list[Stream]:
@@ -193,9 +219,13 @@ def cluster_of(kernel: KernelIR) -> Cluster | None:
     for stmt in statements(kernel.body):
         if isinstance(stmt, Let) and own & set(variables(stmt.value)):
             own.add(stmt.var)
-        if isinstance(stmt, Loop) and own & set(variables(stmt.extent)):
+        if isinstance(stmt, Loop) and own & {*variables(stmt.extent), *variables(_guard_of(stmt))}:
             return None
     return Cluster(rank, kernel.threads("clusterRank"), frozenset(own))
+
+
+def _guard_of(loop: Loop) -> Expr:
+    return guarded_steps(loop)[0] if STAGES in loop.annotations else TRUE
 
 
 def is_copy(stmt: Stmt) -> bool:

@@ -91,11 +91,15 @@ class _Roles:
             return f"the first thread axes must be the {WARP} lanes of a warp, and the next the warps"
         if not 0 < self.teams * self.warps <= MAX_THREADS // WARP - QUARTERS:
             return f"{self.teams} teams of {self.warps} warps do not fit a block"
-        if self.teams > 1 and (len(nested) != 1 or nested[0].counter or self.alternating):
+        if self.teams > 1 and (len(nested) != 1 or nested[0].varies or self.alternating):
             return "teams need one pipelined loop without turns, whose extent depends on sizes alone"
         if CLUSTER_SYNC in statements(kernel.body):
             return "the blocks of a cluster may share nothing but tiles"
         products = [stream.work.count(BEGIN_PRODUCTS) for stream in self.alternating]
+        if any(
+            stream.skips and (stream.inner or stream.loop.var in variables(stream.work)) for stream in nested
+        ):
+            return "a loop that skips iterations must do the same to the tiles of each"
         if products and (products != [2] or self.warps % WARPGROUP or self.warps == WARPGROUP):
             return "turns need several warpgroups, and one loop with two wgmma products"
         copies = [stmt for ring in self.rings for stmt in statements(ring.copies) if not bodies(stmt)]
@@ -205,14 +209,16 @@ class _Roles:
         return replace(stream.loop, body=(*stream.advance(body), *body), annotations=annotations)
 
     def _copier(self, stream: Stream) -> Body:
-        names = (stmt for stmt in stream.work if isinstance(stmt, Let) and not loads(stmt.value))
         fills = (stmt for ring in stream.rings for stmt in ring.fill(stream))
         inner = (stmt for each in stream.inner.values() for stmt in self._copier(each))
-        loop = self._loop(stream, (*names, *fills, *inner))
+        loop = self._loop(stream, (*_names(stream), *fills, *inner))
+        loop = stream.skipping(loop.body) if stream.skips else loop
         return (*stream.enter(), *(with_quotients_first(loop) if stream.outer else (loop,)))
 
     def _worker(self, stream: Stream) -> Body:
-        loop, count = stream.loop, stream.count
+        # Only the copier needs to know which steps are skipped.
+        counting, steps = stream.taken()
+        loop, count = replace(stream.loop, extent=steps), stream.count
         work, finishing = _leaving_products_in_flight(stream)
         # What goes before each statement of the work, and at its end.
         added: dict[int, Body] = defaultdict(tuple)
@@ -248,8 +254,18 @@ class _Roles:
             body += added[n] + (self._worker(stream.inner[n]) if n in stream.inner else (stmt,))
         body += added[len(work)]
         if not stream.outer:
-            body = (If(eq(count % self.teams, self.team), body),)
-        return (*stream.enter(), *head, self._loop(stream, body), *passing, *finishing, *tail)
+            body = (If(eq(count % self.teams, self.team), body, self._sitting_out(stream)),)
+        running = replace(self._loop(stream, body), extent=steps)
+        return (*counting, *stream.enter(), *head, running, *passing, *finishing, *tail)
+
+    def _sitting_out(self, rounds: Stream) -> Body:
+        """While another team has the round, a team counts the steps that it does not skip."""
+        body: Body = ()
+        for stream in rounds.inner.values() if self.teams > 1 else ():
+            if stream.counter:
+                counting, steps = stream.taken()
+                body += (*counting, Store(stream.counter, (), Load(stream.counter, ()) + steps))
+        return (*_names(rounds), *body) if body else ()
 
     def _take_turn(self) -> Body:
         phase = Load(self.phase, ())
@@ -257,6 +273,10 @@ class _Roles:
 
     def _pass_turn(self) -> Stmt:
         return arrive(self.turn, (self.warp // self.side + 1) % self.turn.shape[0], self.lane)
+
+
+def _names(stream: Stream) -> Body:
+    return tuple(stmt for stmt in stream.work if isinstance(stmt, Let) and not loads(stmt.value))
 
 
 def _leaving_products_in_flight(stream: Stream) -> tuple[Body, Body]:

@@ -34,7 +34,8 @@ def tile_count(plan: ProductPlan, shape: Shape) -> int:
             extent // run * -(-run // side) if plan.bulk and not spans_runs(side, run) else -(-extent // side)
         )
 
-    down = box_count(shape.pixels, plan.patch) if plan.patch else along(shape.rows, plan.rows, shape.runs[0])
+    rows = math.prod(shape.pixels) if shape.pixels else shape.rows
+    down = box_count(shape.pixels, plan.patch) if plan.patch else along(rows, plan.rows, shape.runs[0])
     across = sum(along(width, plan.columns, shape.runs[1]) for width in shape.widths or (shape.columns,))
     return shape.batch * down * across
 
@@ -47,7 +48,7 @@ def step_count(plan: ProductPlan, shape: Shape) -> int:
 def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
     """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
     rounds = -(-tile_count(plan, shape) * plan.splits // target.multiprocessors)
-    summing = -(-step_count(plan, shape) // plan.splits) * _step_cycles(plan, shape)
+    summing = -(-step_count(plan, shape) // plan.splits) * _step_cycles(plan, shape) / shape.phases
     store = _STORE if plan.chunk == 64 else _NARROW_STORE
     finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
     alone = summing + finishing * (_FEW_WARPS if plan.warp_count <= 4 else 1)

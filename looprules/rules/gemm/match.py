@@ -17,7 +17,7 @@ from looprules.rules.gemm.arithmetic import Arithmetic, arithmetic_of
 from looprules.rules.gemm.epilogues import epilogue_work, result_bytes
 from looprules.rules.gemm.packed_codes import Codes, codes_of
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
-from looprules.rules.gemm.sliding import Sliding, sliding_of
+from looprules.rules.gemm.sliding import Sliding, phases_of, sliding_of
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int, const, index
 from looprules.tir.build import product as product_of
@@ -29,6 +29,8 @@ from looprules.tir.visit import loads, swap, variables
 TYPICAL_SIZE = 4096
 # With fewer channels than this, a step for each position of the window would be mostly zeros.
 MIN_CHANNELS = 16
+# A run of this many pixels, such as a plane of an image, can have tiles or steps of its own with little waste.
+MIN_PLANE = 256
 # A sum of symbolic length is split only if it is known to be longer than this.
 LONG_SUM = 1024
 
@@ -56,6 +58,16 @@ class Product:
     columns: tuple[Var, ...]
     depth: tuple[Var, ...]
     codes: Codes | None = None  # what the left operand is made of, if it is to be decoded in registers
+    # Of the batch, those that count within the stride of a transposed convolution.
+    phases: tuple[Var, ...] = ()
+    # Whether the steps in which a phase meets only zeros are left out.
+    skips: bool = False
+
+    def side(self, operand: Operand) -> tuple[Var, ...]:
+        return self.rows if operand.is_left else self.columns
+
+    def with_side(self, operand: Operand, side: Iterable[Var]) -> Product:
+        return replace(self, rows=tuple(side)) if operand.is_left else replace(self, columns=tuple(side))
 
     def size(self, iterators: Iterable[Var]) -> int:
         """How many points there are, or typically are within what is assumed of the sizes."""
@@ -63,6 +75,23 @@ class Product:
 
     def is_constant(self, iterators: Iterable[Var]) -> bool:
         return all(as_int(self.stage.ranges[var]) is not None for var in iterators)
+
+    def run_of(self, operand: Operand) -> tuple[Var, ...]:
+        """The last iterators of the sum, or of the operand's side, as far as they make one run in its memory."""
+        group, load = self.depth if operand.along_sum else self.side(operand), principal_load(operand.value)
+        run: tuple[Var, ...] = ()
+        for var in reversed(group):
+            if not self.is_constant(run) or self.stage.stride(load, var) != self.size(run):
+                break
+            run = (var, *run)
+        return run
+
+    def before_plane(self, operand: Operand) -> tuple[Var, ...]:
+        """The iterators that jump from one long run of `operand` to the next, as from image to planar image."""
+        group = self.depth if operand.along_sum else self.side(operand)
+        run = self.run_of(operand) if len(group) > 1 and not (self.slides or self.phases) else ()
+        is_plane = self.is_constant(run) and self.size(run) >= MIN_PLANE
+        return group[: -len(run)] if is_plane and has_aligned_rows(operand, self, VECTOR_BYTES) else ()
 
     @cached_property
     def arithmetic(self) -> Arithmetic | None:
@@ -77,6 +106,10 @@ class Product:
         """Whether tiles can be used as they are stored, even if their rows run across the sum."""
         return self.arithmetic is None or self.arithmetic.types.can_transpose
 
+    @property
+    def multiplies(self) -> bool:
+        return len(self.terms) == 1 and self.terms[0].is_plain
+
     @cached_property
     def sliding(self) -> Sliding | None:
         return sliding_of(self.stage, (operand.value for operand in self.operands), self.size)
@@ -88,9 +121,9 @@ class Product:
 
     @property
     def interleaves_batches(self) -> bool:
-        """Whether the batches are groups of a pixel's channels, which share its cache lines."""
+        """Whether the batches are phases, or groups of a pixel's channels, which share its cache lines."""
         image = principal_load(self.sliding.image).indices[-1:] if self.sliding else ()
-        return any(var in self.batch for i in image for var in variables(i))
+        return bool(self.phases) or any(var in self.batch for i in image for var in variables(i))
 
     @property
     def runs(self) -> tuple[int, int]:
@@ -147,9 +180,7 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
         if used != (left if is_left else right):
             return "its sums are products of different shapes"
         subscripts = [i for i in principal_load(value).indices if variables(i)]
-        inner = set(variables(subscripts[-1])) if subscripts else set()
-        # In `group * 16 + channel`, the group only says where the run starts.
-        along_sum = used.isdisjoint(inner - {*batch} if inner & stage.reduce.keys() else inner)
+        along_sum = not subscripts or _runs_along_sum(stage, subscripts[-1], used, batch)
         operands.append(Operand(value, is_left, along_sum, _is_plain(value, within)))
     depth = [var for var, extent in stage.reduce.items() if as_int(extent) != 1]
     if not stage.moving(depth):
@@ -157,21 +188,32 @@ def as_product(func: PrimFunc, block: str) -> Product | str:
     guide = min(operands, key=lambda operand: (not operand.along_sum, not operand.is_left))
     depth = stage.in_memory_order(depth, principal_load(guide.value))
     found = Product(stage, terms, tuple(operands), tuple(batch), tuple(rows), tuple(columns), tuple(depth))
+    for operand in operands:
+        if phases := phases_of(stage, operand.value, found.side(operand)):
+            found = found.with_side(operand, [var for var in found.side(operand) if var not in phases])
+            found = replace(found, batch=(*phases, *found.batch), phases=(*phases, *found.phases))
+        elif not operand.along_sum and (images := found.before_plane(operand)):
+            found = replace(found.with_side(operand, found.run_of(operand)), batch=(*found.batch, *images))
     return _as_convolution(found, found.sliding) if found.sliding else found
+
+
+def _runs_along_sum(stage: Stage, subscript: Expr, spatial: set[Var], batch: list[Var]) -> bool:
+    """In `group * 16 + channel`, or in `patch * 4 + pixel`, the first only says where the run starts."""
+    used = {*variables(subscript)}
+    if spatial.isdisjoint(used) or used.isdisjoint(stage.reduce) or not is_index(subscript):
+        return spatial.isdisjoint(used)
+    steps = stage.facts.terms(subscript)[0]
+    run = max((as_int(n) or 0 for var, n in stage.reduce.items() if steps.get(var) == 1), default=0)
+    return all(var in batch or 0 < run <= steps.get(var, 0) for var in spatial & used)
 
 
 def _as_convolution(product: Product, sliding: Sliding) -> Product:
     """Gives the iterators the roles in which TMA can load the image, whatever the output's layout."""
     image = next(x for x in product.operands if x.value == sliding.image)
-    own = [var for var in (product.rows if image.is_left else product.columns) if var not in sliding.phases]
-    if own:
-        batch = (*(var for var in (*product.rows, *product.columns) if var in sliding.phases), *product.batch)
-        side = tuple(
-            product.stage.in_memory_order(own, principal_load(image.value)) if sliding.sums_pixels else own
-        )
-        rows, columns = (side, product.columns) if image.is_left else (product.rows, side)
-        product = replace(product, batch=batch, rows=rows, columns=columns)
-    if image.along_sum and not image.is_left and len(product.rows) == 1 and not sliding.sums_pixels:
+    if sliding.sums_pixels:
+        own = product.stage.in_memory_order(product.side(image), principal_load(image.value))
+        return product.with_side(image, own)
+    if image.along_sum and not image.is_left and len(product.rows) == 1:
         swapped = tuple(replace(x, is_left=not x.is_left) for x in product.operands)
         return replace(product, operands=swapped, rows=product.columns, columns=product.rows)
     return product
@@ -244,8 +286,18 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         bulk, by_registers = True, False
     is_bulk = bulk and arithmetic is not None and context.target.sm == 90
     window = product.depth[:-1] if boxed and is_bulk else _window(product) if boxed and by_registers else ()
-    is_long = (sums_pixels or not product.slides) and product.stage.outside.prove(
-        product_of(product.stage.reduce.values()) > LONG_SUM
+    if product.skips:
+        window = product.depth[:-1]
+    elif is_bulk and not boxed:
+        window = max((product.before_plane(x) for x in product.operands if x.along_sum), key=len, default=())
+    ends_together = not (boxed or product.skips) and all(_ends_with_sum(product, x) for x in product.operands)
+    length = product_of(product.stage.reduce.values())
+    is_long = not product.slides and product.stage.outside.prove(length > LONG_SUM)
+    is_long |= (
+        sums_pixels
+        and ends_together
+        and product.is_constant(product.depth[1:])
+        and product.stage.outside.prove(length > 0)
     )
     return Shape(
         batch=product.size(product.batch),
@@ -263,6 +315,7 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         can_split=(product.is_constant(product.depth) or is_long)
         and (not product.slides or product.is_constant(product.stage.spatial.keys() - {*product.rows[:1]}))
         and len(product.terms) == 1
+        and not product.skips
         and not _is_masked_half_sum(product)
         and not context.last_resort,
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
@@ -275,8 +328,18 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         and not all(has_aligned_rows(operand, product, CACHE_LINE) for operand in product.operands),
         planar=boxed and product.stage.stride(product.terms[0].target, product.rows[-1]) == 1,
         runs=product.runs,
+        any_splits=ends_together,
+        phases=product.size(product.phases) if product.skips else 1,
         window=tuple(product.size([var]) for var in window),
     )
+
+
+def _ends_with_sum(product: Product, operand: Operand) -> bool:
+    """Whether TMA supplies zeros past the end of the sum, since the tensor ends there too."""
+    load, first = principal_load(operand.value), product.depth[0]
+    extents = (n for i, n in zip(load.indices, load.buffer.shape, strict=True) if i is first)
+    is_first = not product.sliding or first not in product.sliding.pixels
+    return is_first and any(product.stage.outside.equal(n, product.stage.ranges[first]) for n in extents)
 
 
 def _sum_bytes(product: Product) -> int:
@@ -314,12 +377,16 @@ def has_aligned_rows(operand: Operand, product: Product, size: int) -> bool:
         for load in loads(operand.value)
         if {*product.stage.ranges}.difference(product.batch) & {*variables(load)}
     )
-    return all(has_aligned_pitches(load.buffer, product.stage.outside, size) for load in summed)
+    # The lines of a plane that is read whole are no rows.
+    run = product.run_of(operand) if operand.is_plain and not product.slides else ()
+    plane = product.size(run) if len(run) > 1 and product.is_constant(run) else 0
+    return all(has_aligned_pitches(load.buffer, product.stage.outside, size, plane) for load in summed)
 
 
-def has_aligned_pitches(buffer: Buffer, facts: Facts, size: int) -> bool:
+def has_aligned_pitches(buffer: Buffer, facts: Facts, size: int, plane: int = 0) -> bool:
+    """Pitches of less than `plane` elements do not count."""
     axes = zip(buffer.shape, strides_of(buffer), strict=True)
     *outer, last = [stride for extent, stride in axes if as_int(extent) != 1] or [index(0)]
-    pitches = outer or [product_of(buffer.shape)]
+    pitches = [n for n in outer if (as_int(n) or plane) >= plane] or [product_of(buffer.shape)]
     is_dense = buffer.align % VECTOR_BYTES == 0 and as_int(last) == 1
     return is_dense and all(facts.divides(size, n * buffer.dtype.bytes) for n in pitches)

@@ -16,7 +16,7 @@ from looprules.rules.engine.loop_helpers import Tiling, bind_warps, extent, spli
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP, Target
-from looprules.tir.build import flat_index
+from looprules.tir.build import all_of, flat_index
 from looprules.tir.build import product as product_of
 from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import Buffer, Load, Store, Var
@@ -45,6 +45,11 @@ def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
         facts = product.stage.outside.with_loops(
             {var: n for var, n in ranges.items() if var not in values} | ranges_of(t.tile for t in tilings)
         )
+        if product.skips:  # The steps in which these fail are left out.
+            tests = peel_zeros(operand.value)[0]
+            facts = facts.assuming(
+                all_of(test for test in tests if values.keys().isdisjoint(variables(test)))
+            )
         loops = [tiling.within for tiling in tilings]
         inside = facts.with_loops(ranges_of(loops))
         edge = [part for tiling in side if not inside.prove(part := tiling.inside)]

@@ -7,12 +7,19 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import peel_zeros
-from looprules.analysis.patterns.stage import is_bound
-from looprules.primitives.checks import why_not_cache_read, why_not_reindex_cache_read
+from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
+from looprules.primitives.checks import (
+    why_not_cache_read,
+    why_not_cache_write,
+    why_not_reindex_cache_read,
+    why_not_unfold,
+)
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.sites import find_block
+from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.engine.rule import Context
+from looprules.rules.gemm.epilogues import epilogues
 from looprules.rules.gemm.match import (
-    MIN_CHANNELS,
     Operand,
     Product,
     as_product,
@@ -25,9 +32,11 @@ from looprules.rules.gemm.match import (
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import plan_product
+from looprules.rules.gemm.regroup import with_own_sums
+from looprules.rules.gemm.unfolding import short_run, unfold_run
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Load
+from looprules.tir.nodes import Load, Var
 from looprules.tir.visit import blocks, variables
 
 # A copy pays if each element then serves this many outputs, in a product that outlasts a launch.
@@ -53,19 +62,21 @@ def pack_operands(sch: Schedule, product: Product, given: ProductPlan | None, co
         return product
     if not context.target.has_async_copy or not all(operand.is_plain for operand in product.operands):
         return product
+    if (short := short_run(product)) and (forced or _pays(product, short[0])):
+        product = unfold_run(sch, product, short[1])
     for layout in _layouts(product, forced):
-        readers = [name, *_fellows(sch, name, layout)]
-        readers = (
-            readers[:1] if why_not_cache_read(sch, name, layout.load.buffer, "global", readers) else readers
-        )
-        if why_not_cache_read(sch, name, layout.load.buffer, "global", readers) is None:
-            copy = sch.cache_read(name, layout.load.buffer, "global", readers)
-            sch.set_layout(copy, 0, layout.order, layout.multiple)
-            product = product_again(sch.func, name)
+        _copy(sch, product, layout)
+        product = product_again(sch.func, name)
+    product = _with_channels_last(sch, product)
     shape = shape_of(sch.func, product, context)
-    if shape.bulk and not product.slides and (plan := given or plan_product(shape, context.target)).bulk:
+    if (
+        shape.bulk
+        and not (product.slides or product.phases)
+        and (plan := given or plan_product(shape, context.target)).bulk
+    ):
         # Rows or terms that are no run in memory, as after a split into heads, are gathered into one.
-        for operand in product.operands:
+        for number in range(len(product.operands)):
+            operand = product.operands[number]
             load = peel_zeros(operand.value)[1]
             if (
                 isinstance(load, Load)
@@ -74,7 +85,55 @@ def pack_operands(sch: Schedule, product: Product, given: ProductPlan | None, co
                 and why_not_reindex_cache_read(sch, name, load, "global") is None
             ):
                 sch.reindex_cache_read(name, load, "global")
-                return product_again(sch.func, name)
+                product = product_again(sch.func, name)
+    return product
+
+
+def _copy(sch: Schedule, product: Product, layout: Layout) -> None:
+    name, load, sliding = product.stage.name, layout.load, product.sliding
+    readers = [name, *_fellows(sch, name, layout)]
+    if len(readers) > 1 and why_not_cache_read(sch, name, load.buffer, "global", readers):
+        readers = [name]
+    # A window of one pixel that moves in strides needs only the pixels that it reads.
+    axes = [n for n, i in enumerate(load.indices) if sliding and sliding.moves(i) and len(variables(i)) == 1]
+    axes = [n for n in axes if not isinstance(load.indices[n], Var)]
+    if sliding and len(readers) == 1 and why_not_unfold(sch, name, load.buffer, axes) is None:
+        # That puts those dimensions last.
+        places = sorted(range(len(load.indices)), key=lambda n: n in axes)
+        sch.set_layout(
+            sch.unfold(name, load.buffer, axes), 0, [places.index(n) for n in layout.order], layout.multiple
+        )
+    elif why_not_cache_read(sch, name, load.buffer, "global", readers) is None:
+        sch.set_layout(sch.cache_read(name, load.buffer, "global", readers), 0, layout.order, layout.multiple)
+
+
+def _with_channels_last(sch: Schedule, product: Product) -> Product:
+    """Where no side of a tile is a run in the result, the sums get a layout of their own, for a later transpose."""
+    stage, name, sums_pixels = (
+        product.stage,
+        product.stage.name,
+        product.sliding and product.sliding.sums_pixels,
+    )
+    ends = (*product.rows[-1:], *product.columns[-1:])
+    is_scattered = len(ends) == 2 and all(stage.stride(product.terms[0].target, var) != 1 for var in ends)
+    if not is_scattered or len(product.terms) > 1 or not (sums_pixels or product.phases):
+        return product
+    sides = sorted((product.rows, product.columns), key=len, reverse=not sums_pixels)
+    lay_out(sch, stage, [*product.batch, *sides[0], *sides[1], *product.depth])
+    product = with_own_sums(sch, product_again(sch.func, name))
+    sums = product.terms[0].target.buffer
+    # An epilogue that rounds them stays with the product, so that the transpose moves less.
+    for block in epilogues(sch.func, name)[:1] if product.phases else ():
+        after = as_stage(find_block(sch.func, block.name).ancestor(0).stmt, stage.outside)
+        if isinstance(after, Stage) and [load.buffer for load in after.full_size_loads] == [sums]:
+            result, read = after.writes[0], after.full_size_loads[0]
+            last = [
+                n for n, i in enumerate(result.indices) if isinstance(i, Var) and after.stride(read, i) == 1
+            ]
+            is_narrower = len(after.writes) == len(last) == 1 and result.dtype.bytes < sums.dtype.bytes
+            if is_narrower and why_not_cache_write(sch, block.name, result.buffer, "global") is None:
+                sch.cache_write(block.name, result.buffer, "global")
+                sch.set_layout(block.name, 0, sorted(range(len(result.indices)), key=last.__contains__))
     return product
 
 
@@ -88,7 +147,13 @@ def _layouts(product: Product, forced: bool) -> list[Layout]:
         moving = [n for n, extent in enumerate(load.buffer.shape) if as_int(extent) != 1]
         last = _channels(product, operand, load) if product.slides else max(moving, default=None)
         # A window of one pixel does not slide, but tiles of planar images would still span several.
-        if len(product.columns) > 1 and not (operand.is_left or product.slides):
+        is_image = len(product.side(operand)) > 1 and (
+            product.phases or not (operand.is_left or product.slides)
+        )
+        if is_image and (
+            product.run_of(operand) != product.side(operand)
+            or not has_aligned_rows(operand, product, VECTOR_BYTES)
+        ):
             last = _channels(product, operand, load) or last
         if not product.can_transpose:
             last = max((n for n in moving if product.depth[-1] in variables(load.indices[n])), default=None)
@@ -120,11 +185,12 @@ def _channels(product: Product, operand: Operand, load: Load) -> int | None:
         n
         for n, i in enumerate(load.indices)
         if not (sliding and sliding.moves(i))
-        and product.size({*variables(i)} & product.stage.ranges.keys() - {*product.batch}) >= MIN_CHANNELS
+        and product.size({*variables(i)} & product.stage.ranges.keys() - {*product.batch}) * load.dtype.bytes
+        >= VECTOR_BYTES
     ]
     if own and sliding and all(as_int(extent) == 1 for extent in load.buffer.shape[own[-1] + 1 :]):
         return own[-1]
-    side = product.rows if operand.is_left else product.columns
+    side = product.side(operand)
     channels = {*(side if sliding and sliding.sums_pixels else product.depth)}
     return max((n for n in own if channels & {*variables(load.indices[n])}), default=None)
 

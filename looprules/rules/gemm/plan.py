@@ -87,6 +87,8 @@ class Shape:
     code_bits: int = 0  # of each element of a left operand that is decoded in registers
     least_depth: int = 1  # what a step must be a multiple of, for a tile of such codes
     patched: bool = False  # TMA can load the pixels only as boxes, and not as runs
+    any_splits: bool = False  # the parts of split-K need not be equal
+    phases: int = 1  # of a transposed convolution: each takes its share of the steps, and skips the others
     runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
     result_bytes: int = 0  # that the epilogue stores for each output; 0 if it may not take all outputs alike
 

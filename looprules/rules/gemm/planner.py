@@ -143,12 +143,13 @@ def _decoding_plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
 
 
 def _splits(plan: ProductPlan, shape: Shape, target: Target) -> set[int]:
-    """Into equal parts; and for a very long sum also into as many as fill the GPU, the last of them short."""
+    """Into equal parts; and for a very long sum also into as many as fill the GPU, the last maybe short."""
     steps = step_count(plan, shape)
     found = {n for n in range(2, _MAX_SPLITS + 1) if steps % n == 0}
     filling = target.multiprocessors * plan.resident // tile_count(plan, shape)
-    if filling > 1 and not shape.window and (filling > _MAX_SPLITS or any(shape.runs)):
-        found.add(-(-steps // -(-steps // filling)))
+    if filling > 1 and not shape.pixels and (filling > _MAX_SPLITS or any(shape.runs)):
+        even = next(n for n in range(filling, 0, -1) if steps % n == 0)
+        found.add(-(-steps // -(-steps // filling)) if shape.any_splits else even)
     return {n for n in found if 1 < n <= steps // 4}
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.checks import why_not_reindex_cache_write
+from looprules.primitives.checks import why_not_pad_einsum, why_not_reindex_cache_write
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.gemm.match import Product, product_again
+from looprules.rules.gemm.sliding import strides_of_holes
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Binary, Var
 from looprules.tir.visit import blocks, subexprs, variables
@@ -29,10 +30,33 @@ def split_groups(sch: Schedule, product: Product) -> Product:
     return _split(sch, product, widths)
 
 
+def split_phases(sch: Schedule, product: Product) -> Product:
+    """With a stride of 2, a transposed convolution gives even and odd pixels different taps, and zeros for the rest.
+
+    As `(y // 2, y % 2)`, each phase is a product whose tiles can skip those zeros.
+    """
+    stage, name = product.stage, product.stage.name
+    strides = {var: n for x in product.operands for var, n in strides_of_holes(stage, x.value).items()}
+    strides = {var: n for var, n in strides.items() if not stage.outside.prove(stage.ranges[var] <= n)}
+    if not strides or len(product.terms) > 1 or not strides.keys() <= {*product.rows, *product.columns}:
+        return product
+    if not all(stage.outside.divides(n, stage.ranges[var]) for var, n in strides.items()):
+        if not product.is_constant(strides):  # The tiles of a padded symbolic side are too hard to prove.
+            return product
+        padding = [strides.get(var, 1) for var in stage.ranges]
+        if why_not_pad_einsum(sch, name, padding):
+            product = with_own_sums(sch, product)
+        if why_not_pad_einsum(sch, name, padding):
+            return product
+        sch.pad_einsum(name, padding)
+        product = product_again(sch.func, name)
+    return _split(sch, product, strides)
+
+
 def keep_groups_apart(sch: Schedule, product: Product) -> Product:
     """A tile may be wider than its group. In a dimension of their own, its sums do not run into the next group's."""
     subscripts = [{*variables(i)} for i in product.terms[0].target.indices]
-    tiled, groups = {*product.rows, *product.columns}, {*product.batch}
+    tiled, groups = {*product.rows, *product.columns}, {*product.batch} - {*product.phases}
     is_mixed = any(used & tiled and used & groups for used in subscripts)
     return with_own_sums(sch, product) if is_mixed and len(product.terms) == 1 else product
 

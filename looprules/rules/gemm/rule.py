@@ -14,7 +14,7 @@ from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.packing import pack_operands
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import nearby_plans, plan_product
-from looprules.rules.gemm.regroup import keep_groups_apart
+from looprules.rules.gemm.regroup import keep_groups_apart, split_phases
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
 
@@ -41,7 +41,10 @@ def claim_product(
     sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
     before = block_names(sch.func)
-    product = pack_operands(sch, keep_groups_apart(sch, narrow_terms(sch, product, context)), given, context)
+    product, may_skip = narrow_terms(sch, product, context), context.fast_math is not False
+    product = keep_groups_apart(sch, split_phases(sch, product) if may_skip else product)
+    product = pack_operands(sch, product, given, context)
+    product = replace(product, skips=may_skip and bool(product.phases) and product.multiplies)
     if given is None or (given.bulk and given.engine == "wgmma"):
         decoding = as_decoding(product, context)
         if decoding.codes and not why_not_tma(decoding, given or _ANY_BULK):

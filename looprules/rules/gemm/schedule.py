@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.primitives.checks import why_not_skip_zero_steps
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
@@ -44,17 +46,23 @@ def schedule_product(
     if runs.down and plan.patch:
         runs = replace(runs, length=min(runs.length, plan.patch[-1]))
     tiles = _cut_into_tiles(sch, product.tiled_by(plan), plan)
+    boxes = []
     for copy, operand in zip(tiles.copies, product.operands, strict=True):
         if product.codes and operand.is_left:
             decode_in_registers(sch, copy, tiles.step, product.codes, plan)
         elif plan.bulk:
-            sch.tensorize(box_loop(sch, copy, plan.patch if operand.is_left else None), BULK_COPY)
+            boxes.append(box_loop(sch, copy, plan.patch if operand.is_left else None))
         else:
             copy_by_threads(sch, copy, tiles.step, plan.warp_count, target)
     if plan.engine == "fma":
         store = share_among_lanes(sch, tiles, product, plan)
     else:
         store = share_among_tensor_cores(sch, tiles, plan, shape)
+    if product.skips and why_not_skip_zero_steps(sch, tiles.block, tiles.step) is None:
+        sch.skip_zero_steps(tiles.block, tiles.step)
+    # TMA comes after that, since it cannot supply the zeros of a step that is to be skipped.
+    for box in boxes:
+        sch.tensorize(box, BULK_COPY)
     holders, fused = store_results(sch, store, plan, runs)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
@@ -71,8 +79,10 @@ def schedule_product(
         prefetch(sch, holders, tiles.tile, plan, spare, room)
     outermost = sch.get_loops(tiles.block)[0]
     if plan.bulk:
+        most = max(1, target.multiprocessors * plan.resident // plan.cluster_size)
+        # Phases differ in work, so each block must meet them all in turn.
         sch.persist(
-            outermost, max(1, target.multiprocessors * plan.resident // plan.cluster_size), plan.teams
+            outermost, next(n for n in range(most, 0, -1) if math.gcd(n, shape.phases) == 1), plan.teams
         )
     if plan.resident > 1:
         sch.annotate(outermost, MIN_BLOCKS, plan.resident)

@@ -1,0 +1,52 @@
+"""Convolutions in each direction: a small kernel of each kind, and what full-sized ones get by default."""
+
+import numpy as np
+import pytest
+from programs.convolution_kinds import KINDS
+from programs.convolutions import convolution
+from support.check_kernel import check_kernel, random_arguments
+
+import looprules as lr
+from looprules.rules import ProductPlan
+from looprules.runtime.backends import present_target
+
+HOPPER = lr.Target("sm_90", multiprocessors=2)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_kernels_are_proved_and_right(name, backend):
+    kind = KINDS[name]
+    if backend.name != "cpu" and present_target().sm != HOPPER.sm:
+        pytest.skip("these plans are for sm_90")
+    scheduled = lr.schedule(kind.func, kind.rules, HOPPER)
+    emitted = lr.emit_cuda(scheduled, HOPPER)
+    assert len(emitted.launches) == kind.launches
+    assert [mark for mark in kind.marks if mark not in emitted.source] == []
+    assert lr.verify(scheduled).proved
+    check_kernel(kind.func, lr.build(scheduled, target=HOPPER, backend=backend), **kind.sizes)
+
+
+@pytest.mark.parametrize(
+    ("func", "rules"),
+    [
+        (convolution("weights", 8, [28, 28], 64, 64, planar=True), "Transpose Transpose Conv2d Reduction"),
+        (
+            convolution("input", 8, [28, 28], 64, 64, 4, 2, planar=True),
+            "Transpose Transpose Conv2d Transpose",
+        ),
+        (convolution("weights", 16, [28, 28], 128, 128, 1, 1, 0, planar=True), "Matmul Reduction"),
+    ],
+)
+def test_planar_images_get_tma(func, rules):
+    kernels = lr.explain(func, target="sm_90").kernels
+    assert [type(kernel.rule).__name__ for kernel in kernels] == rules.split()
+    assert [kernel.plan.bulk for kernel in kernels if isinstance(kernel.plan, ProductPlan)] == [True]
+
+
+@pytest.mark.parametrize(("fast_math", "spoiled"), [(None, [1, 3, 5]), (False, [0, 1, 2, 3, 4, 5])])
+def test_an_infinite_weight_meets_the_zeros_of_a_stride_only_if_nothing_may_change(fast_math, spoiled):
+    func = convolution("input", 2, [6], 8, 16, stride=2, relu=False, dtype="float32")
+    gradient, weights, result = random_arguments(func)
+    weights[0, 0, 0] = np.inf
+    lr.evaluate(lr.schedule(func, fast_math=fast_math), gradient, weights, result)
+    assert list(np.flatnonzero(~np.isfinite(result[0, :, 0]))) == spoiled
