@@ -27,6 +27,74 @@ def rows_and_columns(rows, length, dtype):
     return rows_and_columns
 
 
+def norm_backward(rows, length, dtype):
+    """Layer norm's gradients: two sums along each row for `DX`, and two down each column for the parameters."""
+    n, m = sizes(rows=rows, length=length)
+
+    @T.prim_func
+    def norm_backward(
+        G: T.Buffer((n, m), dtype),
+        X: T.Buffer((n, m), dtype),
+        Mean: T.Buffer((n,)),
+        Inverse: T.Buffer((n,)),
+        W: T.Buffer((m,), dtype),
+        DX: T.Buffer((n, m), dtype),
+        DW: T.Buffer((m,)),
+        DB: T.Buffer((m,)),
+    ):
+        Normal = T.alloc_buffer((n, m))
+        Scaled = T.alloc_buffer((n, m))
+        Sum = T.alloc_buffer((n,))
+        Dot = T.alloc_buffer((n,))
+        for i, j in T.grid(n, m):
+            Normal[i, j] = (f32(X[i, j]) - Mean[i]) * Inverse[i]
+        for i, j in T.grid(n, m):
+            Scaled[i, j] = f32(G[i, j]) * f32(W[j])
+        for i, j in T.grid(n, m):
+            with T.block("rows"):
+                vi, vj = T.axis.remap("SR", [i, j])
+                with T.init():
+                    Sum[vi] = 0.0
+                    Dot[vi] = 0.0
+                Sum[vi] += Scaled[vi, vj]
+                Dot[vi] += Scaled[vi, vj] * Normal[vi, vj]
+        for i, j in T.grid(n, m):
+            DX[i, j] = Inverse[i] * (Scaled[i, j] - Sum[i] / f32(m) - Normal[i, j] * (Dot[i] / f32(m)))
+        for j, i in T.grid(m, n):
+            with T.block("columns"):
+                vj, vi = T.axis.remap("SR", [j, i])
+                with T.init():
+                    DW[vj] = 0.0
+                    DB[vj] = 0.0
+                DW[vj] += f32(G[vi, vj]) * Normal[vi, vj]
+                DB[vj] += f32(G[vi, vj])
+
+    return norm_backward
+
+
+def bias_gradient(rows, length, dtype):
+    """The gradient through a ReLU, which is stored, and its column sums."""
+    n, m = sizes(rows=rows, length=length)
+
+    @T.prim_func
+    def bias_gradient(
+        G: T.Buffer((n, m), dtype),
+        Y: T.Buffer((n, m), dtype),
+        DX: T.Buffer((n, m), dtype),
+        DB: T.Buffer((m,)),
+    ):
+        for i, j in T.grid(n, m):
+            DX[i, j] = G[i, j] if f32(Y[i, j]) > 0.0 else T.Cast(dtype, 0)
+        for j, i in T.grid(m, n):
+            with T.block("sum"):
+                vj, vi = T.axis.remap("SR", [j, i])
+                with T.init():
+                    DB[vj] = 0.0
+                DB[vj] += f32(DX[vi, vj])
+
+    return bias_gradient
+
+
 def channel_statistics(positions, channels, dtype):
     """Batch norm's sum and sum of squared deviations, with the channels last."""
     n, c = sizes(positions=positions, channels=channels)

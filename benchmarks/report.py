@@ -49,7 +49,7 @@ def memory_report(record: Record) -> tuple[Table, list[str]]:
             mean = f"geometric mean {geometric_mean(ratios.values()):.2f}x"
             summary.append(f"{title}, {len(ratios)} of {len(rows)} measured: {mean}, {lowest(ratios, '.2f')}")
     for title, rows in [("Rows of up to 4096", tagged(record, "short-rows")), ("All cases", record["cases"])]:
-        summary += _against_copy(f"{title}, 128 MB or more", [r for r in rows if r["bytes"] >= LARGE_BYTES])
+        summary += against_copy(f"{title}, 128 MB or more", [r for r in rows if r["bytes"] >= LARGE_BYTES])
     return case_table(record["cases"]), summary
 
 
@@ -66,7 +66,7 @@ def sweep_report(record: Record) -> tuple[Table, list[str]]:
             table[-1] += [time_cell(row, "looprules"), *ratios]
     summary = []
     for operator in operators:
-        summary += _against_copy(operator, [r for r in tagged(record, operator) if "long" not in r["tags"]])
+        summary += against_copy(operator, [r for r in tagged(record, operator) if "long" not in r["tags"]])
     if faster := speedups(long := tagged(record, "long"), "compile"):
         count = f"{len(faster)} of {len(long)} measured"
         summary.append(f"Longer rows against torch.compile, {count}: {lowest(faster, '.2f')}")
@@ -77,7 +77,7 @@ def _length(row: Row) -> int:
     return int(row["name"].split()[-1])
 
 
-def _against_copy(title: str, rows: list[Row]) -> list[str]:
+def against_copy(title: str, rows: list[Row]) -> list[str]:
     if not (ratios := speedups(rows, "copy")):
         return []
     figures = f"median {median(ratios.values()):.0%} of copy speed, {lowest(ratios, '.0%')}"

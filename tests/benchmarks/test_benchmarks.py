@@ -33,11 +33,11 @@ harness.run("memory", harness.select(memory.CASES, options), lambda case: conten
 
 def test_each_case_computes_what_its_reference_does():
     pytest.importorskip("torch")
-    from benchmarks import memory
+    from benchmarks import memory, one_pass
     from benchmarks.case import poison
     from benchmarks.contenders import kernel_argument
 
-    for case in (case.shrunk() for case in memory.CASES):
+    for case in (case.shrunk() for case in (*memory.CASES, *one_pass.CASES[::3])):
         inputs, outputs = case.inputs("cpu"), case.outputs("cpu")
         poison(outputs)
         assert case.mismatch(inputs, outputs), case.name

@@ -132,7 +132,7 @@ def _gather(layout: AlongRows, name: str, loops: Loops, grid: LoopRef) -> Loops:
         last = len(buffer.shape) - 1
         sch.set_layout(partial, buffer, [last, *range(last)])
     if (first := sch.get_loops(name)[0]) != grid:  # The block was alone, so rfactor has split the whole nest.
-        sch.merge(grid, sch.add_unit_loop(first) if extent(sch, grid) == 1 else first)
+        sch.merge(grid, first)
     _, *outputs, turn = sch.get_loops(name)
     sides = {"team": plan.rows, "thread": plan.threads}
     factors: Factors = {

@@ -116,7 +116,16 @@ class AcrossRows(AlongRows):
         is_lone = plan.cluster == plan.repeats == len(self.group.row) == 1 and self.group.is_only_stored(step)
         partials = plan.threads * plan.rows * plan.vector * sum(e.dtype.bytes for e in step.writes)
         fits = partials * len(self.group.steps) <= MAX_GATHERED_BYTES
-        return is_lone and fits and plan.threads > 1 and plan.vector > 1 and self.group.is_full(step)
+        # The loop over a single tile moves no output, so rfactor would take it for part of the reduction.
+        has_tiles = not self.group.outside.prove(self.group.rows[0] <= plan.rows * plan.vector)
+        return (
+            is_lone
+            and fits
+            and has_tiles
+            and plan.threads > 1
+            and plan.vector > 1
+            and self.group.is_full(step)
+        )
 
     def nested(self, outer: Factors, inner: dict[str, int]) -> Factors:
         """The threads of a scan meet once for each run of neighbouring columns, so a thread's steps make one run."""

@@ -67,6 +67,12 @@ def _schedule(sch: Schedule, group: RowGroup, windows: Sequence[Window], plan: R
     tiled = [_cut_into_tiles(sch, name, sides) for name in names]
     tiles = sch.merge(*(tile for tile, _, _ in tiled)) if len(names) > 1 else tiled[0][0]
     grid, thread = split(sch, tiles, block=None, thread=plan.rows)
+    # Threads come first: once they all fill one box, their independence is far harder to prove.
+    for _, serial, element in tiled:
+        unroll(sch, *serial)
+        sch.vectorize(element)
+    sch.bind(grid, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
     for copy, window in zip(copies, windows, strict=True):
         sch.compute_at(copy, thread, preserve_unit_loops=True)
         *box, last = sch.get_loops(copy)[2:]
@@ -76,11 +82,6 @@ def _schedule(sch: Schedule, group: RowGroup, windows: Sequence[Window], plan: R
         step, element = sch.split(last, [None, plan.vector], 0 if is_whole else start, ["step", "element"])
         unroll(sch, *box, step)
         sch.vectorize(element)
-    for _, serial, element in tiled:
-        unroll(sch, *serial)
-        sch.vectorize(element)
-    sch.bind(grid, "blockIdx.x")
-    sch.bind(thread, "threadIdx.x")
     if plan.resident:
         sch.annotate(grid, MIN_BLOCKS, plan.resident)
 

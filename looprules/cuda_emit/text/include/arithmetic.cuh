@@ -35,7 +35,7 @@ __device__ __forceinline__ float lr_quotient(float a, float b) {
   return fmaf(fmaf(-b, guess, a), inverse, guess);
 }
 
-// a / b, correctly rounded unless it is below 2^-40. The compiler works out what depends on `b` once for all `a`.
+// a / b, correctly rounded from 2^-20 to 2^70. The compiler works out what depends on `b` once for all `a`.
 __device__ __forceinline__ float lr_divide_by_shared(float a, float b) {
   const float scale = fabsf(b) < 0x1p-40f ? 0x1p90f : fabsf(b) > 0x1p40f ? 0x1p-90f : 1.0f;
   const float top = a * scale, bottom = b * scale, inverse = 1.0f / bottom;
