@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import looprules as lr
+from benchmarks.compile_time import norms
 from looprules.analysis.memory.accesses import accesses
+from looprules.rules.engine.prepare import prepare
 from looprules.tir.limits import MAX_LOCAL_SIZE
+from looprules.tir.visit import stores
 
 # Written out, the last local would have 2 ** 40 nodes.
 HASH = "".join(f"        x{k + 1} = (x{k} ^ (x{k} >> {k % 5 + 1})) & 63\n" for k in range(40))
@@ -55,3 +58,12 @@ def test_hundreds_of_symbolic_sizes():
     source = f"@T.prim_func\ndef f({params}):\n    for i in range(W0.shape[0]):\n        W0[i] = 0.0\n"
     (launch,) = lr.emit_cuda(source, "sm_90").launches
     assert [getattr(arg, "value", arg).name for arg in launch.args] == ["W0", "n0"]
+
+
+def test_a_chain_of_norms_keeps_its_expressions_short():
+    def longest(count):
+        sch = lr.Schedule(norms(count))
+        prepare(sch, None)
+        return max(store.value.summary.size for store in stores(sch.func.body))
+
+    assert longest(60) == longest(20)

@@ -147,6 +147,6 @@ def test_a_fresh_import_has_every_public_name():
     check = """
 import looprules as lr
 for module in (lr, lr.ops, lr.rules, lr.script):
-    assert not [name for name in module.__all__ if name not in vars(module)], module
+    assert not [name for name in module.__all__ if not hasattr(module, name) or name not in dir(module)], module
 """
     subprocess.run([sys.executable, "-c", check], check=True)

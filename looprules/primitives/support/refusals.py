@@ -18,7 +18,16 @@ CONTEXT_LINES = 8
 class Refusal(ScheduleError):
     """A primitive's refusal. `why` is its reason alone, which the primitive's `why_not_*` check returns."""
 
-    why = ""
+    def __init__(self, action: str, site: Site[Stmt], why: str) -> None:
+        super().__init__(why)
+        self._action, self._site, self.why = action, site, why
+
+    def __str__(self) -> str:
+        # Printed only now, since most refusals answer a rule's question and are never shown.
+        return f"cannot {self._action} {self._site.describe()}\n\n{_excerpt(self._site)}\n\n{self.why}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ScheduleError, (str(self),)
 
 
 def refusal(action: str, site: Site[Stmt], why: str) -> Refusal:
@@ -26,9 +35,7 @@ def refusal(action: str, site: Site[Stmt], why: str) -> Refusal:
 
     `why` gives the evidence and, where there is one, the way out.
     """
-    error = Refusal(f"cannot {action} {site.describe()}\n\n{_excerpt(site)}\n\n{why}")
-    error.why = why
-    return error
+    return Refusal(action, site, why)
 
 
 class Obstacle(Exception):

@@ -21,6 +21,9 @@ from looprules.tir.visit import blocks, loads, statements, stores, subexprs, var
 # Inlining copies a producer into each use, so a chain of them could grow exponentially. Past this many
 # nodes a block keeps its temporary, which its rule can still hold in registers.
 MAX_INLINED_NODES = 600
+# A block with several readers is kept if it reads more reductions than this, which a norm's gradient does not.
+# In a chain of norms, each would otherwise apply the scales of all those before it again.
+MAX_SHARED_REDUCTIONS = 4
 # From this many multiply-adds, and this many uses of each element, an operand is worth a kernel of its own.
 LARGE_PRODUCT, MANY_USES = 1 << 28, 256
 # The points over which saving a few instructions pays for a launch.
@@ -53,7 +56,10 @@ def _is_worth_inlining(func: PrimFunc, name: str) -> bool:
     nodes, depth = _size(nest)
     costly = any(map(is_costly, subexprs(nest)))
     follows_a_stage = bool(footprint(nest).reads - set(func.params))
-    for reader in _reading_nests(func, *written):
+    reading = _reading_nests(func, *written)
+    if len(reading) > 1 and _reductions_read(func, nest) > MAX_SHARED_REDUCTIONS:
+        return False
+    for reader in reading:
         uses = [load for load in loads(reader) if load.buffer in written]
         reader_nodes, reader_depth = _size(reader)
         if is_bound(reader) or reader_nodes + nodes * len(uses) > MAX_INLINED_NODES:
@@ -71,6 +77,14 @@ def _is_worth_inlining(func: PrimFunc, name: str) -> bool:
             if across and (follows_a_stage or stage.is_product):
                 return False
     return True
+
+
+def _reductions_read(func: PrimFunc, nest: Stmt) -> int:
+    sources = (store for buffer in footprint(nest).reads for store in writers(func, buffer)[:1])
+    return sum(
+        any(it.kind == "reduce" for block in blocks(store.ancestor(0).stmt) for it in block.iters)
+        for store in sources
+    )
 
 
 def _narrows_a_product(func: PrimFunc, nest: Stmt) -> bool:
