@@ -127,9 +127,15 @@ class Stream:
     def _rings(self, cluster: Cluster | None) -> list[Ring]:
         touched = [{touch.element.buffer for touch in touches((stmt,), Facts())} for stmt in self.work]
         groups: dict[tuple[int, int], Body] = {}
+        decoding = _decoding(self.work)
         for copy in filter(is_copy, self.loop.body):
             users = [n for n, buffers in enumerate(touched) if buffers & set(shared_written((copy,)))] or [0]
-            groups[users[0], users[-1]] = (*groups.get((users[0], users[-1]), ()), copy)
+            span = (
+                decoding
+                if decoding and decoding[0] <= users[0] <= users[-1] <= decoding[1]
+                else (users[0], users[-1])
+            )
+            groups[span] = (*groups.get(span, ()), copy)
         rings = []
         for span, copies in groups.items():
             tiles = replicas(shared_written(copies), self.slots)
@@ -226,6 +232,26 @@ def cluster_of(kernel: KernelIR) -> Cluster | None:
 
 def _guard_of(loop: Loop) -> Expr:
     return guarded_steps(loop)[0] if STAGES in loop.annotations else TRUE
+
+
+def _decoding(work: Body) -> tuple[int, int] | None:
+    """From the first statement that reads a tile to the only product, if all between make its operand in registers.
+
+    Their tiles share a ring. Once that product is over, their loads are too, which saves a barrier and a fence.
+    """
+    products = [n for n, stmt in enumerate(work) if calls(stmt, "lr_wgmma_registers")]
+    if len(products) != 1 or calls(work, "lr_wgmma<"):
+        return None
+    (last,) = products
+    needed, first = {touch.element.buffer for touch in touches((work[last],), Facts())}, last
+    for n in reversed(range(last)):
+        found = list(touches((work[n],), Facts()))
+        if any(touch.writes and touch.element.buffer in needed for touch in found):
+            needed |= {touch.element.buffer for touch in found}
+            first = n if any(touch.element.buffer.scope == "shared" for touch in found) else first
+        elif any(touch.element.buffer.scope == "shared" for touch in found):
+            return None
+    return first, last
 
 
 def is_copy(stmt: Stmt) -> bool:

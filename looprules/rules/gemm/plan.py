@@ -199,7 +199,7 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         return (
             f"its cluster must be one of {_CLUSTERS}, and only a matrix product with TMA can have two blocks"
         )
-    if plan.splits > 1 and not shape.can_split:
+    if plan.splits > 1 and not (shape.can_split and shape.depth > plan.depth):
         return "this sum does not allow split-K: use `splits=1`"
     return None
 

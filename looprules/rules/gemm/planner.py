@@ -66,7 +66,7 @@ _DECODING_TILES: tuple[Tile, ...] = (
 # fmt: on
 # Pixels that are stored side by side, at least, where they are contiguous in the output.
 _PLANAR_RUN = 8
-_MAX_SPLITS = 16
+_MAX_SPLITS, _MAX_BOX = 16, 256
 _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
 # A smaller step of TMA loads spends more time starting than moving.
 _MIN_STEP_BYTES = 20 * 1024
@@ -164,7 +164,7 @@ def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:
     while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < _MIN_STEP_BYTES:
         if (
             depth < row
-            or depth >= 4 * row
+            or depth >= min(4 * row, _MAX_BOX)
             or math.gcd(run, shape.whole) % (2 * depth)
             or shape.depth < 8 * depth
         ):
