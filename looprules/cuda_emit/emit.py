@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from looprules.analysis.arith.facts import Facts
-from looprules.cuda_emit.kernel_ir import Axis, KernelIR
+from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.lower import lower
 from looprules.cuda_emit.memory.shared_memory import lay_out_shared
 from looprules.cuda_emit.program import Argument, Launch, Program, ScalarArg, Size, as_size
-from looprules.cuda_emit.scalar.hoist_thread_indices import name_positions
-from looprules.cuda_emit.scalar.index_width import choose_widths
 from looprules.cuda_emit.text.helpers import with_helpers
 from looprules.cuda_emit.text.names import identifier
 from looprules.cuda_emit.text.printer import print_kernel
 from looprules.errors import EmitError
-from looprules.target import MAX_GRID, VECTOR_BYTES, Target
+from looprules.target import VECTOR_BYTES, Target
 from looprules.tir.annotations import MIN_BLOCKS
 from looprules.tir.build import all_of, within_type
 from looprules.tir.dtypes import DType
 from looprules.tir.limits import MAX_LOCAL_SIZE
-from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Loop, PrimFunc, Var
+from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Loop, PrimFunc
 from looprules.tir.printer import with_printed_names
 from looprules.tir.signature import buffers, symbols
 from looprules.tir.visit import (
@@ -40,7 +36,7 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
     func = with_printed_names(scheduled)
     nests = _nests(func)
     _check_scopes(func, nests)
-    scalars = symbols(func)
+    scalars = {var: var for var in symbols(func)}
     narrow = [var for var in scalars if var.dtype is DType.INT32]
     facts = Facts.of(func).assuming(all_of(within_type(var, var.dtype) for var in narrow))
     arrays = buffers(func)
@@ -49,8 +45,8 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
     alignment: dict[Buffer, int] = {}
     for i, nest in enumerate(nests):
         name = f"{identifier(func.name).rstrip('_')}_kernel" + (f"_{i}" if len(nests) > 1 else "")
-        kernel = lower(KernelIR(name, nest, facts, target, min_blocks=_min_blocks(nest)))
-        source, launch = _finish(kernel, arrays, scalars)
+        kernel = lower(KernelIR(name, nest, facts, target, min_blocks=_min_blocks(nest), scalars=scalars))
+        source, launch = _finish(kernel, arrays)
         sources.append(source)
         launches.append(launch)
         for call in applications(kernel.body, ("read_from", "write_to")):
@@ -107,30 +103,24 @@ def _min_blocks(nest: Body) -> int | None:
     return next((int(hint) for hint in hints if isinstance(hint, int)), None)
 
 
-def _finish(kernel: KernelIR, arrays: list[Buffer], scalars: list[Var]) -> tuple[str, Launch]:
+def _finish(kernel: KernelIR, arrays: list[Buffer]) -> tuple[str, Launch]:
     offsets, shared_bytes = lay_out_shared(kernel)
     grid = (
         kernel.extent("blockIdx.x") * kernel.threads("clusterRank"),
         kernel.extent("blockIdx.y"),
         kernel.extent("blockIdx.z"),
     )
-    axis_vars = [axis.var for axis in kernel.axes.values()]
-    launched = kernel.facts.assuming(all_of(var < MAX_GRID[0] for var in axis_vars))
-    kernel, narrowed = choose_widths(replace(kernel, facts=launched), [*scalars, *axis_vars])
-    kernel = name_positions(kernel, set(narrowed.values()))
+    narrowed = kernel.scalars
     offsets = {buffer: substitute(offset, narrowed) for buffer, offset in offsets.items()}
-    axes = {name: Axis(narrowed[axis.var], axis.extent) for name, axis in kernel.axes.items()}
 
     used = {*buffers_read(kernel.body), *buffers_written(kernel.body), *variables(kernel.body)}
     used.update(var for offset in offsets.values() for var in variables(offset))
     pointers = [buffer for buffer in arrays if buffer in used and buffer.scope == "global"]
-    numbers = [var for var in scalars if narrowed[var] in used]
+    numbers = [var for var in narrowed if narrowed[var] in used]
     args: list[Argument] = [*pointers, *(ScalarArg(var, narrowed[var].dtype) for var in numbers)]
     args += kernel.tensor_maps.values()
     source = print_kernel(
-        replace(kernel, axes=axes),
-        [*pointers, *(narrowed[var] for var in numbers), *kernel.tensor_maps],
-        offsets,
+        kernel, [*pointers, *(narrowed[var] for var in numbers), *kernel.tensor_maps], offsets
     )
 
     def size(extent: Expr) -> Size:

@@ -31,6 +31,7 @@ class KernelIR:
 
     `written_once` are the buffers in which no element is stored twice, so that a store which would
     have been skipped harms nothing. `min_blocks` is how many blocks must fit a multiprocessor.
+    `scalars` gives for each size and scalar of the function the variable that stands for it in `body`.
     """
 
     name: str
@@ -40,6 +41,7 @@ class KernelIR:
     axes: Mapping[ThreadAxis, Axis] = field(default_factory=dict)
     written_once: frozenset[Buffer] = frozenset()
     min_blocks: int | None = None
+    scalars: Mapping[Var, Var] = field(default_factory=dict)
     tensor_maps: Mapping[Var, TensorMapArg] = field(default_factory=dict)
 
     def extent(self, axis: ThreadAxis) -> Expr:

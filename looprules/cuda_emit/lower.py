@@ -14,7 +14,9 @@ from looprules.cuda_emit.reductions.lower_blocks import lower_blocks
 from looprules.cuda_emit.scalar.bit_fields import convert_bit_fields
 from looprules.cuda_emit.scalar.cse import share_values
 from looprules.cuda_emit.scalar.half_pairs import decode_in_pairs
+from looprules.cuda_emit.scalar.hoist_thread_indices import name_positions
 from looprules.cuda_emit.scalar.if_conversion import join_tests
+from looprules.cuda_emit.scalar.index_width import choose_widths
 from looprules.cuda_emit.scalar.name_bounds import name_loaded_bounds
 from looprules.cuda_emit.scalar.peel import peel_last_iterations
 from looprules.cuda_emit.scalar.rounded_quotients import share_reciprocals
@@ -58,6 +60,8 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     decode_in_pairs,
     convert_bit_fields,
     join_tests,
+    choose_widths,
+    name_positions,
 )
 
 

@@ -16,8 +16,9 @@ from looprules.tir.visit import applications, divisors, map_exprs, map_operands,
 MIN_NAMED_USES = 3
 
 
-def name_positions(kernel: KernelIR, fixed: set[Var]) -> KernelIR:
-    """Names the quotients and remainders that are made of `fixed` variables alone, and appear again and again."""
+def name_positions(kernel: KernelIR) -> KernelIR:
+    """Names the quotients and remainders of sizes and thread axes alone that appear again and again."""
+    fixed = {*kernel.scalars.values(), *(axis.var for axis in kernel.axes.values())}
 
     def is_position(expr: Expr) -> bool:
         inner = expr.value if isinstance(expr, Cast) and expr.dtype is DType.INT32 else expr

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
-from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
-from looprules.tir.build import as_int, binary, cast, index
+from looprules.cuda_emit.kernel_ir import Axis, KernelIR, map_bodies_with_facts
+from looprules.target import MAX_GRID
+from looprules.tir.build import all_of, as_int, binary, cast, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (
     COMPARISONS,
@@ -27,12 +28,13 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import map_operands, map_own_exprs
 
 
-def choose_widths(kernel: KernelIR, outer: list[Var]) -> tuple[KernelIR, dict[Var, Var]]:
-    """The kernel, and the variables that stand for the sizes and thread axes in `outer`."""
+def choose_widths(kernel: KernelIR) -> KernelIR:
+    """Gives the sizes, the thread axes and the loops new variables, each of the narrowest type that holds it."""
+    facts = kernel.facts.assuming(all_of(axis.var < MAX_GRID[0] for axis in kernel.axes.values()))
     widths = _Widths()
-    for var in outer:
-        widths.declare(var, var, kernel.facts)
-    return replace(kernel, body=widths.body(kernel.body, kernel.facts)), {v: widths.vars[v] for v in outer}
+    scalars = {var: widths.declare(var, var, facts) for var in kernel.scalars}
+    axes = {name: Axis(widths.declare(a.var, a.var, facts), a.extent) for name, a in kernel.axes.items()}
+    return replace(kernel, body=widths.body(kernel.body, facts), facts=facts, axes=axes, scalars=scalars)
 
 
 def _width(value: Expr, facts: Facts) -> DType:
