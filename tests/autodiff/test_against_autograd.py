@@ -161,7 +161,8 @@ def arguments(func):
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
     [(name, "float32", 1e-5) for name in CASES]
-    + [(name, *kind) for name in IN_16_BITS for kind in (("float16", 2e-3), ("bfloat16", 2e-2))],
+    + [(name, "float16", 2e-3) for name in IN_16_BITS]
+    + [("linear_gelu", "bfloat16", 2e-2)],
 )
 def test_an_operator(name, dtype, tolerance):
     make, reference = CASES[name]

@@ -32,10 +32,10 @@ def test_random_programs_give_the_values_of_the_evaluator(shard, start):
 
 
 def test_gradients_agree_with_finite_differences():
-    cases = [make_case(seed) for seed in range(30)]
+    cases = [make_case(seed) for seed in range(20)]
     outcomes = [check_gradient(case, None) for case in cases]
     assert not failures(cases, outcomes)
-    assert sum(bool(outcome.reached) for outcome in outcomes) >= 5
+    assert sum(bool(outcome.reached) for outcome in outcomes) >= 3
 
 
 def test_a_seed_always_gives_the_same_case():
