@@ -147,7 +147,8 @@ class Chain:
         if self._condition is None or self._skips:
             return score
         if self.hide == "add":
-            return f"{score} + T.if_then_else({self._condition}, T.float32(0), {NEG})"
+            added = f"{score} + T.if_then_else({self._condition}, T.float32(0), {NEG})"
+            return f"T.float32(T.Cast(dtype, {added}))" if self.score == "rounded" else added
         return (
             f"T.if_then_else({self._condition}, {score}, {'T.float32(-1e9)' if self.hide == 'fill' else NEG})"
         )

@@ -156,6 +156,7 @@ def test_what_lies_past_a_loaded_length_may_be_anything(style):
         {"hide": "guard", "divide": "after"},
         {"hide": "fill"},
         {"hide": "add"},
+        {"hide": "add", "score": "rounded"},
         {"hide": "if"},
         {"hide": "bound", "style": "in place"},
         {"hide": "bound", "style": "online"},

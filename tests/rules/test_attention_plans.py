@@ -10,7 +10,7 @@ from support.check_kernel import check_kernel, random_arguments
 import looprules as lr
 from benchmarks.row_programs import linear_cross_entropy
 from looprules import ops
-from looprules.rules import Attention, AttentionPlan, default_rules
+from looprules.rules import Attention, AttentionPlan, Fallback, default_rules
 from looprules.rules.attention.plan import ChainShape, why_unfit
 from looprules.rules.attention.planner import nearby_plans, plan_attention
 from looprules.runtime.backends import present_target
@@ -103,8 +103,7 @@ def test_every_target_has_a_plan_for_common_heads(sm):
     ],
 )
 def test_a_plan_that_does_not_fit_is_declined(plan, target, why):
-    others = [rule for rule in default_rules() if not isinstance(rule, Attention)]
-    first = lr.explain(ops.attention(1, 1, 64, 64, 20), [Attention(plan), *others], target).kernels[0]
+    first = lr.explain(ops.attention(1, 1, 64, 64, 20), [Attention(plan), Fallback()], target).kernels[0]
     assert why in first.declined[0][1]
 
 

@@ -266,6 +266,18 @@ def test_attention_is_one_kernel(mask):
     assert [kernel.rule for kernel in graph.kernels] == ["Attention"] and not graph.left
 
 
+def test_attention_that_is_spelled_out_is_one_kernel():
+    def function(q):
+        position = torch.arange(40, device=DEVICE)
+        fill = torch.where(position <= position[:, None], q.new_zeros(()), torch.finfo(q.dtype).min)
+        return (q @ q.mT * 0.125 + fill).float().softmax(-1).to(q.dtype) @ q
+
+    q = randn(1, 40, 2, 32).half().transpose(1, 2)
+    torch.testing.assert_close(compiled(function)(q).float(), function(q.float()), rtol=1e-2, atol=1e-2)
+    (graph,) = explain(function, q, target="sm_90").graphs
+    assert [kernel.rule for kernel in graph.kernels] == ["Attention"] and not graph.left
+
+
 def test_a_mask_for_packed_sequences_is_causal_with_the_default_positions():
     def function(q):
         position = torch.arange(40, device=DEVICE)

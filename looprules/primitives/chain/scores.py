@@ -28,7 +28,7 @@ from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import all_of, as_int, binary, cast, const, negate, select, within_shape
-from looprules.tir.nodes import Binary, Block, Call, Const, Expr, Load, PrimFunc, Select
+from looprules.tir.nodes import Binary, Block, Call, Cast, Const, Expr, Load, PrimFunc, Select
 from looprules.tir.visit import divisors, loads, subexprs, substitute, swap, variables
 
 # A fill this low is meant to hide: it is about the lowest float16, and weighs nothing beside any likely score.
@@ -78,7 +78,10 @@ def _soft_mask(operand: Expr) -> tuple[Expr, Expr, float, bool]:
 
     if found := choice(operand):
         return *found, False
-    if isinstance(total := unwiden(operand), Binary) and total.op == "+":
+    if isinstance(total := unwiden(operand), Cast) and total.value.dtype.is_float:
+        mask, score, fill, is_added = _soft_mask(total.value)
+        return mask, cast(operand.dtype, cast(total.dtype, score)), const(fill, total.dtype).value, is_added
+    if isinstance(total, Binary) and total.op == "+":
         for score, term in ((total.a, total.b), (total.b, total.a)):
             if (found := choice(term)) and found[2] <= HIDING_FILL:
                 score = score if is_literal(found[1], 0) else binary("+", score, found[1])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from looprules.target import VECTOR_BYTES
+from looprules.torch.compiler.softmax_chains import WEIGHTS
 from looprules.torch.lowering.attention import ATTENTION
 from looprules.torch.lowering.dataflow import readers, sources
 from looprules.torch.lowering.region import kind_of
@@ -34,6 +35,8 @@ def why_library(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
     result, operands, op = node.meta["val"], operands_of(node), str(node.target)
     if result.element_size() != 2:
         return f"the library is faster in {result.dtype}"
+    if WEIGHTS in node.meta:
+        return None
     # The library's fast kernels need aligned rows. Ours pack a matrix that has none.
     if op in ("aten.mm.default", "aten.addmm.default") and not all(map(has_aligned_rows, (node, *operands))):
         return None

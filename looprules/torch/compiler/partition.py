@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from looprules.torch.compiler.libraries import has_aligned_rows, operands_of
+from looprules.torch.compiler.softmax_chains import WEIGHTS
 from looprules.torch.compiler.tables import table_groups
 from looprules.torch.lowering.dataflow import is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of
@@ -82,7 +83,10 @@ class _Cutter:
         region = Region([node, *(user for user in node.users if user.target is operator.getitem)])
         if kind_of(node) == "product":
             # One with odd rows stays a temporary of the region, which the rules can then lay out as they need.
-            self._store([operand for operand in operands_of(node) if has_aligned_rows(operand)])
+            stored = [
+                operand for operand in operands_of(node) if base_of(operand) is not node.meta.get(WEIGHTS)
+            ]
+            self._store([operand for operand in stored if has_aligned_rows(operand)])
             region.operands.add(base_of(operands_of(node)[0]))
         self.placed.update(region.nodes)
         joined = self._regions(node.all_input_nodes)

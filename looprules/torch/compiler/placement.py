@@ -9,8 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from looprules.torch.compiler.libraries import why_library
+from looprules.torch.compiler.softmax_chains import WEIGHTS, mark_chains
 from looprules.torch.lowering.attention import ATTENTION
-from looprules.torch.lowering.dataflow import RECOMPUTED, readers, sources
+from looprules.torch.lowering.dataflow import RECOMPUTED, is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of, why_not_lowered
 from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of, is_view
@@ -48,6 +49,7 @@ def place(graph: Any, *, library: bool) -> dict[Any, str | None]:
             reasons[node] = reasons.get(node.args[0], "it is part of an input")
         else:
             reasons[node] = why_not_lowered(node, symbols) or _why_not_there(node, has_gpu)
+    mark_chains(reasons)
     if library:
         products = [node for node, reason in reasons.items() if reason is None and kind_of(node) == "product"]
         reasons |= {node: why_library(node, reasons) for node in products}
@@ -65,6 +67,10 @@ def _is_best_recomputed(node: Any) -> bool:
     if kind_of(node) != "elementwise":
         return kind_of(node) == "constant"
     if (value := node.meta["val"]).is_floating_point():
+        if str(node.target) == "aten.where.self":
+            return not any(sources(node.args[1:])) and is_recomputed(base_of(node.args[0]))
+        if str(node.target) == "aten.clone.default" and all(WEIGHTS in user.meta for user in readers(node)):
+            return all(user.meta[WEIGHTS] is not node for user in readers(node))
         return (
             str(node.target) == "aten.clone.default"
             and 0 in map(hint, node.args[0].meta["val"].stride())
