@@ -91,15 +91,15 @@ def test_what_no_reducer_does_is_not_matched(update, start):
 
 
 @pytest.mark.parametrize(
-    ("update", "start", "dtype", "is_parallel"),
+    ("update", "start", "dtype"),
     [
-        (KEEPING[0], MINUS_INF, "float32", True),
-        (KEEPING[4], MINUS_INF, "bfloat16", True),
-        ("if x > a or (x != x and a == a)" + TAKE, MINUS_INF, "float16", True),
-        ("if a != a or x > a" + TAKE, NAN, "float32", False),
+        (KEEPING[0], MINUS_INF, "float32"),
+        (KEEPING[4], MINUS_INF, "bfloat16"),
+        ("if x > a or (x != x and a == a)" + TAKE, MINUS_INF, "float16"),
+        ("if a != a or x > a" + TAKE, NAN, "float32"),
     ],
 )
-def test_kernels_agree_with_the_evaluator(update, start, dtype, is_parallel):
+def test_kernels_agree_with_the_evaluator(update, start, dtype):
     func = fold(update, start, dtype)
     args = arguments(func, 6, 700)
     args[0][0, 0] = args[0][1, 17] = args[0][2, -1] = args[0][3, 5::100] = args[0][4] = np.nan
@@ -107,7 +107,7 @@ def test_kernels_agree_with_the_evaluator(update, start, dtype, is_parallel):
     assert lr.verify(scheduled).proved
     kernel = lr.build(scheduled, backend="cpu", target="sm_90")
     check_kernel(func, kernel, args)
-    assert ("__shfl_xor_sync" in kernel.source) == is_parallel
+    assert "__shfl_xor_sync" in kernel.source
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,11 @@
 """split, fuse, reorder, merge, move_before, and the primitives that mark loops."""
 
+import numpy as np
 import pytest
 from support.builders import check, function, matmul, nest, refuses, softmax
+from support.check_kernel import check_kernel
 
+import looprules as lr
 from looprules.errors import ScheduleError
 from looprules.primitives.checks import why_not_merge
 from looprules.primitives.schedule import Schedule
@@ -143,8 +146,13 @@ def test_reduce_loops_pass_each_other_only_if_order_does_not_matter():
     outer, inner = sch.split(k, [None, 4])
     sch.reorder(outer, i)
     refuses(sch, "Use order_ties", "reorder", inner, outer)
-    refuses(sch, "Use order_ties", "bind", inner, "threadIdx.x")
     check(sch, func)
+    # Threads keep the order of its steps, as they do a scan's.
+    sch, i, k = started(func, "max")
+    sch.bind(i, "blockIdx.x")
+    sch.bind(sch.split(k, [None, 4])[1], "threadIdx.x")
+    ties = [np.arange(33, dtype="float32").reshape(3, 11) % 3, np.zeros(3, "float32"), np.zeros(3, "int32")]
+    check_kernel(func, lr.build(sch.func, backend="cpu"), ties)
 
     horner = function(
         "X[n,m] S[n]", "", nest("poly", "i:n k:m:R", "S[i] = S[i] * 0.5 + X[i, k]", "S[i] = 0.0")

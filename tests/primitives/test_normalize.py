@@ -437,7 +437,7 @@ def test_an_argmax_in_plain_loops_is_a_reduction(body):
     check_values(func, sizes=((5, 2051), (3, 1), (0, 2)))
 
 
-def test_an_argmax_whose_start_may_win_a_tie_stays_in_order():
+def test_an_argmax_whose_start_may_win_a_tie_keeps_that_start():
     func = function(ARGMAX.format(input="X", op=">", best="T.float32(2)", at=70, first=0))
-    assert any(isinstance(rule, Fallback) for rule in rules(func))
+    assert not any(isinstance(rule, Fallback) for rule in rules(func))
     check_values(func)

@@ -17,9 +17,9 @@ from looprules.primitives.support.cleanup import without_unused_locals
 from looprules.primitives.support.def_use import drop_unused
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block
-from looprules.tir.build import all_of, as_int, eq, in_range, index
-from looprules.tir.nests import ranges_of
-from looprules.tir.nodes import TRUE, Block, Buffer, Expr, If, Let, Load, PrimFunc, Stmt, Store, Var
+from looprules.tir.build import all_of, as_int, conjuncts, eq, in_range, index
+from looprules.tir.nests import guarded, ranges_of
+from looprules.tir.nodes import TRUE, Binary, Block, Buffer, Expr, If, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
     declared_variables,
@@ -90,8 +90,12 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         kept = (stmt for stmt in before if not (isinstance(stmt, Store) and stmt.buffer in overwritten))
         func, holder = host.replace(replace(host.stmt, body=(*kept, *moved))), block
     else:
-        guard = host.facts.simplify(substitute(fusion.guard, {it.var: it.value for it in host.stmt.iters}))
-        body = without_unused_locals((*(stmt for stmt in before if isinstance(stmt, Let)), *moved))
+        # A predicate may only trim a domain's ends, so a test for one row or column goes into the body.
+        picks = [part for part in conjuncts(fusion.guard) if isinstance(part, Binary) and part.op == "=="]
+        trims = all_of(part for part in conjuncts(fusion.guard) if part not in picks)
+        guard = host.facts.simplify(substitute(trims, {it.var: it.value for it in host.stmt.iters}))
+        lets = (stmt for stmt in before if isinstance(stmt, Let))
+        body = without_unused_locals((*lets, *guarded(all_of(picks), moved)))
         part = replace(host.stmt, name=consumer, body=body, predicate=all_of([host.stmt.predicate, guard]))
         nest = rewrite_stmts((host.nest.stmt,), lambda stmt: (part if isinstance(stmt, Block) else stmt,))
         fresh = {var: Var(var.name, var.dtype) for var in declared_variables(nest)}
