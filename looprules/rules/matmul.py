@@ -13,11 +13,13 @@ from looprules.rules.gemm.rule import ProductRule, claim_product
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores
 # keep up with memory for longer.
 MAX_VECTORS, MAX_VECTORS_BESIDE_TENSOR_CORES = 8, 2
+# Threads convert 8-bit and 4-bit weights more slowly than memory delivers them, which shows from this many on.
+MANY_WEIGHTS = 1 << 23
 
 
 @dataclass(frozen=True, repr=False)
 class Matmul(ProductRule):
-    """Tensor cores for 16-bit floats, and tiles in registers for everything else."""
+    """Tensor cores for narrow types, and tiles in registers for everything else."""
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_matmul(sch, anchor, context)
@@ -37,13 +39,16 @@ def as_matmul(sch: Schedule, block: str, context: Context, alone: bool = True) -
         return Declined("neither operand is used more than once")
     few, many = sorted(product.size(side) for side in (product.rows, product.columns))
     streams = product.suits_tensor_cores and context.target.has_async_copy and many >= 64
-    limit = (
-        MAX_VECTORS_BESIDE_TENSOR_CORES * alone
-        if streams and shape_of(sch.func, product, context).bulk
-        else MAX_VECTORS
-    )
+    limit, is_large = MAX_VECTORS, many * product.size(product.depth) >= MANY_WEIGHTS
     if has_codes(product, context):
-        limit = MAX_VECTORS_BESIDE_TENSOR_CORES if has_group_scales(product, context) else 1
+        limit = (
+            MAX_VECTORS_BESIDE_TENSOR_CORES
+            if has_group_scales(product, context)
+            else 1 - (is_large and streams)
+        )
+    elif streams and (shape := shape_of(sch.func, product, context)).bulk:
+        is_narrow = shape.item_bytes == 1 and shape.tensor_cores and is_large and context.target.sm == 90
+        limit = 0 if is_narrow or not alone else MAX_VECTORS_BESIDE_TENSOR_CORES
     if few <= limit and not context.last_resort:
         return Poorly(f"it has at most {limit} rows or columns")
     return product

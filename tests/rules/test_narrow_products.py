@@ -1,14 +1,17 @@
 """Products of 8-bit, 4-bit and tf32 operands: a kernel of each kind of plan, and what may be approximated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from programs.gemms import matmul, program
-from programs.narrow_kinds import E4M3, KINDS
+from programs.narrow_kinds import E4M3, KINDS, MMA
 from programs.quantized import block_scaled, full_range_arguments, scaled
 from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules.primitives import checks
+from looprules.rules import Matmul
 from looprules.runtime.backends import present_target
 
 HOPPER = lr.Target("sm_90", multiprocessors=2)
@@ -36,6 +39,13 @@ def test_the_trace_replays_and_the_text_parses(name):
         .apply_to_schedule(lr.Schedule(KINDS[name].func))
     )
     lr.assert_structural_equal(lr.parse(replayed.func.script()), explained.func)
+
+
+def test_tma_loads_one_row_with_zeros_below_it():
+    func = scaled(1, 24, 64, "int8", "int8")
+    kernel = lr.build(func, [Matmul(replace(MMA, bulk=True))], HOPPER, "cpu")
+    check_kernel(func, kernel, full_range_arguments(func))
+    assert type(lr.explain(scaled(1, 4096, 4096, E4M3, E4M3), target=HOPPER).kernels[0].rule) is Matmul
 
 
 def scheduled(func, target=HOPPER, **options):

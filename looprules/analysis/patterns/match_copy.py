@@ -187,6 +187,10 @@ def _tiled(nest: Nest, chosen: Expr, conditions: list[Expr], load: Load) -> BoxS
     whole = _innermost_first(_affine_dimensions(load, nest, facts), conditions, nest, facts)
     axes = [_trimmed(axis, conditions, facts) for axis in whole]
     waiting, counts, steps = list(nest.extents), [], []
+    is_idle = len(waiting) > 1 and waiting[0] not in variables(load)
+    if axes and is_idle and facts.assuming(all_of(conditions)).prove(waiting[0] <= 0):
+        # Only the first row is copied, so a dimension of one row supplies the zeros below it.
+        axes.append(Dimension(waiting[0], index(1), facts.simplify_index(axes[-1].stride * axes[-1].extent)))
     for axis in axes:
         moving = _moving(axis, nest, facts)
         if moving and (not waiting or list(moving) != [waiting[-1]]):

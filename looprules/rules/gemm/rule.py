@@ -17,6 +17,8 @@ from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.rules.gemm.regroup import keep_groups_apart, split_phases
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
+from looprules.tir.build import as_int
+from looprules.tir.visit import variables
 
 _ANY_BULK = ProductPlan("wgmma", 64, 64, 64, (4, 1), 2, bulk=True)
 
@@ -45,6 +47,7 @@ def claim_product(
     product = keep_groups_apart(sch, split_phases(sch, product) if may_skip else product)
     product = pack_operands(sch, product, given, context)
     product = replace(product, skips=may_skip and bool(product.phases) and product.multiplies)
+    product = _with_lone_row(product)
     if given is None or (given.bulk and given.engine == "wgmma"):
         decoding = as_decoding(product, context)
         if decoding.codes and not why_not_tma(decoding, given or _ANY_BULK):
@@ -55,6 +58,15 @@ def claim_product(
         return plan
     fused = schedule_product(sch, product, shape, plan, context.target)
     return Claim((product.stage.name, *(name for name in fused if name in before)), plan)
+
+
+def _with_lone_row(product: Product) -> Product:
+    """A vector that is a matrix of one row stays that, so that TMA can load it as a tile with zeros below."""
+    left, *others = sorted(product.operands, key=lambda operand: not operand.is_left)
+    own = {*variables(left.value)}.difference(*(variables(other.value) for other in others))
+    units = [var for var, extent in product.stage.spatial.items() if as_int(extent) == 1 and var in own]
+    is_vector = product.suits_tensor_cores and not (product.rows or product.slides)
+    return replace(product, rows=tuple(units[-1:])) if is_vector else product
 
 
 def choose_plan(
