@@ -31,8 +31,8 @@ from looprules.tir.visit import blocks, buffers_written
 
 # How many elements a thread searches in each round: where rows are few, where they are many, and at most.
 FEW_ELEMENTS, USUAL_ELEMENTS, MAX_ELEMENTS = 4, 32, 64
-# A tournament cuts groups in at least so many parts, and where rows are few ranks about so many at a time.
-MIN_FAN, FEW_CANDIDATES = 4, 256
+# The least fan of a tournament, and the least candidates that it ranks at a time: where rows are few, and many.
+FEW_ROWS, MANY_ROWS = (4, 64), (2, 16)
 # A level of a tournament takes as long as this many rounds, and a step of a round as this many of a ranking.
 LEVEL_ROUNDS, ROUND_STEPS = 4, 2
 
@@ -110,7 +110,8 @@ def plan_top_k(
 
 def _plan_tournament(rows: int | None, length: int, k: int, *, is_few: bool) -> RowPlan | None:
     """Few rows wait for their steps in a row, and many for all the work that there is."""
-    fan = min(max(floor_power((FEW_CANDIDATES if is_few else WARP) // k), MIN_FAN), MAX_FAN)
+    least, candidates = FEW_ROWS if is_few else MANY_ROWS
+    fan = min(max(floor_power(candidates // k), least), MAX_FAN)
     counts = tournament_levels(length, k, fan).values()
     saves_work = sum(count * count for count in counts) < ROUND_STEPS * k * length
     saves_time = LEVEL_ROUNDS * len(counts) < k or length > MIN_BLOCK * USUAL_ELEMENTS

@@ -128,6 +128,18 @@ SERIAL = {
         Y[j, i] = y
         """,
     ),
+    "state space, resumed": (
+        "U[m,n] A[n,4] H[n,4] Y[m,n]",
+        "",
+        """
+        for j, i in T.grid(m, n):
+            y = 0.0
+            for k in range(4):
+                H[i, k] = T.sigmoid(A[i, k]) * H[i, k] + U[j, i]
+                y += H[i, k]
+            Y[j, i] = y
+        """,
+    ),
 }
 
 TWO = "X[n,m] A[n] B[n]"

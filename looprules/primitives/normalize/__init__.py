@@ -8,7 +8,7 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.analysis.patterns.stage import is_bound
 from looprules.primitives.normalize.plain_stage import plain_stage
-from looprules.primitives.normalize.recurrences import expose_scans
+from looprules.primitives.normalize.recurrences import expose_scans, state_in_temporaries
 from looprules.primitives.normalize.reduction_init import fold_starts
 from looprules.primitives.normalize.respell import loosened, unbound, with_rows_first
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
@@ -38,7 +38,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
     - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
-    - a recurrence gets reduce iterators, and one through an output gets a temporary for its state;
+    - a recurrence gets reduce iterators, and one through an argument gets a temporary for its state;
     - a nest that only starts a reduction's results becomes its init;
     - a condition on scalars and sizes around whole nests moves into their blocks.
     """
@@ -76,4 +76,5 @@ def _plain_nests(
             nests += with_rows_first(loosened(nest, facts), temps, names, facts)
     private = [] if own is None else [temp for temp in (*own, *temps) if temp.scope == "global"]
     body = fold_starts(expose_scans(fill_whole(tuple(nests), private, facts), temps, names, facts), facts)
+    body = body if own is None else state_in_temporaries(body, private, temps, names, facts)
     return tuple(plain_stage(nest, facts) for nest in rename_updates(body, private, temps, facts))

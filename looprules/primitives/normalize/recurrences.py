@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +10,16 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.patterns.assignments import always_stored, written_out
 from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.recognise import stage_of
+from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.names import fresh_nest, unique_name
 from looprules.primitives.support.reorder_checks import accesses_over_iterators
-from looprules.tir.build import all_of, as_int, const, eq, index, negate, select, within_shape
+from looprules.tir.build import all_of, as_int, const, eq, index, negate, product, select, within_shape
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
+    Binary,
     Block,
     BlockIter,
     Body,
@@ -35,6 +39,7 @@ from looprules.tir.visit import (
     loads,
     map_accesses,
     map_exprs,
+    replace_buffers,
     rewrite_stmts,
     statements,
     stores,
@@ -43,6 +48,9 @@ from looprules.tir.visit import (
     swap,
     variables,
 )
+
+# The most state that a thread can keep in registers.
+MAX_STATE = 128
 
 
 def expose_scans(nests: Body, temps: list[Buffer], names: set[str], facts: Facts) -> Body:
@@ -64,6 +72,58 @@ def expose_scans(nests: Body, temps: list[Buffer], names: set[str], facts: Facts
                         break
         done.append(nest)
     return tuple(done)
+
+
+def state_in_temporaries(
+    nests: Body, own: Collection[Buffer], temps: list[Buffer], names: set[str], facts: Facts
+) -> Body:
+    """A recurrence with inner loops works on a copy of its state, if that is none of the `own` temporaries.
+
+    The copy can then live in registers, where a state-space model's first and last state cannot.
+    """
+    done: list[Stmt] = []
+    for nest in nests:
+        copied_back: list[Stmt] = []
+        for buffer in (b for b in _small_states(nest, facts) if b not in own):
+            copy = Buffer(
+                unique_name(f"{buffer.name}_state", {t.name for t in temps}), buffer.shape, buffer.dtype
+            )
+            fill = last_fill(buffer, done, facts)
+            if fill:
+                del done[fill[0]]
+            for made, to, origin in ((done, copy, buffer), (copied_back, buffer, copy)):
+                loops = [
+                    Loop(Var(f"i{n}", extent.dtype), extent, ()) for n, extent in enumerate(buffer.shape)
+                ]
+                at = tuple(loop.var for loop in loops)
+                store = Store(to, at, fill[1] if fill and to is copy else Load(origin, at))
+                made.append(with_block(wrap(loops, (store,))[0], names, facts))
+            (nest,) = replace_buffers((nest,), {buffer: copy})
+            temps.append(copy)
+        done += (nest, *copied_back)
+    return tuple(done)
+
+
+def _small_states(nest: Stmt, facts: Facts) -> list[Buffer]:
+    """The buffers with a short vector for each row, which inner loops update by float arithmetic at each step."""
+    loops, body = loop_chain(nest)
+    if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
+        return []
+    extents = {it.var: it.extent for it in block.iters}
+    updates = (store for stmt in block.body if isinstance(stmt, Loop) for store in stores(stmt))
+    found = []
+    for store in updates:
+        rows, buffer = store.indices[: len(loops) - 1], store.buffer
+        is_sum = (
+            isinstance(store.value, Binary) and store.value.op == "+" and store.target in loads(store.value)
+        )
+        is_owned = rows and [extents.get(row) for row in rows if isinstance(row, Var)] == [
+            *buffer.shape[: len(loops) - 1]
+        ]
+        is_small = facts.prove(product(buffer.shape[len(rows) :]) <= MAX_STATE)
+        if is_sum and is_owned and is_small and buffer.dtype.is_float and buffer.scope == "global":
+            found.append(buffer)
+    return list(dict.fromkeys(found))
 
 
 def _is_plain(block: Block, loops: list[Loop]) -> bool:

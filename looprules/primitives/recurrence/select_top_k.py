@@ -10,7 +10,7 @@ from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import always_stored, assign_together
 from looprules.analysis.top_k.match import match_top_k
-from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with
+from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
 from looprules.primitives.indexed.new_stages import MAX_SIZE_BITS, nest_of
 from looprules.primitives.recurrence.top_k_nests import TopKNests
 from looprules.primitives.support.build_nest import new_loop
@@ -30,6 +30,7 @@ from looprules.tir.nodes import (
     Buffer,
     If,
     Load,
+    Loop,
     PrimFunc,
     Stmt,
     Store,
@@ -49,7 +50,15 @@ MAX_FAN = 16
 @lru_cache(maxsize=8)
 def top_k_at(func: PrimFunc, position: int) -> TopK | None:
     """The selection that a top-level nest makes. Rules ask before the primitive does, and the answer is costly."""
-    return match_top_k(func.body[position], func.body[:position], function_facts(func))
+    facts = function_facts(func)
+    if (top_k := match_top_k(func.body[position], func.body[:position], facts)) is None:
+        return None
+    # A mark that outlives the nest is still stored, and at a flat index it does not show which row it is in.
+    store = _without_dead_stores(
+        top_k.store, {*func.params, *joint_footprint(func.body[position + 1 :]).reads}
+    )
+    is_apart = rows_are_apart(top_k.rows, (Loop(top_k.rank, index(top_k.k), store),), facts)
+    return replace(top_k, store=store) if is_apart else None
 
 
 def select_top_k(func: PrimFunc, block: str, fan: int = 0) -> tuple[PrimFunc, list[str]]:
@@ -75,7 +84,7 @@ def select_top_k(func: PrimFunc, block: str, fan: int = 0) -> tuple[PrimFunc, li
             raise Obstacle(why)
 
     earlier, later = func.body[:position], func.body[position + 1 :]
-    store = _without_dead_stores(top_k.store, {*func.params, *joint_footprint(later).reads})
+    store = top_k.store
     inspect: Body = ()
     if top_k.numbers_only:
         func, has_nan, inspect = _rows_with_nan(func, site.stmt, site.ancestor(0).stmt, top_k)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 
-from looprules.analysis.arith.facts import function_facts
+from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.checks import why_not_cache_read, why_not_reindex_cache_read
 from looprules.primitives.handles import LoopRef
+from looprules.primitives.normalize.recurrences import MAX_STATE
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import split, unroll
 from looprules.rules.engine.rule import Claim
@@ -32,23 +35,26 @@ from looprules.tir.visit import (
     variables,
 )
 
-# The most state that a thread can keep in registers.
-MAX_STATE = 128
 # A thread loads for this many steps at once, since few others hide its latency.
 STEPS = 8
 
 
 def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: Target) -> Claim | None:
-    """Takes `nest` if the stages in `starts` do nothing but set its state, which is then kept in registers."""
+    """Takes `nest` if the stages in `starts` do nothing but set its state, which is then kept in registers.
+
+    The stages just after it that store the last state come along.
+    """
     func, facts = sch.func, function_facts(sch.func)
     state, (loops, body) = joint_footprint(starts).writes, loop_chain(nest)
-    if not state or not all(_is_private(buffer, [*starts, nest], func) for buffer in state):
+    later = func.body[func.body.index(nest) + 1 :]
+    ends = list(takewhile(lambda each: _only_copies(each, state, facts), later))
+    if not state or not all(_is_private(buffer, nest, [*starts, *ends], func) for buffer in state):
         return None
     if len(body) != 1 or not isinstance(body[0], Block) or any(loop.thread for loop in loops):
         return None
     rows = _rows(nest, state)
-    owners = [_rows(start, state)[: len(rows)] for start in starts]
-    shapes = {tuple(loop.extent for loop in each) for each in (rows, *owners)}
+    owners = [_rows(each, state)[: len(rows)] for each in (*starts, nest, *ends)]
+    shapes = {tuple(loop.extent for loop in each) for each in owners}
     steps = [loop for loop in loops if all(loop is not row for row in rows)]
     if not rows or len(steps) != 1 or len(shapes) > 1 or any(as_int(row.extent) is None for row in rows[1:]):
         return None
@@ -62,7 +68,7 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
 
     threads = block_size(facts.bounds(product(row.extent for row in rows))[1], target)
     tiles, teams = [], []
-    for each, own in zip((*starts, nest), (*owners, rows), strict=True):
+    for each, own in zip((*starts, nest, *ends), owners, strict=True):
         first = [LoopRef(loop.var) for loop in own]
         rest = [LoopRef(loop.var) for loop in loop_chain(each)[0] if LoopRef(loop.var) not in first]
         sch.reorder(*first, *rest)
@@ -82,7 +88,7 @@ def schedule_serial(sch: Schedule, starts: Sequence[Stmt], nest: Stmt, target: T
     sch.bind(team, "threadIdx.x")
     if chunk and facts.divides(threads, rows[-1].extent):
         _share_inputs(sch, body[0], chunk, rows[-1].var, steps[0].var, threads)
-    names = tuple(block.name for block in blocks((*starts, nest)))
+    names = tuple(block.name for block in blocks((*starts, nest, *ends)))
     return Claim(
         names,
         RowPlan(rows=threads, hold="stream"),
@@ -129,10 +135,15 @@ def _share_inputs(sch: Schedule, written: Block, chunk: LoopRef, row: Var, time:
             sch.bind(split(sch, flat, turn=None, thread=threads)[1], "threadIdx.x")
 
 
-def _is_private(buffer: Buffer, users: Sequence[Stmt], func: PrimFunc) -> bool:
-    """Whether `buffer` is a temporary that the last of `users` updates, and that nobody else needs."""
-    others = joint_footprint(nest for nest in func.body if all(nest is not user for user in users))
-    return buffer in func.temps and buffer in footprint(users[-1]).writes and not others.touches(buffer)
+def _is_private(buffer: Buffer, nest: Stmt, users: Sequence[Stmt], func: PrimFunc) -> bool:
+    """Whether `buffer` is a temporary that `nest` updates, and that only `users` need besides."""
+    others = joint_footprint(each for each in func.body if all(each is not user for user in (nest, *users)))
+    return buffer in func.temps and buffer in footprint(nest).writes and not others.touches(buffer)
+
+
+def _only_copies(nest: Stmt, state: frozenset[Buffer], facts: Facts) -> bool:
+    stage, touched = as_stage(nest, facts), footprint(nest)
+    return isinstance(stage, Stage) and not stage.reduce and bool(touched.reads) and touched.reads <= state
 
 
 def _rows(nest: Stmt, state: frozenset[Buffer]) -> list[Loop]:
