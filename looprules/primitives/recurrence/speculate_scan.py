@@ -167,7 +167,8 @@ def _at_first_end(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None
         return None
 
     count = new.facts.simplify_index(product(steps.values()))
-    first = Load(new.temp(f"{old.name}_end", list(rows.values()), index_type(count, new.facts)), tuple(rows))
+    dtype = next(iter(steps)).dtype if len(steps) == 1 else index_type(count, new.facts)
+    first = Load(new.temp(f"{old.name}_end", list(rows.values()), dtype), tuple(rows))
     position = select(
         stop.ends, *(cast(first.dtype, n) for n in (flat_index([*steps], [*steps.values()]), count))
     )
