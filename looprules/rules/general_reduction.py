@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from looprules.primitives.schedule import Schedule
 from looprules.rules.dlight_classic import schedule_classic
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
+from looprules.rules.rows.column_planner import plan_in_turn
 from looprules.rules.rows.column_sums import rows_and_columns
 from looprules.rules.rows.match import reduction_group
 from looprules.rules.rows.plan import RowPlan
-from looprules.rules.rows.planner import plan_in_turn, plan_rows
+from looprules.rules.rows.planner import plan_rows
 from looprules.rules.rows.rule import RowRule
 from looprules.tir.nodes import PrimFunc
 

@@ -10,8 +10,9 @@ from looprules.rules.engine.anchors import first_reduction
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.general_reduction import leave_to_one_pass
 from looprules.rules.rows.align_iterators import seed_of
+from looprules.rules.rows.column_planner import plan_columns
 from looprules.rules.rows.match import group_around
-from looprules.rules.rows.planner import plan_columns, plan_windows
+from looprules.rules.rows.planner import plan_windows
 from looprules.rules.rows.rule import RowRule
 from looprules.rules.windows.match import MAX_WINDOW
 from looprules.rules.windows.schedule import claim_window

@@ -6,6 +6,7 @@ import pytest
 
 from looprules import Target
 from looprules.rules.rows import planner
+from looprules.rules.rows.column_planner import plan_columns
 from looprules.rules.rows.plan import RowShape, why_not_fit
 
 LENGTHS = [None, 0, 1, 3, 40, 41, 1023, 1024, 1025, 4097, 16385, 50257, 131072, 1_000_003, 1 << 24, 1 << 32]
@@ -14,7 +15,7 @@ LENGTHS = [None, 0, 1, 3, 40, 41, 1023, 1024, 1025, 4097, 16385, 50257, 131072, 
 @pytest.mark.parametrize("target", [Target(f"sm_{sm}") for sm in (75, 80, 89, 90, 120)], ids=str)
 @pytest.mark.parametrize(
     ("plan", "across"),
-    [(planner.plan_rows, False), (planner.plan_warp_rows, False), (planner.plan_columns, True)],
+    [(planner.plan_rows, False), (planner.plan_warp_rows, False), (plan_columns, True)],
 )
 def test_every_plan_fits(plan, across, target):
     for rows, length, item, inputs, held in product(

@@ -14,6 +14,7 @@ from looprules.analysis.patterns.assignments import always_stored
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.scalar.simplify import simplify_body
 from looprules.cuda_emit.vector.alignment import Run, VectorLoop, shifted_copy
+from looprules.cuda_emit.vector.constant_shifts import unswitch_shifts
 from looprules.cuda_emit.vector.row_ends import row_ends
 from looprules.cuda_emit.vector.unswitch import split_off_interior
 from looprules.tir.annotations import ASYNC_VECTORS
@@ -64,7 +65,8 @@ def vectorize(kernel: KernelIR) -> KernelIR:
                 result += (stmt,)
         return result
 
-    return replace(kernel, body=split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts))
+    body = split_off_interior(in_body(kernel.body, kernel.facts), kernel.facts)
+    return unswitch_shifts(replace(kernel, body=body))
 
 
 def _lower_by_rows(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:

@@ -295,5 +295,6 @@ class AlignedGroup:
                 for e in self.step(name).writes
             ),
             reused_bytes=sum(e.dtype.bytes for e in reused),
+            has_variance=any(merge.primitive is Schedule.merge_mean_variance for merge in merged),
             only_stored=all(self.is_only_stored(step) for step in self.steps if step.reduces),
         )

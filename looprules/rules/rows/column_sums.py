@@ -11,7 +11,9 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.anchors import nest_name, stages_from
 from looprules.rules.engine.rule import Declined
 from looprules.rules.rows.align_iterators import Member, align, align_column_sum, seed_of
+from looprules.rules.rows.column_planner import MAX_COLUMNS
 from looprules.rules.rows.match import MAX_MEMBERS, RowGroup, group_around, why_not_join
+from looprules.rules.rows.planner import MAX_BLOCK
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import index, product
 from looprules.tir.nodes import PrimFunc, Stmt
@@ -115,8 +117,14 @@ def _pays(seed: Member) -> bool:
     rows = facts.bounds(product((stage.reduce if seed.is_column_sum else stage.spatial).values()))[1]
     elements = facts.bounds(product(stage.ranges.values()))[1] if seed.is_column_sum else None
     is_large = (rows is None or rows >= MIN_ROWS) and (elements is None or elements >= MIN_ELEMENTS)
-    return is_large and facts.divides(
-        VECTOR_BYTES // stage.full_size_loads[0].dtype.bytes, index(1) if seed.length is None else seed.length
+    fits = seed.is_column_sum or facts.prove(product(stage.reduce.values()) <= MAX_COLUMNS * MAX_BLOCK)
+    return (
+        is_large
+        and fits
+        and facts.divides(
+            VECTOR_BYTES // stage.full_size_loads[0].dtype.bytes,
+            index(1) if seed.length is None else seed.length,
+        )
     )
 
 

@@ -88,6 +88,7 @@ class RowShape:
         held_bytes: what a later pass needs again for each column.
         summed_bytes: the registers that sums down the columns take for each column.
         reused_bytes: what is loaded for each column from small operands, which stay in the cache.
+        has_variance: whether two of its passes are a mean and a variance, which can merge.
         only_stored: whether no block uses a reduction's result.
     """
 
@@ -102,6 +103,7 @@ class RowShape:
     held_bytes: int
     summed_bytes: int = 0
     reused_bytes: int = 0
+    has_variance: bool = False
     only_stored: bool = False
 
 

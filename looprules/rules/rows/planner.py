@@ -35,10 +35,6 @@ MAX_STAGED_LENGTH = 1024
 STAGED_ELEMENTS, STAGED_BYTES = 40, 128
 # Staging pays only in a kernel with this many elements for each multiprocessor.
 MIN_STAGED_ELEMENTS = 16 * 1024
-# Columns up to this long are shared within a block, even if they are few.
-MAX_SHORT_COLUMN = 2048
-# The registers of a multiprocessor, and what a thread needs of them beside its data.
-REGISTERS, SPARE_REGISTERS = 64 * 1024, 32
 # The most of a window that a thread loads at once.
 WINDOW_BYTES = 256
 
@@ -60,94 +56,52 @@ def plan_rows(shape: RowShape, target: Target) -> RowPlan:
 
 def plan_unstaged_rows(shape: RowShape, target: Target) -> RowPlan:
     if shape.length is None:
-        return _streaming(shape, USUAL_BLOCK)
+        return plan_streamed(shape, USUAL_BLOCK)
     vector = _vector(shape, shape.length)
-    plan = _share(shape, ceil_div(shape.length, vector), vector, 1, target)
+    vectors = ceil_div(shape.length, vector)
+    plan = share_row(shape, vectors, vector, 1, target)
+    if shape.has_variance and shape.held_bytes:
+        plan = _plan_three_passes(shape, plan, vectors, target)
+    elif (
+        shape.only_stored
+        and not shape.aligned
+        and plan.hold == "registers"
+        and plan.threads == MAX_BLOCK
+        and plan.cluster == 1
+    ):
+        plan = plan_streamed(shape, USUAL_BLOCK)  # A piece's ragged ends would hold up a large block.
     return replace(plan, chunk=plan.chunk * vector) if plan.chunk else _fill_block(plan, shape, target)
 
 
-def plan_in_turn(shape: RowShape, target: Target) -> RowPlan:
-    """For rows that are also summed down their columns: one wave of blocks, which keep those sums in registers."""
-    vector = shape.vector if shape.aligned else 1
-    vectors = ceil_div(shape.length or 1, vector)
-    steps = ceil_div(vectors, MAX_BLOCK) if vector > 1 else min(vectors, MAX_STEPS)
-    threads = ceil_div(vectors, steps)
-    threads = ceil_power(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
-    rows = max(floor_power(USUAL_BLOCK // threads), 1)
-    repeats = max(_steps(shape, vector) // steps, 1)
-    columns = steps * vector
-    registers = SPARE_REGISTERS + columns * (shape.summed_bytes + repeats * 2 * shape.read_bytes) // 4
-    resident = max(min(REGISTERS // registers, target.resident_threads) // (threads * rows), 1)
-    most = resident * target.multiprocessors
-    turns = ceil_div(shape.rows or most * rows * repeats, rows * repeats)
-    # With a whole number of laps for each block, no row needs a guard.
-    blocks = next((n for n in range(most, most * 7 // 8, -1) if turns % n == 0), min(most, turns))
-    return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=max(blocks, 2))
+def _plan_three_passes(shape: RowShape, plan: RowPlan, vectors: int, target: Target) -> RowPlan:
+    """Amends the plan of a layer norm, which has more instructions and barriers for each byte than other chains."""
+    room = target.shared_bytes - SCRATCH_BYTES
+    if plan.hold == "shared" and shared_bytes(plan, shape, across=False) > room // 2:
+        # A block that is alone on its multiprocessor cannot load while it computes, so a second read costs less.
+        return _in_pieces(
+            replace(plan_streamed(shape, USUAL_BLOCK), vector=plan.vector), shape.rows or 1, vectors, target
+        )
+    is_ragged_class = not shape.aligned and shape.typical_length != shape.length
+    if (
+        is_ragged_class
+        and plan.hold == "registers"
+        and plan.cluster == 1
+        and plan.threads >= USUAL_BLOCK
+        and _is_plenty(shape.rows, MIN_BLOCK, target)
+    ):
+        # In registers each step has guards of its own, and many threads have no step at all.
+        threads = MIN_BLOCK if plan.threads > USUAL_BLOCK else MIN_BLOCK - WARP
+        return RowPlan(threads, vector=plan.vector, hold="shared", steps=2)
+    return plan
 
 
 def plan_warp_rows(shape: RowShape, target: Target) -> RowPlan:
     """For rows that are each given a warp at most."""
     if shape.length is None or shape.length > WARP * MAX_STEPS * max(shape.vector, 4):
-        return _fill_block(_streaming(shape, WARP), shape, target)
+        return _fill_block(plan_streamed(shape, WARP), shape, target)
     vector = _vector(shape, shape.length)
     threads = _team(shape, ceil_div(shape.length, vector), vector, 1, target)
     return _fill_block(RowPlan(min(threads, WARP), vector=vector), shape, target)
-
-
-def plan_columns(shape: RowShape, target: Target) -> RowPlan:
-    """For rows that lie side by side: a tile of them, a cache line wide, is planned as if it were one row."""
-    vectors = ceil_div(shape.rows, shape.vector) if shape.rows else USUAL_BLOCK
-    width = min(max(ceil_power(vectors), 2), CACHE_LINE // VECTOR_BYTES if shape.vector > 1 else WARP)
-    if shape.length is None:
-        return replace(_streaming(shape, USUAL_BLOCK // width), rows=width)
-    tiles = replace(shape, rows=shape.rows and ceil_div(vectors, width))
-    plan = _share(tiles, shape.length, shape.vector, width, target)
-    count, is_in_registers = tiles.rows or ONE_WAVE * target.multiprocessors, plan.hold == "registers"
-    # Threads that also store have more to do than a few clusters can get through.
-    is_busy = (
-        plan.hold == "stream"
-        and plan.cluster > 1
-        and shape.moved_bytes > shape.read_bytes
-        and not shape.held_bytes
-    )
-    if is_busy and (pieces := _plan_long_columns(shape, replace(plan, chunk=1), count, width, target)):
-        plan = pieces if shape.typical_length == shape.length and shape.length % pieces.chunk == 0 else plan
-    elif shape.vector > 1 and (plan.chunk or (shape.only_stored and count >= target.multiprocessors)):
-        plan = _plan_long_columns(shape, plan, count, width, target)
-    elif (
-        shape.rows
-        and is_in_registers
-        and MAX_STEPS < shape.length <= MAX_SHORT_COLUMN
-        and count < target.multiprocessors
-    ):
-        return _plan_short_columns(shape, shape.rows, shape.length, target)
-    block = MIN_BLOCK if plan.hold == "registers" else 1
-    return replace(plan, rows=max(width, min(ceil_power(vectors), block // plan.threads)))
-
-
-def _plan_short_columns(shape: RowShape, rows: int, length: int, target: Target) -> RowPlan:
-    """Too few tiles for the chip, as partial sums are. Narrower ones cost less than a cluster's barrier."""
-    width, vector = CACHE_LINE // VECTOR_BYTES, shape.vector
-    while vector * 4 > shape.vector and vector > 1 and rows < width * vector * target.multiprocessors // 2:
-        vector //= 2
-    threads = min(ceil_power(ceil_div(length, 4)), MAX_BLOCK // width)
-    if length > threads * MAX_STEPS:
-        return RowPlan(threads, width, vector, "stream", MAX_STEPS)
-    return RowPlan(threads, width, vector)
-
-
-def _plan_long_columns(shape: RowShape, plan: RowPlan, tiles: int, width: int, target: Target) -> RowPlan:
-    """Results that meet only once, at the end: one wave of blocks streams the columns, in pieces if need be."""
-    length = shape.length or 0
-    streamed = replace(_streaming(shape, USUAL_BLOCK // width), resident=RESIDENT_BLOCKS)
-    turn = streamed.threads * streamed.steps
-    if not plan.chunk:
-        return streamed if length >= 4 * turn else plan
-    typical = shape.typical_length or length
-    least = ceil_div(typical, max(RESIDENT_BLOCKS * target.multiprocessors // tiles, 2) * turn)
-    # Pieces that divide the column need no guards, and line up with the blocks that store it.
-    turns = next((n for n in range(least, least * 4 // 3 + 1) if length % (n * turn) == 0), least)
-    return replace(streamed, chunk=turns * turn)
 
 
 def plan_windows(shape: RowShape, target: Target) -> RowPlan:
@@ -161,7 +115,7 @@ def plan_elements(shape: RowShape, target: Target) -> RowPlan:
     plenty = _is_plenty(shape.rows, 1 / (shape.vector * MAX_STEPS), target)
     # With two vectors, a thread's loads from the cache wait less, and are often the same for both.
     least = 2 if shape.reused_bytes > shape.read_bytes else 1
-    repeats = max(_steps(shape, shape.vector) // 2, least) if plenty else 1
+    repeats = max(steps_in_flight(shape, shape.vector) // 2, least) if plenty else 1
     return RowPlan(rows=USUAL_BLOCK, vector=shape.vector, repeats=repeats)
 
 
@@ -209,14 +163,14 @@ def _vector(shape: RowShape, length: int) -> int:
     return min(shape.vector, ceil_power(length)) if shape.aligned or length >= 2 * shape.vector else 1
 
 
-def _steps(shape: RowShape, vector: int) -> int:
+def steps_in_flight(shape: RowShape, vector: int) -> int:
     return min(floor_power(BYTES_IN_FLIGHT // max(shape.read_bytes * vector, 1)), MAX_STEPS)
 
 
-def _streaming(shape: RowShape, threads: int) -> RowPlan:
+def plan_streamed(shape: RowShape, threads: int) -> RowPlan:
     # When nothing is known of the length, peeling would triple the code. `build` knows more, and peels.
     vector = shape.vector if shape.aligned or shape.length is not None else 1
-    return RowPlan(threads, vector=vector, hold="stream", steps=_steps(shape, vector))
+    return RowPlan(threads, vector=vector, hold="stream", steps=steps_in_flight(shape, vector))
 
 
 def _is_plenty(rows: int | None, threads: float, target: Target) -> bool:
@@ -226,7 +180,7 @@ def _is_plenty(rows: int | None, threads: float, target: Target) -> bool:
 
 def _team(shape: RowShape, vectors: int, vector: int, width: int, target: Target) -> int:
     """How many threads should share a row of `vectors` accesses, if all of it is to be in flight at once."""
-    steps: float = _steps(shape, vector)
+    steps: float = steps_in_flight(shape, vector)
     if width > 1:
         # Side by side, each element of a vector is a reduction of its own, so threads meet at a higher price.
         steps *= 2
@@ -248,7 +202,7 @@ def _team(shape: RowShape, vectors: int, vector: int, width: int, target: Target
     return threads
 
 
-def _share(shape: RowShape, vectors: int, vector: int, width: int, target: Target) -> RowPlan:
+def share_row(shape: RowShape, vectors: int, vector: int, width: int, target: Target) -> RowPlan:
     """Spreads a row of `vectors` accesses, each made by `width` threads side by side. `chunk` counts accesses."""
     block, team = MAX_BLOCK // width, _team(shape, vectors, vector, width, target)
     if team <= block:
@@ -268,12 +222,16 @@ def _share(shape: RowShape, vectors: int, vector: int, width: int, target: Targe
     for_balance = min(floor_power(ONE_WAVE * target.multiprocessors // rows), floor_power(team // block))
     if shape.held_bytes and (plan := _in_shared_memory(shape, vectors, vector, width, for_balance, target)):
         return plan
-    plan = replace(_streaming(shape, USUAL_BLOCK // width), vector=vector)
+    plan = replace(plan_streamed(shape, USUAL_BLOCK // width), vector=vector)
     if for_balance == 1 and width == 1:
         return replace(plan, threads=block)
     if for_balance <= target.max_cluster and (for_balance == 1 or not shape.held_bytes):
         return replace(plan, cluster=for_balance)
-    pieces = max(4 * ONE_WAVE * target.multiprocessors // rows, 2)
+    return _in_pieces(plan, rows, vectors, target)
+
+
+def _in_pieces(plan: RowPlan, rows: int, vectors: int, target: Target) -> RowPlan:
+    pieces = max(4 * ONE_WAVE * target.multiprocessors // max(rows, 1), 2)
     return replace(plan, chunk=max(floor_power(vectors // pieces), plan.threads * plan.steps))
 
 
@@ -295,7 +253,9 @@ def _in_shared_memory(
         threads = MAX_BLOCK
     else:
         threads = (USUAL_BLOCK + MAX_BLOCK) // 2 if shape.aligned and typical > room // 5 else USUAL_BLOCK
-    plan = RowPlan(threads // width, width, vector, "shared", max(_steps(shape, vector) // 2, 1), cluster)
+    plan = RowPlan(
+        threads // width, width, vector, "shared", max(steps_in_flight(shape, vector) // 2, 1), cluster
+    )
     return plan if shared_bytes(plan, shape, across=width > 1) <= room else None
 
 

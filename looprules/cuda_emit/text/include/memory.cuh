@@ -45,9 +45,9 @@ __device__ __forceinline__ void lr_copy_within(T* to, const T* array, long long 
   else lr_copy_edge<COUNT, WIDTH>(to, array, start, size);
 }
 
-// Copies 16 bytes from any address, by cutting them out of the two aligned vectors around it.
-template <int COUNT, class T> __device__ __forceinline__ void lr_copy_shifted(T* to, const T* from) {
-  const unsigned skip = (unsigned long long)from % 16;
+// Copies 16 bytes that lie `shift` elements past an aligned address, by cutting them out of the two vectors there.
+template <int COUNT, class T> __device__ __forceinline__ void lr_copy_shifted_by(T* to, const T* from, int shift) {
+  const unsigned skip = shift * sizeof(T);
   alignas(16) unsigned w[8];
   lr_copy<2 * COUNT, 16>((T*)w, (const T*)((const char*)from - skip));
 #pragma unroll
@@ -57,6 +57,11 @@ template <int COUNT, class T> __device__ __forceinline__ void lr_copy_shifted(T*
 #pragma unroll
   for (int i = 0; i < 4; ++i) w[i] = __funnelshift_r(w[i], w[i + 1], skip * 8);
   lr_copy<COUNT, 16>(to, (const T*)w);
+}
+
+// The same from any address.
+template <int COUNT, class T> __device__ __forceinline__ void lr_copy_shifted(T* to, const T* from) {
+  lr_copy_shifted_by<COUNT>(to, from, (unsigned long long)from % 16 / sizeof(T));
 }
 
 // The same for the run from array[start] on, which may be near an end of the array, or hang over it.
