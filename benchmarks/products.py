@@ -150,20 +150,6 @@ def transposed(batch: int, length: int, width: int, depth: int) -> Case:
     return awkward(product_layouts.transposed, torch_op, batch=batch, length=length, width=width, depth=depth)
 
 
-def resnet(
-    batch: int, side: int, channels: int, filters: int, window: int, stride: int = 1, layout: str = "NHWC"
-) -> Case:
-    options = {"stride": stride, "planar": layout == "NCHW"}
-    return ProductCase(
-        f"{layout} norm {batch}x{side}x{side} {channels}>{filters} {window}x{window}/{stride}",
-        partial(product_layouts.normalized, window=window, **options),
-        {"batch": batch, "side": side, "channels": channels, "filters": filters},
-        partial(product_layouts.normalized_in_torch, **options),
-        adjust={"Variance": lambda variance, _: variance.abs() + 0.5},
-        tags=("resnet",),
-    )
-
-
 def held_out(*cases: Case) -> list[Case]:
     """Shapes to which nothing in the planner has been fitted."""
     return [replace(case, name=f"{case.name} *", tags=(*case.tags, "held out")) for case in cases]
@@ -207,30 +193,22 @@ CASES = [
     head(8192, 50304, 768),
     gradients(4096, 50257, 768),
     transposed(8, 512, 768, 768),
-    resnet(32, 56, 64, 256, 1),
-    resnet(32, 14, 256, 1024, 1),
-    resnet(32, 7, 512, 2048, 1),
-    resnet(32, 14, 1024, 2048, 1, stride=2),
-    resnet(32, 56, 64, 64, 3, layout="NCHW"),
-    resnet(32, 14, 256, 256, 3, layout="NCHW"),
-    resnet(32, 56, 64, 256, 1, layout="NCHW"),
-    resnet(32, 224, 3, 64, 7, stride=2, layout="NCHW"),
     *held_out(
         linear("ViT up", 6304, 4096, 1024, "gelu", "bf16"),
+        linear("CLIP up", 2464, 2048, 512, "gelu"),
+        linear("T5 up", 3072, 2816, 1024, "relu", "bf16"),
+        linear("Phi up", 4096, 10240, 2560, "gelu"),
+        linear("Qwen up", 1024, 18944, 3584, dtype="bf16"),
+        linear("Qwen down", 5000, 1536, 8960, dtype="bf16"),
         head(4096, 30522, 1024),
         gradients(2048, 32001, 2048),
         transposed(4, 1024, 2048, 2048),
-        resnet(64, 28, 128, 512, 1),
-        resnet(16, 28, 128, 128, 3, layout="NCHW"),
-        resnet(8, 64, 320, 640, 3, stride=2, layout="NCHW"),
     ),
 ]
 
 
 def _prepare_library(case: Case, device: str) -> Any:
     """The product or the convolution alone."""
-    if "resnet" in case.tags:
-        return calling(partial(case.torch_op, alone=True))
     if case.make is product_layouts.gradients:
         return calling(case.torch_op)
     if "conv" in case.tags:
@@ -270,6 +248,8 @@ def report(record: results.Record) -> tuple[results.Table, list[str]]:
     large = [row for row in matmuls if row["sizes"]["rows"] >= 1024]
     return table, [
         *line("products of 1024 rows or more", large, "library"),
+        *line("of those, fitted", [row for row in large if "held out" not in row["tags"]], "library"),
+        *line("of those, held out", [row for row in large if "held out" in row["tags"]], "library"),
         *line("products of 1024 rows or more", large, "eager", "compile"),
         *line("all products", matmuls, "eager", "compile"),
         *line("convolutions", convs, "compile"),

@@ -22,7 +22,9 @@ def random_case(choose):
     sizes = {"m": choose([33, 72, 130]), "n": choose([17, 42, 68, 72]), "k": choose([31, 64, 70])}
     m, n, k = (choose([size, size, name]) for name, size in sizes.items())
     kind = choose(["matrices", "heads", "planes"])
+    plan = replace(plan, bulk_stores=bool(chunk) and choose([True, True, False]))
     if kind == "matrices":
+        plan = replace(plan, cluster=choose([(1, 1), (2, 1), (1, 2)]))
         layout, activation = choose(["nn", "nt", "tn", "tt"]), choose(["relu", "gelu"])
         return matmul(m, n, k, "bfloat16", layout, choose([None, 2]), activation), Matmul(plan), sizes
     if kind == "heads":

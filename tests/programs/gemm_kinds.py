@@ -34,6 +34,15 @@ KINDS = {
         matmul(72, 136, 72, "bfloat16", "tn", batch=2), Matmul(replace(BULK, columns=128)), "128, true, true>"
     ),
     "wgmma_teams": product(matmul("m", 136, 200), Matmul(replace(BULK, teams=2)), "turn[", {"m": 150}),
+    "bulk_stores": product(
+        matmul("m", 200, 72, activation="gelu"),
+        Matmul(ProductPlan("wgmma", 128, 192, 64, (4, 1), 2, True, 2, chunk=64, bulk_stores=True)),
+        "lr_store_box; lr_wait_stores<1>",
+        {"m": 270},
+    ),
+    "multicast": product(
+        matmul(136, 136, 200, layout="tn"), Matmul(replace(BULK, cluster=(1, 2))), "lr_copy_box<2>"
+    ),
     "wgmma_odd_pitch": product(
         matmul(67, 45, 133), Matmul(replace(BULK, bulk=False)), "lr_wgmma; lr_fence_async"
     ),

@@ -80,6 +80,13 @@ class Ring:
             *(stmt for copy in self.copies for stmt in start(copy)),
         )
 
+    def drain(self, stream: Stream) -> Stmt:
+        """Waits for the last arrivals from the cluster, which must not find this block gone."""
+        turn = Var("last")
+        count = stream.total + turn
+        waiting = wait(self.empty, count % stream.slots, (count // stream.slots + 1) % 2)
+        return Loop(turn, index(stream.slots), (waiting,), "unroll")
+
     def acquire(self, stream: Stream) -> Stmt:
         return wait(self.full, stream.slot, stream.phase)
 
@@ -171,6 +178,13 @@ class Stream:
     def visits(self) -> Expr:
         """How often the loop has run before."""
         return self.outer.count if self.outer else index(0)
+
+    @property
+    def total(self) -> Expr:
+        """The count after all visits."""
+        if self.counter:
+            return Load(self.counter, ())
+        return self.outer.total * self.loop.extent if self.outer else self.loop.extent
 
     def so_far(self, iterations: Expr) -> Expr:
         """The count after `iterations` of the present visit, which must be all those that it has begun."""

@@ -156,8 +156,9 @@ class _Roles:
             named += (Alloc(self.phase), Store(self.phase, (), cast(DType.INT32, self.warp < self.side)))
         team_sync = effect("lr_sync_team", self.team + 1, self.warps * WARP)
         worker = rewrite_stmts(self._worker(self.rounds), lambda s: (team_sync if s == BLOCK_SYNC else s,))
-        # No block may reach into another before that has set up its barriers, or after it has ended.
-        meet = (CLUSTER_SYNC,) if any(ring.cluster for ring in self.rings) else ()
+        drains = tuple(ring.drain(each) for each in self.streams for ring in each.rings if ring.cluster)
+        # No block may reach into another before that has set up its barriers.
+        meet = map(effect, ("lr_fence_barriers", "lr_cluster_arrive", "lr_cluster_wait") if drains else ())
         body: Body = (
             *self.declarations,
             *map(Alloc, arrivals),
@@ -165,13 +166,13 @@ class _Roles:
             # After a shuffle the compiler knows that all lanes agree, and keeps descriptors in uniform registers.
             Let(self.warp, Call("__shfl_sync", (ALL_LANES, row, index(0)), row.dtype)),
             If(is_copier, (*warm_up, *setup, effect("lr_fence_async_proxy"))),
-            *(meet or (BLOCK_SYNC,)),
+            BLOCK_SYNC,
+            *meet,
             If(
                 self.warp >= workers,
-                (*fewer, If(eq(self.warp, workers), (If(ELECTED, self._copier(self.rounds)),))),
+                (*fewer, If(eq(self.warp, workers), (If(ELECTED, (*self._copier(self.rounds), *drains)),))),
                 (*more, *named, *worker),
             ),
-            *meet,
         )
         body = in_replica(body, self.tiles, index(0))
         if self.teams > 1:

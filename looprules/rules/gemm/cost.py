@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from looprules.analysis.patterns.match_intrinsic import WARPGROUP
-from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, step_bytes
+from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, spare_registers, step_bytes
 from looprules.target import Target
 
 # The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
@@ -15,13 +16,27 @@ _BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by
 _BOXED = 0.1
 _SHORTEST_STEP, _STEP_START = 200, 23
 _MISSING_ROW = 7  # for each row past the end that all blocks ask TMA for
-_STORE, _NARROW_STORE, _INSTRUCTION = 0.06, 0.095, 0.008  # for each output
-_FEW_WARPS = 1.3  # four warps cannot hide the latencies of an epilogue
+_INSTRUCTION, _NARROW = 0.008, 0.035  # for each output, and for one in a chunk of under 64 columns
+_SCATTERED, _LATE_LOAD = 0.1, 0.04  # for a store that is no vector, and for a byte that is not prefetched
+_CACHED_BYTES, _UNCACHED = 40 << 20, 10  # operands beyond the L2 cache favour large tiles
+_SHALLOW, _CLUSTER_START = 1.04, 1200  # a ring of under four stages runs dry
 _CROWDED = 1.01  # sixteen warps get in one another's way
-_OVERLAP = 0.35  # of an epilogue is free when another team's products run beside it
 _PROMOTE, _DECODE, _WAIT = 0.008, 0.04, 70  # for each part of a sum, each weight, and each wait for products
 _HIDING = 0.7  # how well several warpgroups fill one another's gaps
 _SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
+
+
+class _Epilogue(NamedTuple):
+    """For each output, a `store` by threads or a `bulk_store`."""
+
+    store: float
+    bulk_store: float
+    few_warps: float  # four warps cannot hide its latencies
+    overlap: float  # the share that is free when another team's products run beside it
+
+
+# Plain matrices have a fit of their own, to 600 more plans.
+_ANY, _PLAIN = _Epilogue(0.06, 0.05, 1.3, 0.35), _Epilogue(0.135, 0.115, 1.5, 0.43)
 
 
 def box_count(extents: tuple[int, ...], box: tuple[int, ...]) -> int:
@@ -37,7 +52,7 @@ def tile_count(plan: ProductPlan, shape: Shape) -> int:
     rows = math.prod(shape.pixels) if shape.pixels else shape.rows
     down = box_count(shape.pixels, plan.patch) if plan.patch else along(rows, plan.rows, shape.runs[0])
     across = sum(along(width, plan.columns, shape.runs[1]) for width in shape.widths or (shape.columns,))
-    return shape.batch * down * across
+    return shape.batch * box_count((down, across), plan.cluster) * plan.cluster_size
 
 
 def step_count(plan: ProductPlan, shape: Shape) -> int:
@@ -49,12 +64,19 @@ def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
     """A rough time, good enough to rank plans: the busiest multiprocessor's tiles, one after another."""
     rounds = -(-tile_count(plan, shape) * plan.splits // target.multiprocessors)
     summing = -(-step_count(plan, shape) // plan.splits) * _step_cycles(plan, shape) / shape.phases
-    store = _STORE if plan.chunk == 64 else _NARROW_STORE
+    rates = _PLAIN if shape.is_plain and plan.engine == "wgmma" else _ANY
+    store = (rates.bulk_store if plan.bulk_stores else rates.store) + _NARROW * (plan.chunk != 64)
+    if rates is _PLAIN:
+        is_late = plan.sums_per_thread * shape.loaded_bytes // 4 > spare_registers(plan, shape)
+        store += _SCATTERED * (not shape.boxed_results) + _LATE_LOAD * shape.loaded_bytes * is_late
+        summing *= _SHALLOW if plan.stages < 4 else 1
+        if (shape.rows + shape.columns * shape.terms) * shape.depth * shape.item_bytes > _CACHED_BYTES:
+            summing *= 1 + _UNCACHED * (1 / plan.rows + 1 / (plan.columns * shape.terms))
     finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
-    alone = summing + finishing * (_FEW_WARPS if plan.warp_count <= 4 else 1)
+    alone = summing + finishing * (rates.few_warps if plan.warp_count <= 4 else 1)
     sharers = plan.teams * plan.resident
-    each = alone if sharers == 1 else max(summing + finishing * (1 - _OVERLAP), alone / sharers)
-    total = alone + (rounds - 1) * each
+    each = alone if sharers == 1 else max(summing + finishing * (1 - rates.overlap), alone / sharers)
+    total = alone + (rounds - 1) * each + _CLUSTER_START * (plan.cluster_size > 1)
     if plan.splits > 1:
         total += _SECOND_KERNEL + shape.batch * shape.rows * shape.columns * plan.splits * 4 / _PARTIAL_BYTES
     return total
@@ -80,6 +102,7 @@ def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
         arithmetic = _with_waits(arithmetic, plan, shape)
     speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
     fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
+    fetching *= (rows / plan.cluster[1] + columns / plan.cluster[0]) / (rows + columns)
     # Rows that are a box of pixels come in shorter runs than rows of a matrix.
     fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
     missing = max(0, rows - shape.rows) + max(0, plan.columns - shape.columns)

@@ -14,6 +14,7 @@ from looprules.primitives.cache.invariants import invariants
 from looprules.primitives.checks import why_not_fuse_epilogue, why_not_move_before
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
+from looprules.primitives.support.def_use import writers
 from looprules.primitives.support.sites import block_names, find_block
 from looprules.rules.engine.loop_helpers import bind_warps, split
 from looprules.rules.gemm.plan import ProductPlan
@@ -46,12 +47,20 @@ def epilogue_work(func: PrimFunc, block: str) -> int:
 
 
 def result_bytes(func: PrimFunc, stage: Stage) -> int:
-    """What the epilogues store for each output, or 0 unless each is sure to be fused and to take all outputs."""
+    """What the epilogues store for each output, or 0 unless each takes all outputs."""
     after = epilogues(func, stage.name)
     sizes = (product(it.extent for it in block.iters) for block in after)
     if not all(stage.outside.equal(size, product(stage.spatial.values())) for size in sizes):
         return 0
     return sum(buffer.dtype.bytes for buffer in _results(func, stage, after))
+
+
+def loaded_bytes(func: PrimFunc, stage: Stage) -> int:
+    """What the epilogues load for each output that no other output needs, as a residual is."""
+    after = epilogues(func, stage.name)
+    made = {buffer for block in (stage.block, *after) for buffer in footprint(block).writes}
+    stages = (each for each in _later_stages(func, stage.name) if each.block in after)
+    return sum(x.dtype.bytes for x in {x.buffer for each in stages for x in each.full_size_loads} - made)
 
 
 def _results(func: PrimFunc, stage: Stage, after: list[Block]) -> set[Buffer]:
@@ -119,6 +128,14 @@ def store_runs(func: PrimFunc, stage: Stage, row: Var | None, with_epilogues: bo
     return Runs(True, length, step) if step and steps == {step} else Runs(False, length, 1)
 
 
+def has_boxed_results(func: PrimFunc, stage: Stage, row: Var | None) -> bool:
+    """Whether all that comes of the sums lies across the tiles, in rows that start at multiples of 16 bytes."""
+    results = _results(func, stage, epilogues(func, stage.name))
+    pitches = (n * buffer.dtype.bytes for buffer in results for n in strides_of(buffer) if as_int(n) != 1)
+    is_aligned = all(stage.outside.divides(VECTOR_BYTES, pitch) for pitch in pitches)
+    return is_aligned and not store_runs(func, stage, row, with_epilogues=True).down
+
+
 def fuse_epilogues(sch: Schedule, store: BlockRef, step: float = 1) -> tuple[list[BlockRef], list[str]]:
     """Fuses each elementwise consumer that keeps the stores coalesced. Returns their holders and names.
 
@@ -129,12 +146,27 @@ def fuse_epilogues(sch: Schedule, store: BlockRef, step: float = 1) -> tuple[lis
         for holder in holders:
             results = footprint(sch.get(holder)).writes
             keeps_order = _step(stage, results) in (0, 1, step if footprint(stage.block).reads & sums else 1)
-            if keeps_order and not why_not_fuse_epilogue(sch, holder, stage.name):
+            if (
+                keeps_order
+                and not _seeds_another(sch.func, stage, results)
+                and not why_not_fuse_epilogue(sch, holder, stage.name)
+            ):
                 holders = list(dict.fromkeys([*holders, sch.fuse_epilogue(holder, stage.name)]))
                 holders = [each for each in holders if each.name in block_names(sch.func)]
                 fused.append(stage.name)
                 break
     return holders, fused
+
+
+def _seeds_another(func: PrimFunc, stage: Stage, results: Collection[Buffer]) -> bool:
+    """Whether `stage` takes one row or column of `results` for another block to go on from, as a scan's start does."""
+    read = (load for load in stage.reads if load.buffer in results)
+    is_line = any(
+        as_int(i) is not None and as_int(n) != 1
+        for x in read
+        for i, n in zip(x.indices, x.buffer.shape, strict=True)
+    )
+    return is_line and any(len(writers(func, write.buffer)) > 1 for write in stage.writes)
 
 
 def _step(stage: Stage, results: Collection[Buffer]) -> float | None:

@@ -14,7 +14,7 @@ from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Context
 from looprules.rules.gemm.arithmetic import Arithmetic, arithmetic_of
-from looprules.rules.gemm.epilogues import epilogue_work, result_bytes
+from looprules.rules.gemm.epilogues import epilogue_work, has_boxed_results, loaded_bytes, result_bytes
 from looprules.rules.gemm.packed_codes import Codes, codes_of
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs
 from looprules.rules.gemm.sliding import Sliding, phases_of, sliding_of
@@ -321,6 +321,8 @@ def shape_of(func: PrimFunc, product: Product, context: Context) -> Shape:
         pixels=tuple(_side(product, var) for var in product.rows) if boxed else (),
         by_registers=by_registers,
         result_bytes=result_bytes(func, product.stage),
+        loaded_bytes=loaded_bytes(func, product.stage),
+        boxed_results=has_boxed_results(func, product.stage, product.rows[-1] if product.rows else None),
         work=epilogue_work(func, product.stage.name),
         code_bits=product.codes.bits if product.codes else 0,
         least_depth=product.codes.least_depth if product.codes else 1,

@@ -91,6 +91,14 @@ class Shape:
     phases: int = 1  # of a transposed convolution: each takes its share of the steps, and skips the others
     runs: tuple[int, int] = (0, 0)  # channels of each tap among a weight gradient's rows or columns; else 0
     result_bytes: int = 0  # that the epilogue stores for each output; 0 if it may not take all outputs alike
+    loaded_bytes: int = 0  # that it loads for each output, such as a residual's
+    boxed_results: bool = True  # they lie in aligned rows, as the tile's do, so TMA can store them
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a product of matrices of 16-bit floats, which TMA can load."""
+        is_special = self.pixels or any(self.runs) or self.part or self.code_bits
+        return self.bulk and self.tensor_cores and self.item_bytes == 2 and not is_special
 
 
 def spans_runs(side: int, run: int) -> bool:
@@ -118,6 +126,12 @@ def accumulators(plan: ProductPlan, shape: Shape) -> int:
 def decoded_registers(plan: ProductPlan, shape: Shape) -> int:
     """A thread's registers for a step of the left operand."""
     return plan.rows * plan.depth * shape.item_bytes // (4 * WARP * plan.warps[0]) if shape.code_bits else 0
+
+
+def spare_registers(plan: ProductPlan, shape: Shape) -> int:
+    """What a thread has left for the loads that it starts before the products."""
+    working = _WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"] + _RESULT_REGISTERS * plan.bulk_stores
+    return plan.registers - accumulators(plan, shape) - 2 * decoded_registers(plan, shape) - working
 
 
 def shared_room(plan: ProductPlan, target: Target) -> int:
@@ -207,5 +221,9 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
 # What a warp's share of a tile must be a multiple of: rows and columns.
 _GRAINS = {"wgmma": (16, 16), "mma": (16, 8), "fma": (4, 8)}
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
+# Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
+_WORKING_REGISTERS = (72, 20)
+# And for a chunk's results, on their way to a bulk store.
+_RESULT_REGISTERS = 12
 _BARRIER_BYTES, _SCALE_REGISTERS = 256, 24
 MAX_SUMS = 192

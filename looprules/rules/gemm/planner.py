@@ -54,6 +54,11 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
         (32, 32, (2, 2), 1), (16, 64, (1, 4), 1), (8, 128, (1, 4), 1), (64, 8, (4, 1), 1),
     ),
 }
+# More for matrices of 16-bit floats. Most have 192 sums in a thread, which leaves the epilogue few registers.
+_LARGE_TILES: tuple[Tile, ...] = (
+    (128, 192, (4, 1), 2), (192, 128, (4, 1), 2), (128, 160, (4, 1), 2), (256, 192, (8, 1), 1), (192, 192, (12, 1), 1),
+    (192, 128, (12, 1), 1),
+)
 # More for convolutions, which may have few filters and many pixels, or many taps.
 _WINDOW_TILES: tuple[Tile, ...] = (
     (64, 192, (4, 1), 1), (64, 224, (4, 1), 1), (256, 32, (8, 1), 2), (256, 16, (8, 1), 2),
@@ -70,6 +75,8 @@ _MAX_SPLITS, _MAX_BOX = 16, 256
 _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
 # A smaller step of TMA loads spends more time starting than moving.
 _MIN_STEP_BYTES = 20 * 1024
+# Four larger steps leave no room for chunks of any width.
+_MAX_STEP_BYTES = 54 * 1024
 # Besides its sums, for a thread that carries operands through its registers.
 _CARRYING_REGISTERS = 48
 
@@ -88,12 +95,18 @@ def nearby_plans(plan: object, target: Target) -> list[ProductPlan]:
     """Other tiles for the same engine and the same copies. A rule declines those that do not fit."""
     if not isinstance(plan, ProductPlan):
         return []
-    shape = Shape(1, plan.rows, plan.columns, 64 * plan.depth, 4 if plan.engine == "fma" else 2, 4)
+    shape = Shape(
+        1, plan.rows, plan.columns, 64 * plan.depth, 4 if plan.engine == "fma" else 2, 4, result_bytes=2
+    )
     others = [replace(plan, splits=splits) for splits in (1, plan.splits // 2, plan.splits * 2) if splits]
-    for rows, columns, warps, teams in _TILES.get((plan.engine, plan.bulk), ()):
+    for rows, columns, warps, teams in (
+        _TILES.get((plan.engine, plan.bulk), ()) + _LARGE_TILES * plan.bulk_stores
+    ):
         patch = plan.patch and _resized(plan.patch, rows)
         other = replace(plan, rows=rows, columns=columns, warps=warps, teams=teams, patch=patch, resident=1)
         others.append(_filling_shared_memory(other, shape, target))
+    if plan.bulk and plan.engine == "wgmma":
+        others += [replace(plan, bulk_stores=not plan.bulk_stores), replace(plan, cluster=(2, 1))]
     return [other for other in dict.fromkeys(others) if other != plan]
 
 
@@ -113,7 +126,10 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
         return
     for engine in engines:
         extra = _WINDOW_TILES if engine == "wgmma" and bulk and (shape.pixels or any(shape.runs)) else ()
-        for rows, columns, warps, teams in _TILES[engine, bulk] + extra:
+        is_plain = engine == "wgmma" and shape.is_plain
+        usual = _TILES[engine, bulk] + extra
+        for tile in _plain_tiles(shape) if is_plain else usual:
+            rows, columns, warps, teams = tile
             if bulk and engine == "mma" and rows < shape.rows:
                 continue
             patch = _patch(shape, rows) if bulk and shape.patched else None
@@ -129,8 +145,26 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            for splits in (1, *(_splits(plan, shape, target) if shape.can_split else ())):
+            if is_plain:
+                yield from (_filling_shared_memory(each, shape, target) for each in _variants(plan, shape))
+            for splits in (1, *(_splits(plan, shape, target) if shape.can_split and tile in usual else ())):
                 yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
+
+
+def _plain_tiles(shape: Shape) -> list[Tile]:
+    """Of two that tie the taller is faster. Sixteen warps with narrow products are bound by shared memory."""
+    tiles = _TILES["wgmma", True] + (() if shape.loaded_bytes else _LARGE_TILES)
+    wide = (tile for tile in tiles if tile[2][0] * tile[3] < 16 or tile[1] >= min(128, shape.columns))
+    return sorted(wide, key=lambda tile: -tile[0])
+
+
+def _variants(plan: ProductPlan, shape: Shape) -> Iterator[ProductPlan]:
+    """`plan` with bulk stores, and with multicast, where those can pay."""
+    # In the tensor cores' layout a lane would load a residual two elements at a time.
+    if shape.boxed_results and shape.result_bytes and not shape.loaded_bytes:
+        yield (plan := replace(plan, bulk_stores=True))
+    if shape.straddles:
+        yield replace(plan, cluster=(1, 2) if plan.rows >= plan.columns else (2, 1))
 
 
 def _decoding_plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
@@ -186,7 +220,7 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
             continue
         plan = replace(plan, chunk=chunk, stages=2)
         stages = 2 + (room - shared_bytes(plan, shape)) // step_bytes(plan, shape)
-        if stages >= min(most, 4 if chunk == 64 else 3):
+        if stages >= min(most, 4 if chunk == 64 and step_bytes(plan, shape) <= _MAX_STEP_BYTES else 3):
             break
     return replace(plan, stages=max(2, min(stages, most)))
 

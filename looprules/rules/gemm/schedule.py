@@ -18,10 +18,9 @@ from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
 from looprules.rules.gemm.plan import (
     ProductPlan,
     Shape,
-    accumulators,
-    decoded_registers,
     shared_bytes,
     shared_room,
+    spare_registers,
 )
 from looprules.rules.gemm.stores import store_results
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
@@ -30,10 +29,6 @@ from looprules.tir.annotations import MIN_BLOCKS
 
 # Tiles that run together should share operands in the L2 cache, so they go in bands this many outputs wide.
 BAND = 2048
-# Registers that a thread needs besides its sums: many, unless both copies and operands bypass it.
-WORKING_REGISTERS = (72, 20)
-# And for a chunk's results, on their way to a bulk store.
-RESULT_REGISTERS = 12
 
 
 def schedule_product(
@@ -63,18 +58,11 @@ def schedule_product(
     # TMA comes after that, since it cannot supply the zeros of a step that is to be skipped.
     for box in boxes:
         sch.tensorize(box, BULK_COPY)
-    holders, fused = store_results(sch, store, plan, runs)
+    holders, fused = store_results(sch, store, plan, shape, runs)
     sch.swizzle(tiles.step)
     sch.pipeline(tiles.step, plan.stages)
     if plan.engine == "wgmma" or plan.bulk:
-        working = WORKING_REGISTERS[plan.bulk and plan.engine == "wgmma"]
-        spare = (
-            plan.registers
-            - accumulators(plan, shape)
-            - 2 * decoded_registers(plan, shape)
-            - working
-            - RESULT_REGISTERS * plan.bulk_stores
-        )
+        spare = spare_registers(plan, shape)
         room = shared_room(plan, target) - shared_bytes(plan, shape) if plan.bulk else 0
         prefetch(sch, holders, tiles.tile, plan, spare, room)
     outermost = sch.get_loops(tiles.block)[0]
@@ -157,10 +145,11 @@ def _in_bands(
     sch: Schedule, down: list[LoopRef], across: list[LoopRef], plan: ProductPlan, is_wide: bool
 ) -> list[LoopRef]:
     """The loops over tiles, in the order in which tiles should start."""
-    for outer, cut, side in (
-        (down, across, plan.columns * plan.cluster[1]),
-        (across, down, plan.rows * plan.cluster[0]),
-    ):
+    orders = [(down, across, plan.columns * plan.cluster[1]), (across, down, plan.rows * plan.cluster[0])]
+    # Neighbouring blocks fetch what they share faster, so that had better be the larger operand.
+    if plan.bulk_stores and plan.columns > plan.rows and math.prod(extent(sch, x) or 1 for x in across) > 8:
+        orders.reverse()
+    for outer, cut, side in orders:
         count = extent(sch, cut[0]) if len(cut) == 1 else None
         if count is not None and count * side <= BAND:
             return [*outer, *cut]

@@ -7,19 +7,21 @@ epilogue comes first, and TMA stores its results.
 
 from __future__ import annotations
 
+from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
 from looprules.analysis.patterns.match_intrinsic import BULK_STORE
 from looprules.primitives.checks import why_not_cache_stores, why_not_tensorize
 from looprules.primitives.handles import BlockRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import split, unroll
 from looprules.rules.gemm.epilogues import Runs, fuse_epilogues
-from looprules.rules.gemm.plan import ProductPlan
+from looprules.rules.gemm.plan import ProductPlan, Shape
 from looprules.rules.gemm.warp_tiles import by_each_thread
 from looprules.target import WARP
 
 
 def store_results(
-    sch: Schedule, store: BlockRef, plan: ProductPlan, runs: Runs
+    sch: Schedule, store: BlockRef, plan: ProductPlan, shape: Shape, runs: Runs
 ) -> tuple[list[BlockRef], list[str]]:
     """Schedules the block that stores the sums. Returns the blocks that hold the epilogues, and their names."""
     if not plan.chunk:
@@ -30,8 +32,15 @@ def store_results(
         _stage_sums(sch, store, plan.chunk, runs)
         return fuse_epilogues(sch, store, runs.step)
     holders, fused = fuse_epilogues(sch, store, runs.step)
+    # The plan has room for the results that it expected, but an epilogue may have been left out.
+    written = [buffer.dtype.bytes for holder in holders for buffer in footprint(sch.get(holder)).writes]
+    expected = 4 if plan.splits > 1 else shape.result_bytes
+    if sum(written) > expected and len(holders) == 1 and shape.sum_bytes * shape.terms <= 2 * expected:
+        _stage_sums(sch, holders[0], plan.chunk, runs)
+        return holders, fused
+    fits = sum(written) <= expected and min(written) * plan.chunk >= min(PANEL_WIDTHS)
     for holder in holders:
-        _stage_results(sch, holder, plan.chunk, runs)
+        _stage_results(sch, holder, plan.chunk if fits else 0, runs)
     return holders, fused
 
 
@@ -56,8 +65,10 @@ def _stage_sums(sch: Schedule, store: BlockRef, chunk: int, runs: Runs) -> None:
 
 
 def _stage_results(sch: Schedule, holder: BlockRef, chunk: int, runs: Runs) -> None:
+    """With no `chunk`, they are stored straight from the registers."""
     warp, part, i = sch.get_loops(holder)[-5:-2]
-    drains = [] if why_not_cache_stores(sch, holder, i, "shared") else sch.cache_stores(holder, i, "shared")
+    can_stage = chunk and why_not_cache_stores(sch, holder, i, "shared") is None
+    drains = sch.cache_stores(holder, i, "shared") if can_stage else []
     _in_fragments(sch, holder)
     sch.bind(warp, "threadIdx.y")
     unroll(sch, part, i)

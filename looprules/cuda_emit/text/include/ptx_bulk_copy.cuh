@@ -21,6 +21,9 @@ __device__ __forceinline__ void lr_mbarrier_init(void* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals) : "memory");
 }
 
+// Shows the cluster the barriers that this thread has set up.
+__device__ __forceinline__ void lr_fence_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
 __device__ __forceinline__ void lr_mbarrier_arrive(void* barrier) {
   const unsigned at = __cvta_generic_to_shared(barrier);
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory");

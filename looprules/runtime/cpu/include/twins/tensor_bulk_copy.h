@@ -100,6 +100,7 @@ inline void lr_mbarrier_init(void* barrier, int arrivals) {
   *(lr_cpu_mbarrier*)barrier = {0, unsigned(arrivals), unsigned(arrivals), 0};
 }
 
+inline void lr_fence_barriers() {}
 inline void lr_mbarrier_arrive(void* barrier) { ((lr_cpu_mbarrier*)barrier)->count(1, 0); }
 inline void lr_mbarrier_arrive_at(void* barrier, int rank) { lr_mbarrier_arrive(lr_peer(barrier, rank)); }
 inline void lr_mbarrier_expect(void* barrier, int bytes) { ((lr_cpu_mbarrier*)barrier)->count(1, bytes); }
