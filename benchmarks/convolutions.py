@@ -1,4 +1,4 @@
-"""Convolutions in each layout and direction, beside cuDNN under PyTorch eager and torch.compile."""
+"""Convolutions in each layout and direction, beside cuDNN under torch.compile, or with `--peers copy` eager."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ SHAPES: dict[tuple[str, str], tuple[list[Shape], list[Shape]]] = {
         [(4, 64, 320, 320, 3, 1, 1), (16, 38, 512, 1024, 1, 2, 1)],
     ),
     ("stem", "forward"): ([(64, 224, 3, 64, 7, 2, 1), (64, 224, 3, 96, 4, 4, 1)], [(32, 300, 3, 32, 3, 2, 1)]),
-    ("grouped", "forward"): ([(32, 14, 16, 16, 3, 1, 32), (32, 28, 8, 8, 3, 1, 32)], [(32, 28, 56, 56, 3, 2, 8)]),
+    ("grouped", "forward"): (
+        [(32, 14, 16, 16, 3, 1, 32), (32, 28, 8, 8, 3, 1, 32), (32, 56, 4, 4, 3, 1, 32)], [(32, 28, 56, 56, 3, 2, 8)],
+    ),
     ("depthwise", "forward"): ([(32, 56, 1, 1, 3, 1, 144), (32, 28, 1, 1, 7, 1, 192)], [(32, 56, 1, 1, 5, 2, 144)]),
     ("dense", "transposed"): ([(64, 16, 128, 256, 4, 2, 1), (8, 64, 128, 256, 2, 2, 1)], [(16, 40, 96, 192, 3, 2, 1)]),
     ("dense", "input gradient"): (
@@ -44,7 +46,11 @@ SHAPES: dict[tuple[str, str], tuple[list[Shape], list[Shape]]] = {
         [(32, 56, 64, 64, 3, 1, 1), (32, 14, 512, 512, 3, 2, 1), (32, 28, 128, 512, 1, 1, 1)],
         [(8, 64, 320, 320, 3, 1, 1), (48, 20, 96, 192, 3, 1, 1)],
     ),
-    ("stem", "weight gradient"): ([(32, 224, 3, 64, 7, 2, 1)], []),
+    ("stem", "weight gradient"): ([(32, 224, 3, 64, 7, 2, 1)], [(64, 224, 3, 32, 3, 2, 1)]),
+    ("grouped", "input gradient"): ([], [(32, 14, 32, 32, 3, 1, 32)]),
+    ("grouped", "weight gradient"): ([(32, 14, 16, 16, 3, 1, 32)], []),
+    ("depthwise", "input gradient"): ([(32, 56, 1, 1, 3, 2, 144)], []),
+    ("depthwise", "weight gradient"): ([(32, 56, 1, 1, 3, 1, 144)], []),
 }
 # fmt: on
 
@@ -80,25 +86,31 @@ CASES = [
 
 
 def report(record: results.Record) -> tuple[results.Table, list[str]]:
-    rows, names = record["cases"], ("looprules", "eager", "compile")
-    table = [["Case", "looprules", "Eager", "Compile", "Compile / ours"]]
+    rows = record["cases"]
+    peer = "eager" if any("eager" in row["results"] for row in rows) else "compile"
+    names, table = ("looprules", peer), [["Case", "looprules", peer.capitalize(), "Ratio"]]
     for row in rows:
-        ratio = results.cell(results.speedup(row, "compile"), ".2f")
+        ratio = results.cell(results.speedup(row, peer), ".2f")
         table.append([row["name"], *(results.time_cell(row, name) for name in names), ratio])
     kinds = [(), *((layout, direction) for layout in LAYOUTS for direction in DIRECTIONS)]
     lines = []
     for tags in (*kinds, ("stem",), ("grouped",), ("depthwise",), ("held out",)):
-        if ratios := results.speedups([row for row in rows if {*tags} <= {*row["tags"]}], "compile"):
+        if ratios := results.speedups([row for row in rows if {*tags} <= {*row["tags"]}], peer):
             mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
             lines.append(
-                f"{' '.join(tags) or 'all'}, against compile: {mean}, {results.lowest(ratios, '.2f')}"
+                f"{' '.join(tags) or 'all'}, against {peer}: {mean}, {results.lowest(ratios, '.2f')}"
             )
     return table, lines
 
 
 def main() -> int:
-    options = harness.option_parser(__doc__, budget=200).parse_args()
-    peers = {"none": [], "copy": [EAGER], "all": [EAGER, *COMPILE]}[options.peers]
+    parser = harness.option_parser(__doc__, budget=400)
+    parser.add_argument(
+        "--max-autotune", action="store_true", help="also torch.compile's slowest mode to build"
+    )
+    options = parser.parse_args()
+    modes = COMPILE if options.max_autotune else COMPILE[:1]
+    peers = {"none": [], "copy": [EAGER], "all": modes}[options.peers]
     record = harness.run(
         "convolutions", harness.select(CASES, options), lambda _: [LOOPRULES, *peers], options
     )

@@ -5,22 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.loop_helpers import loops_of, split
+from looprules.rules.engine.loop_helpers import lay_out, loops_of, split, unroll
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
 from looprules.rules.gemm.epilogues import fuse_epilogues
-from looprules.rules.gemm.match import Product, as_product
+from looprules.rules.gemm.match import Product, as_product, principal_load, product_again
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.regroup import split_groups
+from looprules.rules.gemm.regroup import split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
 from looprules.rules.reduction import Reduction
 from looprules.rules.windows.match import windows_of
+from looprules.rules.windows.tables import line_up_tables
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
 from looprules.tir.visit import loads
 
 # Terms of a sum that are written out, at most: a 7 x 7 window.
 MAX_UNROLLED = 49
+# Sums that one thread of a weight gradient holds, at most; and the lines of pixels that it takes to fill a GPU.
+MAX_SUMS, MIN_LINES = 100, 256
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,17 @@ class Conv2d(Rule):
             product = split_groups(sch, product)
         if not product.rows and not product.columns:
             return Declined("neither operand is used more than once")
+        is_direct = not (product.rows and product.columns)
+        if is_direct and self.plan is None and not context.last_resort and (plan := _line_plan(product)):
+            return _claim_by_lines(sch, product, plan)
         outputs, terms = product.size(_spatial(product)), product.size(product.depth)
         if not (product.rows and product.columns) and outputs < terms and not context.last_resort:
             return Poorly("it has few outputs, whose long sums should be shared among threads")
-        is_direct = not (product.rows and product.columns)
         if is_direct and not (self.plan or context.last_resort) and windows_of(product.stage):
             return Poorly("its windows overlap, so a tile of outputs can share its loads", (Reduction,))
         if isinstance(self.plan, DirectPlan) or (self.plan is None and is_direct):
+            if line_up_tables(sch, product.stage, context):
+                product = product_again(sch.func, anchor)
             return _claim_directly(sch, product, self.plan or _direct_plan(product))
         return claim_product(sch, product, self.plan, context)
 
@@ -87,6 +94,57 @@ def _direct_plan(product: Product) -> DirectPlan:
     return DirectPlan(
         vector=next(n for n in (widest, 2, 1) if stage.outside.divides(n, stage.ranges[last[0]]))
     )
+
+
+def _channel(product: Product) -> list[Var]:
+    """The iterator of a depthwise weight gradient along which both operands are contiguous, if there is one."""
+    images = [principal_load(operand.value) for operand in product.operands]
+    return [var for var in product.batch if all(product.stage.stride(x, var) <= 1 for x in images)]
+
+
+def _line_plan(product: Product) -> DirectPlan | None:
+    """For a weight gradient with channels last, whose thread can hold the sums of all its channels' taps."""
+    stage, channel = product.stage, _channel(product)
+    if not (product.sliding and product.sliding.sums_pixels and len(channel) == len(product.terms) == 1):
+        return None
+    if (
+        not product.is_constant((*stage.spatial, product.depth[-1]))
+        or product.size(product.depth[:-1]) < MIN_LINES
+    ):
+        return None
+    taps, widest = (
+        product.size(stage.spatial) // product.size(channel),
+        VECTOR_BYTES // product.terms[0].a.dtype.bytes,
+    )
+    fitting = (
+        n for n in (8, 4, 2, 1) if n <= widest and n * taps <= MAX_SUMS and product.size(channel) % n == 0
+    )
+    return next((DirectPlan(vector=n) for n in fitting), None)
+
+
+def _claim_by_lines(sch: Schedule, product: Product, plan: DirectPlan) -> Claim:
+    """A thread walks a line of pixels, so its taps share their loads. A later kernel adds up the lines."""
+    name, channel = product.stage.name, _channel(product)
+    lay_out(
+        sch,
+        product.stage,
+        [*(var for var in product.stage.spatial if var not in channel), *channel, *product.depth],
+    )
+    product = with_own_sums(sch, product_again(sch.func, name))
+    *outer, across = loops_of(sch, sch.get_block(name), [*product.stage.spatial], product.depth)[1]
+    lines = sch.fuse(*outer) if len(outer) > 1 else outer[0]
+    block = sch.rfactor(lines, 0)
+    *taps, last = sch.get_loops(block)[:-2]
+    last, vector = split(sch, last, vector=None, element=plan.vector)
+    sch.reorder(lines, last, across, *taps, vector)
+    group, thread = split(sch, sch.fuse(lines, last), block=None, thread=plan.threads)
+    sch.bind(group, "blockIdx.x")
+    sch.bind(thread, "threadIdx.x")
+    for each in (*sch.cache_accumulator(block, across), block):
+        *own, element = sch.get_loops(each)[-len(taps) - 1 :]
+        unroll(sch, *own)
+        sch.vectorize(element)
+    return Claim((name,), plan)
 
 
 def _claim_directly(sch: Schedule, product: Product, plan: DirectPlan) -> Claim | Declined:

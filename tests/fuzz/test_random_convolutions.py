@@ -11,7 +11,18 @@ from programs.convolutions import convolution
 from support.check_kernel import check_kernel
 
 import looprules as lr
+from looprules.rules import conv2d
 from looprules.rules.gemm import packing
+from looprules.rules.windows import tables
+
+# These convolutions are too small for a second kernel to pay.
+THRESHOLDS = [
+    (packing, "MIN_MULTIPLICATIONS"),
+    (packing, "MIN_USES"),
+    (tables, "MIN_TERMS"),
+    (tables, "MIN_USES"),
+    (conv2d, "MIN_LINES"),
+]
 
 
 def random_case(choose):
@@ -21,18 +32,20 @@ def random_case(choose):
     pad = choose(range(window))
     # A size that may leave no outputs gets no tiles.
     width = width if 2 * pad >= dilation * (window - 1) else sizes["w"]
+    widths = choose([1, 4]), choose([3, 8, 16, 24, 32]), choose([8, 16, 24])
+    channels, filters, groups = choose([(widths[0], widths[0], 8), *[(*widths[1:], n) for n in (1, 1, 2)]])
     sides = choose([[], [5], [6], [8], [5, 5]] if window < 3 else [[], [5], [8]])
     func = convolution(
         choose(["forward", "input", "weights"]),
         batch,
         [*sides, width],
-        choose([3, 8, 16, 24, 32]),
-        choose([8, 16, 24]),
+        channels,
+        filters,
         window,
         stride,
         pad,
         dilation=dilation,
-        groups=choose([1, 1, 2]),
+        groups=groups,
         planar=choose([False, True]),
         relu=choose([False, True]),
         dtype=choose(["float16", "bfloat16", "bfloat16", "float32"]),
@@ -42,9 +55,8 @@ def random_case(choose):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPRULES_EXAMPLES", "2"))))
 def test_a_random_convolution_keeps_the_values(seed, backend, monkeypatch):
-    # These are too small for a copy to pay.
-    monkeypatch.setattr(packing, "MIN_MULTIPLICATIONS", 0)
-    monkeypatch.setattr(packing, "MIN_USES", 0)
+    for module, name in THRESHOLDS:
+        monkeypatch.setattr(module, name, 2)
     func, sizes, arch = random_case(random.Random(seed).choice)
     if backend.name != "cpu":
         arch = lr.runtime.backends.present_target().arch

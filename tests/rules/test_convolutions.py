@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from programs.convolution_kinds import KINDS
 from programs.convolutions import convolution
+from programs.gemms import program
 from support.check_kernel import check_kernel, random_arguments
 
 import looprules as lr
@@ -50,3 +51,15 @@ def test_an_infinite_weight_meets_the_zeros_of_a_stride_only_if_nothing_may_chan
     weights[0, 0, 0] = np.inf
     lr.evaluate(lr.schedule(func, fast_math=fast_math), gradient, weights, result)
     assert list(np.flatnonzero(~np.isfinite(result[0, :, 0]))) == spoiled
+
+
+def test_an_activation_before_a_pool_stays_in_the_epilogue():
+    points, pixels = {"y": 9, "f": 8}, {"y": 4, "f": 8, "r": 3}
+    func = program(
+        {"X": ([9, 16], "float16"), "W": ([8, 16], "float16"), "Y": ([4, 8], "float32")},
+        {"Sums": ([9, 8], "float32"), "Active": ([9, 8], "float32")},
+        ("product", points | {"c": 16}, "Sums[y, f] += T.float32(X[y, c]) * T.float32(W[f, c])"),
+        ("relu", points, "Active[y, f] = T.max(Sums[y, f], 0.0)"),
+        ("pool", pixels, "Y[y, f] += Active[y * 2 + r, f]"),
+    )
+    assert [kernel.blocks for kernel in lr.explain(func).kernels] == [("product", "relu"), ("pool",)]

@@ -13,9 +13,10 @@ from looprules.primitives.checks import why_not_compute_inline, why_not_move_bef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.sites import find_block
+from looprules.rules.windows.match import windows_of
 from looprules.tir.build import product
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
-from looprules.tir.nodes import Binary, Buffer, Call, Expr, Let, Load, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import Binary, Buffer, Call, Const, Expr, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, statements, stores, subexprs, variables
 
 # Inlining copies a producer into each use, so a chain of them could grow exponentially. Past this many
@@ -70,6 +71,11 @@ def _is_worth_inlining(func: PrimFunc, name: str) -> bool:
         stage = as_stage(reader, function_facts(func))
         if isinstance(stage, Stage) and _spoils_an_operand(nest, stage, uses):
             return False
+        if isinstance(stage, Stage) and stage.reduce and any(x.source in written for x in windows_of(stage)):
+            # A product's kernel computes its epilogue once, where overlapping windows would each do so.
+            computes = any(not isinstance(peel_zeros(store.value)[1], Load) for store in stores(nest))
+            if computes and _is_an_epilogue(func, nest):
+                return False
         if costly and isinstance(stage, Stage) and stage.reduction:
             # A product, or a sliding window, would compute each element over and over.
             reused = [load for load in uses if load not in stage.full_size_loads]
@@ -100,6 +106,21 @@ def _narrows_a_product(func: PrimFunc, nest: Stmt) -> bool:
             if isinstance(source, Stage) and source.reduction and source.is_product:
                 return True
     return False
+
+
+def _is_an_epilogue(func: PrimFunc, nest: Stmt) -> bool:
+    """Whether `nest` works on a product's results, or on what is made of them, and stores no more than it reads."""
+    stage = as_stage(nest, function_facts(func))
+    if not isinstance(stage, Stage) or stage.reduce:
+        return isinstance(stage, Stage) and stage.is_product
+    sources = (
+        store.ancestor(0)
+        for load in stage.full_size_loads
+        if load.dtype.bytes >= stage.writes[0].dtype.bytes
+        and all(isinstance(i, Var | Const) for i in load.indices)
+        for store in writers(func, load.buffer)[:1]
+    )
+    return any(site.position < func.body.index(nest) and _is_an_epilogue(func, site.stmt) for site in sources)
 
 
 def _spoils_an_operand(nest: Stmt, reader: Stage, uses: list[Load]) -> bool:

@@ -19,6 +19,8 @@ MAX_WINDOW = 64
 MAX_BOX = 1024
 # The most outputs of one thread along an axis.
 MAX_SIDE = 8
+# The channels in a group, where a vector holds several groups.
+NARROW_GROUPS = (2, 4)
 
 Offset = tuple[int, ...]
 
@@ -78,6 +80,7 @@ def _window(stage: Stage, axes: tuple[Var, ...], reads: list[Load]) -> Window | 
         if len(loads(load)) > 1:
             return None
         subscripts = [stage.facts.terms(subscript) for subscript in load.indices]
+        subscripts[-1] = _ungrouped(stage, axes[-1], subscripts[-1])
         places = [[at for at, value in enumerate(load.indices) if var in variables(value)] for var in axes]
         dims = [place[0] for place in places if len(place) == 1]
         if len(set(dims)) < len(axes) or dims[-1] != len(subscripts) - 1:
@@ -92,6 +95,17 @@ def _window(stage: Stage, axes: tuple[Var, ...], reads: list[Load]) -> Window | 
     window = Window(source, axes, strides, frozenset(offsets))
     is_small = math.prod(window.spans) <= MAX_BOX
     return window if len(slides) == len(others) == 1 and min(strides) > 0 and is_small else None
+
+
+def _ungrouped(
+    stage: Stage, channel: Var, subscript: tuple[dict[Expr, int], int]
+) -> tuple[dict[Expr, int], int]:
+    """`channel // 4 * 4 + c` as `channel`: a vector of whole groups reads just the same vector of its source."""
+    for var, extent in stage.reduce.items():
+        width = as_int(extent) or 0
+        if width in NARROW_GROUPS and subscript == stage.facts.terms(channel // width * width + var):
+            return {channel: 1}, 0
+    return subscript
 
 
 def _offsets(stage: Stage, subscripts: list[tuple[dict[Expr, int], int]]) -> set[Offset]:
