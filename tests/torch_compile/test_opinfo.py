@@ -37,7 +37,8 @@ COMPUTED = """add sub rsub mul div.no_rounding_mode div.floor_rounding div.trunc
     min.reduction_with_dim min.reduction_no_dim var var_mean std softmax log_softmax logsumexp
     nn.functional.layer_norm nn.functional.group_norm nn.functional.rms_norm nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
-    mm bmm addmm matmul nn.functional.linear nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d"""
+    mm bmm addmm matmul nn.functional.linear nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
+    nn.functional.conv_transpose1d nn.functional.conv_transpose2d"""
 OPS = {op.full_name: op for op in op_db}
 # Operators whose samples are mostly of the forms that stay with PyTorch.
 SELDOM_LOWERED = {"div.floor_rounding", "div.trunc_rounding", "floor_divide", "remainder", "scatter"}

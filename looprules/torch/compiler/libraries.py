@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,10 @@ from looprules.torch.lowering.dataflow import readers, sources
 from looprules.torch.lowering.region import kind_of
 from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of
+
+_NOTHING_TO_FUSE = "the library is as fast where there is nothing to fuse"
+# Fewer channels than these fill no vector; and a depthwise window up to this large stays in registers.
+_FEW_CHANNELS, _SMALL_WINDOW = 8, 9
 
 
 def operands_of(product: Any) -> list[Any]:
@@ -40,13 +45,25 @@ def why_library(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
     # The library's fast kernels need aligned rows. Ours pack a matrix that has none.
     if op in ("aten.mm.default", "aten.addmm.default") and not all(map(has_aligned_rows, (node, *operands))):
         return None
+    if op == "aten.convolution.default":
+        return _why_cudnn(node, reasons)
     if not all(map(has_aligned_rows, operands)):
         return "the library is faster where rows are not multiples of 16 bytes"
-    if op == "aten.convolution.default" and (hint(_stride(operands[0], 1)) != 1 or node.args[-1] != 1):
-        return "the library is faster but for ungrouped convolutions with channels last"
     if op == ATTENTION or _has_sibling(node) or _has_epilogue(node, reasons):
         return None
-    return "the library is as fast where there is nothing to fuse"
+    return _NOTHING_TO_FUSE
+
+
+def _why_cudnn(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
+    is_transposed, groups, weight = node.args[6], node.args[-1], node.args[1].meta["val"]
+    first, second, *window = map(hint, weight.shape)
+    filters, channels = (second, first // groups) if is_transposed else (first // groups, second)
+    if groups == 1 and channels < _FEW_CHANNELS <= filters and not is_transposed:
+        return None  # We unfold a stem's channels, and win with or without an epilogue.
+    is_small_depthwise = channels == filters == 1 and math.prod(window) <= _SMALL_WINDOW and not is_transposed
+    if min(channels, filters) < 2 * _FEW_CHANNELS and not is_small_depthwise:
+        return "the library is faster with so few channels in a group"
+    return None if _has_epilogue(node, reasons) else _NOTHING_TO_FUSE
 
 
 def _stride(node: Any, dim: int) -> Any:

@@ -11,9 +11,11 @@ from looprules.tir.build import (
     binary,
     cast,
     const,
+    eq,
     flat_index,
     in_range,
     index,
+    or_zero,
     product,
     select,
 )
@@ -70,15 +72,23 @@ class _Window:
     dilation: Sequence[int] = (1,)
 
     def pixel(self, i: Index, k: Index) -> list[Expr]:
-        def along(values: Sequence[int], axis: int) -> int:
-            return static(values[axis % len(values)])
+        return [i[axis - len(k)] * _along(self.stride, axis) + tap for axis, tap in enumerate(self._taps(k))]
 
+    def _taps(self, k: Index) -> list[Expr]:
         return [
-            i[axis - len(k)] * along(self.stride, axis)
-            + step * along(self.dilation, axis)
-            - along(self.padding, axis)
-            for axis, step in enumerate(k)
+            step * _along(self.dilation, axis) - _along(self.padding, axis) for axis, step in enumerate(k)
         ]
+
+    def spread(self, leading: Index, i: Index, k: Index) -> Expr:
+        """Transposed: the element of `x` whose tap `k` falls on `i`, or zero if there is none."""
+        spots = [
+            (i[axis - len(k)] - tap, _along(self.stride, axis)) for axis, tap in enumerate(self._taps(k))
+        ]
+        pixel = [spot // stride for spot, stride in spots]
+        hits = all_of([*(eq(spot % stride, 0) for spot, stride in spots if stride > 1), self.holds(pixel)])
+        return cast(
+            computed_in(self.x.dtype), or_zero(hits, cast(self.x.dtype, self.x.at([*leading, *pixel])))
+        )
 
     def holds(self, pixel: Index) -> Expr:
         return all_of(map(in_range, pixel, self.x.shape[-len(pixel) :]))
@@ -87,6 +97,10 @@ class _Window:
         pixel = self.pixel(i, k)
         element = cast(self.x.dtype, self.x.at([*leading, *pixel]))
         return cast(border.dtype, select(self.holds(pixel), element, cast(self.x.dtype, border)))
+
+
+def _along(values: Sequence[int], axis: int) -> int:
+    return static(values[axis % len(values)])
 
 
 @lowers("product", "convolution")
@@ -102,18 +116,24 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Tensor:
-    if transposed:
-        raise Unsupported("it is a transposed convolution")
     window, wide = _Window(x, weight.shape[2:], stride, padding, dilation), computed_in(x.dtype)
-    dims = [dim for dim in weight.order if dim == 1 or (dim and as_int(weight.shape[dim]) != 1)]
+    # The dimension of the weights that is summed, and its extent within a group.
+    summed, width = (0, weight.shape[0] // groups) if transposed else (1, weight.shape[1])
+    dims = [dim for dim in weight.order if dim == summed or (dim > 1 and as_int(weight.shape[dim]) != 1)]
 
     def term(i: Index, k: Index) -> Expr:
-        channel, *taps = (dict(zip(dims, k, strict=True)).get(dim, ZERO) for dim in range(1, weight.rank))
-        group = i[1] // (weight.shape[0] // groups) if static(groups) > 1 else ZERO
-        pixel = window.at([i[0], group * weight.shape[1] + channel], i, taps, const(0, wide))
-        return pixel * _operand(weight, [i[1], channel, *taps])
+        known, filters = dict(zip(dims, k, strict=True)), site.result.shape[1] // groups
+        taps = [known.get(dim, ZERO) for dim in range(2, weight.rank)]
+        group, own = (i[1] // filters, i[1] % filters) if static(groups) > 1 else (ZERO, i[1])
+        channel = group * width + known[summed]
+        if transposed:
+            return window.spread([i[0], channel], i, taps) * _operand(weight, [channel, own, *taps])
+        pixel = window.at([i[0], channel], i, taps, const(0, wide))
+        return pixel * _operand(weight, [i[1], known[summed], *taps])
 
-    sums = _sum(site, "convolution", tuple(weight.shape[dim] for dim in dims), term)
+    sums = _sum(
+        site, "convolution", tuple(width if dim == summed else weight.shape[dim] for dim in dims), term
+    )
     return site.tensor(sums.at if bias is None else lambda i: sums.at(i) + bias.wide([i[1]]))
 
 
