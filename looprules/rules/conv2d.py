@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from looprules.analysis.patterns.match_windows import windows_of
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import lay_out, loops_of, split, unroll
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
@@ -14,7 +15,6 @@ from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.regroup import split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
 from looprules.rules.reduction import Reduction
-from looprules.rules.windows.match import windows_of
 from looprules.rules.windows.tables import line_up_tables
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from looprules.analysis.patterns.match_windows import MAX_WINDOW
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.anchors import first_reduction
@@ -14,7 +15,6 @@ from looprules.rules.rows.column_planner import plan_columns
 from looprules.rules.rows.match import group_around
 from looprules.rules.rows.planner import plan_windows
 from looprules.rules.rows.rule import RowRule
-from looprules.rules.windows.match import MAX_WINDOW
 from looprules.rules.windows.schedule import claim_window
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import Expr

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.match_windows import windows_of
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.primitives.checks import why_not_compute_inline, why_not_move_before
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.sites import find_block
-from looprules.rules.windows.match import windows_of
 from looprules.tir.build import product
 from looprules.tir.limits import MAX_EXPR_DEPTH, measure
 from looprules.tir.nodes import Binary, Buffer, Call, Const, Expr, Let, Load, PrimFunc, Stmt, Store, Var

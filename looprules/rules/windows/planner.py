@@ -7,9 +7,9 @@ import math
 import operator
 from collections.abc import Sequence
 
+from looprules.analysis.patterns.match_windows import MAX_BOX, Window
 from looprules.analysis.patterns.stage import Stage
 from looprules.rules.rows.plan import RowPlan, ceil_div
-from looprules.rules.windows.match import MAX_BOX, Window
 from looprules.target import VECTOR_BYTES, Target
 
 BLOCK = 256

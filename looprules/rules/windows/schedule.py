@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.match_windows import Window, windows_of
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.checks import why_not_reindex_cache_write
 from looprules.primitives.handles import LoopRef
@@ -22,7 +23,6 @@ from looprules.rules.rows.align_iterators import Member
 from looprules.rules.rows.aligned_group import tell_equalities
 from looprules.rules.rows.match import RowGroup, group_around
 from looprules.rules.rows.plan import RowPlan
-from looprules.rules.windows.match import Window, windows_of
 from looprules.rules.windows.planner import plan_tile, sides_of, why_not_fit
 from looprules.rules.windows.tables import line_up_tables
 from looprules.target import MAX_THREADS
