@@ -40,10 +40,9 @@ def random_plan(choose):
     if choose([True, False, False]):
         return ProductPlan("mma", 32, 32, depth, (2, 2), 2, chunk=0, splits=splits)
     (rows, warps), bulk = choose([(64, 4), (128, 4), (128, 8)]), choose([True, True, False])
-    teams = choose([1, 2]) if bulk else 1
-    return ProductPlan(
-        "wgmma", rows, 32, depth, (warps, 1), 2, bulk, teams, splits=splits, chunk=choose([0, 32])
-    )
+    teams, chunk = choose([1, 2]) if bulk else 1, choose([0, 32])
+    options = {"splits": splits, "chunk": chunk, "bulk_stores": bulk and chunk > 0 and choose([True, False])}
+    return ProductPlan("wgmma", rows, 32, depth, (warps, 1), 2, bulk, teams, **options)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPRULES_EXAMPLES", "2"))))

@@ -21,7 +21,7 @@ _SCATTERED, _LATE_LOAD = 0.1, 0.04  # for a store that is no vector, and for a b
 _CACHED_BYTES, _UNCACHED = 40 << 20, 10  # operands beyond the L2 cache favour large tiles
 _SHALLOW, _CLUSTER_START = 1.04, 1200  # a ring of under four stages runs dry
 _CROWDED = 1.01  # sixteen warps get in one another's way
-_PROMOTE, _DECODE, _WAIT = 0.008, 0.04, 70  # for each part of a sum, each weight, and each wait for products
+_PROMOTE, _DECODE, _WAIT = 0.008, 0.04, 50  # for each part of a sum, each weight, and each wait for products
 _HIDING = 0.7  # how well several warpgroups fill one another's gaps
 _SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
 

@@ -145,7 +145,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            if is_plain:
+            if is_plain or (engine == "wgmma" and bulk and shape.item_bytes == 1 and not extra):
                 yield from (_filling_shared_memory(each, shape, target) for each in _variants(plan, shape))
             for splits in (1, *(_splits(plan, shape, target) if shape.can_split and tile in usual else ())):
                 yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
@@ -195,7 +195,9 @@ def _depth(plan: ProductPlan, shape: Shape, target: Target) -> int:
     run = shape.depth // math.prod(shape.window)
     depths = (depth for depth in (row, row // 2, least) if least <= depth <= row or depth == row)
     depth = min(depths, key=lambda depth: -(-run // depth) * (depth + least // 2))
-    while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < _MIN_STEP_BYTES:
+    # With two groups in a step, the second's scales are loaded while the first is multiplied.
+    small = _MIN_STEP_BYTES * (2 if shape.whole and shape.part == depth else 1)
+    while plan.bulk and step_bytes(replace(plan, depth=depth), shape) < small:
         if (
             depth < row
             or depth >= min(4 * row, _MAX_BOX)
