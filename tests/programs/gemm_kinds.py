@@ -60,7 +60,6 @@ KINDS = {
         projection(2, 49, 1, 72, window=True),
         Matmul(replace(BULK, depth=32)),
         "W_map; Spread_shared",
-        launches=2,
     ),
     "transposed_store": product(
         projection(2, 64, 2, 72, keys_last=True), Matmul(BULK), "lr_copy<8, 16>(&Y[", launches=2
