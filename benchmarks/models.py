@@ -45,8 +45,9 @@ def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[st
     torch.manual_seed(0)
     with torch.device(options.device):
         model, x, labels = NETWORKS[name](options.device == "cpu")
-    model = model.train(mode == "training").bfloat16()
-    x = x.bfloat16() if x.is_floating_point() else x
+    torch.backends.cudnn.allow_tf32 = False  # The reference is in true float32.
+    model = model.train(mode == "training").to(dtype := getattr(torch, options.dtype))
+    x = x.to(dtype) if x.is_floating_point() else x
     call = model
     if contender != "eager":
         ours = {"backend": compile_module, "options": {"strict": True, **options.options}}
@@ -116,6 +117,7 @@ def _options() -> argparse.Namespace:
         metavar="SECONDS",
         help="what is not compiled by then is left out",
     )
+    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
     add("--caches", type=Path, metavar="FOLDER", help="keep compiled code, so that the next run is warm")
     add("--compile-only", action="store_true", help="stop after each first call")
     add("--json", type=Path, metavar="FILE", help="the results, with each kernel's time")
