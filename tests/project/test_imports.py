@@ -36,6 +36,7 @@ ORDER = {
     "recurrence trace *",
     "rules": "engine rows windows scan gemm attention fallback indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
+    "torch": "lowering compiler *",
     "runtime": "memo disk_cache workspace sized_program arrays cpu gpu * kernel",
 }
 # Parsing these alone takes a tenth of the time that whole files take.

@@ -52,3 +52,19 @@ def test_the_wheel_runs_a_users_file(installed, tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith(str(installed)) and "Out: ok" in run.stdout
+
+
+def test_pytorch_finds_the_wheels_back_end(installed, tmp_path):
+    pytest.importorskip("torch")
+    code = """
+import sys, torch
+x = torch.randn(4, 8)
+softmax = torch.compile(lambda x: x.softmax(1), backend="looprules", options={"strict": True})
+torch.testing.assert_close(softmax(x), x.softmax(1))
+print(sys.modules["looprules"].__file__)
+"""
+    environment = {**os.environ, "PYTHONPATH": str(installed)}
+    run = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert run.stdout.startswith(str(installed)), run.stderr
