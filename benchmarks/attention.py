@@ -70,6 +70,12 @@ def prefill(head_size: int, length: int, tag: str, dtype: str = "float16", **opt
     )
 
 
+def model(name: str, batch: int, heads: int, length: int, causal: bool) -> Case:
+    make = partial(ops.attention, heads=heads, head_size=64, causal=causal)
+    sizes = {"batch": batch, "queries": length, "keys": length}
+    return Case(f"{name} {batch} x {length}", make, sizes, Variant(causal), tags=("other",))
+
+
 def decode(batch: int, length: int) -> Case:
     make = partial(ops.attention, heads=HEADS, queries=1, head_size=HEAD_SIZE, key_heads=KEY_HEADS)
     return Case(
@@ -115,6 +121,8 @@ CASES = [
     prefill(80, 4000, "other", causal=True),
     prefill(256, 4096, "other", causal=True),
     prefill(64, 1024, "other", "float32", causal=True),
+    model("GPT-2", 8, 12, 1024, causal=True),
+    model("BERT", 16, 12, 512, causal=False),
     *(decode(*cache) for cache in _CACHES),
     *(paged(*cache) for cache in _CACHES),
     *ROW_PRODUCTS,

@@ -26,7 +26,7 @@ def random_case(choose):
         "layout": choose(["BHSD", "BSHD"]),
         "causal": choose([True, False]),
         "window": choose([None, None, 20]),
-        "lengths": not bulk and choose([True, False]),
+        "lengths": choose([True, False]),
         "alibi": choose([True, False]),
         "lse": choose([True, False]),
     }
@@ -42,7 +42,8 @@ def random_case(choose):
         choose([2, 3]),
         bulk,
         turns=bulk and warps == 8 and choose([True, False]),
-        splits=choose([1, 1, 2]),
+        # TMA takes no part that is all padding, and a part does not end at a loaded length.
+        splits=1 if bulk and (options["lengths"] or sizes["keys"] < 49) else choose([1, 1, 2]),
         chunk=choose([0, 16]),
         grouped=not bulk and choose([True, False]),
     )

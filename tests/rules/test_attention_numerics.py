@@ -150,6 +150,17 @@ def test_what_lies_past_a_loaded_length_may_be_anything(style):
     assert_agrees([fused(chain, arguments, splits=2)[0]], [wanted], 2e-3)
 
 
+@pytest.mark.parametrize("lengths", [(-3, 13), (0, 99)])
+def test_steps_that_end_at_a_length_take_any_length(lengths):
+    chain = Chain(n=3, m=19, depth=4, features=4, mask="causal length", hide="if")
+    arguments = chain.arguments()
+    arguments[6][:] = lengths
+    got, text = fused(chain, arguments, align=True)
+    assert text != fused(chain, arguments)[1]
+    lr.evaluate(lr.parse(chain.script()), *arguments)
+    assert_agrees([got], [arguments[OUT]], 2e-3)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
