@@ -363,9 +363,18 @@ def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, 
     return facts
 
 
+_latest: tuple[object, object, Facts] = None, None, Facts()
+
+
 def function_facts(func: PrimFunc) -> Facts:
     """What the parameters and assumptions say. Unlike `Facts.of`, it does not walk the body for its locals."""
-    return _signature_facts(func.params, func.assumptions)
+    global _latest
+    params, assumptions, facts = _latest
+    # Every step asks, and to hash a thousand parameters each time would be quadratic.
+    if params is not func.params or assumptions is not func.assumptions:
+        facts = _signature_facts(func.params, func.assumptions)
+        _latest = func.params, func.assumptions, facts
+    return facts
 
 
 def facts_in_body(facts: Facts, stmt: Stmt, which: int = 0) -> Facts:

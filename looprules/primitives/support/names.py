@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from operator import attrgetter
 
+from looprules.analysis.memo import by_identity
 from looprules.primitives.support.build_nest import plain_nest
 from looprules.primitives.support.sites import declaration
-from looprules.tir.nodes import Block, Loop, PrimFunc, Stmt, Var
+from looprules.tir.nodes import Block, Buffer, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import (
     blocks,
     declared_variables,
@@ -70,7 +72,13 @@ def _first_free(name: str, is_taken: Callable[[str], object]) -> str:
 
 
 def new_buffer_name(func: PrimFunc, name: str) -> str:
-    return unique_name(name, {known.name for known in (*func.params, *func.temps)})
+    temps = list(map(attrgetter("name"), func.temps))
+    return _first_free(name, lambda candidate: candidate in _names_of(func.params) or candidate in temps)
+
+
+@by_identity
+def _names_of(params: tuple[Buffer | Var, ...]) -> set[str]:
+    return {param.name for param in params}
 
 
 def new_block_name(func: PrimFunc, name: str) -> str:

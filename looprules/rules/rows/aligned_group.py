@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
 from looprules.analysis.arith.facts import Facts, function_facts
@@ -98,7 +98,7 @@ class AlignedGroup:
 
     @property
     def steps(self) -> list[Step]:
-        return [self.step(name) for name in block_names(self.sch.func) if name not in self._others]
+        return list(map(self.step, filterfalse(self._others.__contains__, block_names(self.sch.func))))
 
     def step(self, name: str) -> Step:
         block = self.sch.get(name)
