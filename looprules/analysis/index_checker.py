@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import Facts, facts_in_body
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, binary, cast, const, eq, in_range, negate, or_zero, select
+from looprules.tir.distinct import without_promise
 from looprules.tir.dtypes import DType
 from looprules.tir.evaluator.empty_inits import with_empty_inits
 from looprules.tir.evaluator.reductions import find_reductions
-from looprules.tir.functions import DISTINCT
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import (
     FALSE,
@@ -25,7 +25,6 @@ from looprules.tir.nodes import (
     Block,
     Body,
     Buffer,
-    Call,
     Expr,
     If,
     Let,
@@ -51,7 +50,6 @@ from looprules.tir.visit import (
     operands,
     own_exprs,
     replace_buffers,
-    rewrite,
     subexprs,
     substitute_body,
     variables,
@@ -86,7 +84,7 @@ def _code(position: Expr, extent: Expr) -> Expr:
 def index_checker(func: PrimFunc) -> IndexChecker | None:
     """None if data decides no index."""
     guards = _Guards(records=True)
-    plain = map_exprs(with_empty_inits(func.body, find_reductions(func.body)), _without_promises)
+    plain = map_exprs(with_empty_inits(func.body, find_reductions(func.body)), without_promise)
     body = guards.body(plain, Facts.of(func), is_decided_by_data=False)
     if not guards.results:
         return None
@@ -106,10 +104,6 @@ def index_checker(func: PrimFunc) -> IndexChecker | None:
     if any(expr.dtype.is_float for expr in subexprs(sliced)):
         func = replace(func, body=_Guards(records=False).body(func.body, Facts.of(func), False))
     return IndexChecker(checker, tuple(guards.results), func)
-
-
-def _without_promises(expr: Expr) -> Expr:
-    return rewrite(expr, lambda e: e.args[0] if isinstance(e, Call) and e.op == DISTINCT else e)
 
 
 def _copy(source: Buffer, copy: Buffer) -> Stmt:
@@ -173,7 +167,7 @@ class _Guards:
             for axis, (position, extent) in enumerate(
                 zip(element.indices, element.buffer.shape, strict=True)
             ):
-                test = in_range(_without_promises(position), extent)
+                test = in_range(without_promise(position), extent)
                 may_run = is_decided_by_data or self._is_data(when)
                 if self._is_data(test) or (may_run and not facts.assuming(when).prove(test)):
                     tests.append(test)

@@ -20,6 +20,7 @@ from looprules.cuda_emit.vector.unswitch import split_off_interior
 from looprules.tir.annotations import ASYNC_VECTORS
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, as_int, conjuncts, negate
+from looprules.tir.nests import guarded
 from looprules.tir.nodes import (
     FALSE,
     TRUE,
@@ -83,13 +84,13 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
     if as_int(loop.extent) is None:
         return (replace(loop, kind="serial"),)
     guards, body = list[Expr](), loop.body
-    while len(body) == 1 and isinstance(guarded := body[0], If) and not guarded.otherwise:
-        guards, body = guards + conjuncts(guarded.condition), guarded.then
+    while len(body) == 1 and isinstance(branch := body[0], If) and not branch.otherwise:
+        guards, body = guards + conjuncts(branch.condition), branch.then
     uniform = vector_loop.uniform_part(guards)
     guards = [guard for guard in guards if guard not in uniform]
     vector_loop = vector_loop.assuming(all_of(uniform))
     if not all(map(vector_loop.is_monotone, guards)):
-        return _guarded(all_of(uniform), _unrolled(loop, _guarded(all_of(guards), body)))
+        return guarded(all_of(uniform), _unrolled(loop, guarded(all_of(guards), body)))
 
     copy = _as_copy(body, vector_loop)
     asynchronous = bool(loop.annotations.get(ASYNC_VECTORS))
@@ -100,14 +101,14 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
         if copy[0].buffer.scope == "shared" and vector_loop.can_shift(*copy):
             # A test at each step would keep the next loads waiting, so it is in the IR, for unswitching to move.
             is_clear = all_of([wanted, copy[1].can_reach_past])
-            return (If(is_clear, (shifted_copy(*copy),), _guarded(wanted, overread)),)
-        return _guarded(wanted, overread)
+            return (If(is_clear, (shifted_copy(*copy),), guarded(wanted, overread)),)
+        return guarded(wanted, overread)
 
     whole = vector_loop.in_all(guards)
     if not guards and (padded := _padded_copy(loop, body, vector_loop)):
-        return _guarded(all_of(uniform), padded)
+        return guarded(all_of(uniform), padded)
     if guards and (padded := _padded_copy(loop, _padded_past(guards, body, kernel), vector_loop)):
-        return _guarded(all_of([*uniform, vector_loop.in_any(guards)]), padded)
+        return guarded(all_of([*uniform, vector_loop.in_any(guards)]), padded)
     known = vector_loop.assuming(whole)
     fast = known.copy(*copy, asynchronous=asynchronous) if copy else None
     if fast is None:
@@ -117,12 +118,8 @@ def _lower(loop: Loop, vector_loop: VectorLoop, kernel: KernelIR) -> Body:
         whole = vector_loop.facts.simplify(all_of([whole, *(needs or ())]))
     if whole != TRUE:
         edge = _edge(loop, all_of(guards), body)
-        fast = edge if whole == FALSE else (If(whole, fast, _guarded(vector_loop.in_any(guards), edge)),)
-    return _guarded(all_of(uniform), fast)
-
-
-def _guarded(condition: Expr, body: Body) -> Body:
-    return body if condition == TRUE else (If(condition, body),)
+        fast = edge if whole == FALSE else (If(whole, fast, guarded(vector_loop.in_any(guards), edge)),)
+    return guarded(all_of(uniform), fast)
 
 
 def _unrolled(loop: Loop, body: Body) -> Body:
@@ -144,14 +141,14 @@ def _edge(loop: Loop, guard: Expr, body: Body) -> Body:
         and not any(isinstance(stmt, Let) and stmt.var in variables(element) for stmt in body)
     ]
     if not early or all(buffer.scope == "local" for buffer in written):
-        return _unrolled(loop, _guarded(guard, body))
+        return _unrolled(loop, guarded(guard, body))
     slots = {
         e: Load(Buffer(f"{e.buffer.name}_edge", (loop.extent,), e.dtype, "local"), (loop.var,)) for e in early
     }
     fetch = tuple(Store(slot.buffer, slot.indices, element) for element, slot in slots.items())
     rest = map_accesses(body, lambda element: slots.get(element, element))
     allocs = (Alloc(slot.buffer) for slot in slots.values())
-    return (*allocs, *_unrolled(loop, _guarded(guard, fetch)), *_unrolled(loop, _guarded(guard, rest)))
+    return (*allocs, *_unrolled(loop, guarded(guard, fetch)), *_unrolled(loop, guarded(guard, rest)))
 
 
 def _as_copy(body: Body, vector_loop: VectorLoop) -> tuple[Run, Run] | None:
