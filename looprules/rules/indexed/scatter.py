@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.indexed import match_scatter
 from looprules.analysis.patterns.stage import Stage, as_stage
+from looprules.primitives.indexed.sort import TILE
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.sites import find_block
@@ -72,7 +73,7 @@ class Scatter(Rule):
                 schedule_pairwise(sch, sorting[0], sorting[1], RANKED_TOGETHER)
             for first in range(0, len(sorting), 5) if plan.digit_bits else ():
                 schedule_digit(sch, *sorting[first : first + 4])
-                thread_each(sch, sorting[first + 4])
+                thread_each(sch, sorting[first + 4], TILE)  # which share their digits' places in the cache
             thread_each(sch, offsets)
         return Claim((name,), plan)
 

@@ -21,8 +21,8 @@ COMPARERS, RANKED_TOGETHER = 128, 8
 SORTERS, MARKS_VECTOR = 256, 4
 
 
-def thread_each(sch: Schedule, block: BlockRef) -> None:
-    tile, thread = split(sch, _fused(sch, block, sch.get_loops(block)), tile=None, thread=BLOCK)
+def thread_each(sch: Schedule, block: BlockRef, threads: int = BLOCK) -> None:
+    tile, thread = split(sch, _fused(sch, block, sch.get_loops(block)), tile=None, thread=threads)
     sch.bind(thread, "threadIdx.x")
     sch.bind(tile, "blockIdx.x")
 
