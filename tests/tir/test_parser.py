@@ -342,3 +342,18 @@ def test_the_whole_language_runs():
     wide = x.astype("float64")
     sums = (wide / (1 + np.exp(-wide / 2))).sum(1)
     np.testing.assert_allclose(out, [0, -sums[0], sums[1] / 0.5], rtol=1e-5)
+
+
+def test_a_local_that_takes_the_name_of_a_size_is_carried_by_its_loop():
+    func = parse("""
+@T.prim_func
+def main(x: T.handle, Y: T.Buffer((1,))):
+    m = T.int32()
+    X = T.match_buffer(x, (m,))
+    m = T.float32(-9)
+    for j in range(3):
+        m = T.max(m, X[j])
+    Y[0] = m
+""")
+    evaluate(func, np.float32([1, 5, 2]), y := np.zeros(1, "float32"))
+    assert y[0] == 5

@@ -18,11 +18,9 @@ def reassigned_locals(stmts: Sequence[ast.stmt]) -> set[ast.Name]:
                     visible.update({name.id: [] for name in _names(stmt.targets)})
                 case ast.Assign() | ast.AugAssign():
                     for name in _names(stmt.targets if isinstance(stmt, ast.Assign) else [stmt.target]):
-                        if visible.get(name.id):
-                            found.update(visible[name.id])
-                            del visible[name.id][1:]  # they need not be found again
-                        else:
-                            visible[name.id] = [name]
+                        # This one defines the local, if the name stood for something else, such as a size.
+                        found.update(visible.get(name.id, ()))
+                        visible[name.id] = [name]
                 case ast.AnnAssign(target=ast.Name() as name):
                     visible[name.id] = [name]
                 case ast.For():
