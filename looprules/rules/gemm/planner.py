@@ -60,9 +60,12 @@ _LARGE_TILES: tuple[Tile, ...] = (
     (192, 128, (12, 1), 1),
 )
 # More for convolutions, which may have few filters and many pixels, or many taps.
-_WINDOW_TILES: tuple[Tile, ...] = (
-    (64, 192, (4, 1), 1), (64, 224, (4, 1), 1), (256, 32, (8, 1), 2), (256, 16, (8, 1), 2),
-)
+_WINDOW_TILES: dict[Engine, tuple[Tile, ...]] = {
+    "wgmma": (
+        (64, 192, (4, 1), 1), (64, 224, (4, 1), 1), (192, 128, (12, 1), 1), (256, 32, (8, 1), 2), (256, 16, (8, 1), 2),
+    ),
+    "mma": ((16, 144, (1, 6), 1),),
+}
 # For weights that are decoded in registers, which are the rows. Small tiles get two blocks on a multiprocessor.
 _DECODING_TILES: tuple[Tile, ...] = (
     (128, 256, (8, 1), 1), (128, 192, (8, 1), 1), (128, 128, (8, 1), 1), (192, 128, (12, 1), 1), (128, 64, (8, 1), 1),
@@ -125,9 +128,9 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
         yield from _decoding_plans(shape, target)
         return
     for engine in engines:
-        extra = _WINDOW_TILES if engine == "wgmma" and bulk and (shape.pixels or any(shape.runs)) else ()
+        slides = bulk and (shape.pixels or any(shape.runs))
         is_plain = engine == "wgmma" and shape.is_plain
-        usual = _TILES[engine, bulk] + extra
+        usual = _window_tiles(engine, shape) if slides else _TILES[engine, bulk]
         for tile in _plain_tiles(shape) if is_plain else usual:
             rows, columns, warps, teams = tile
             if bulk and engine == "mma" and rows < shape.rows:
@@ -152,10 +155,21 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
 
 
 def _plain_tiles(shape: Shape) -> list[Tile]:
-    """Of two that tie the taller is faster. Sixteen warps with narrow products are bound by shared memory."""
+    """Of two that tie the taller is faster."""
     tiles = _TILES["wgmma", True] + (() if shape.loaded_bytes else _LARGE_TILES)
-    wide = (tile for tile in tiles if tile[2][0] * tile[3] < 16 or tile[1] >= min(128, shape.columns))
-    return sorted(wide, key=lambda tile: -tile[0])
+    return sorted(_uncrowded(tiles, min(128, shape.columns)), key=lambda tile: -tile[0])
+
+
+def _window_tiles(engine: Engine, shape: Shape) -> tuple[Tile, ...]:
+    """A convolution's sums are long, so sixteen warps pay only for few filters, or where they load a residual."""
+    tiles = _TILES[engine, True] + _WINDOW_TILES[engine]
+    is_long = shape.columns >= 128 and not shape.loaded_bytes
+    return _uncrowded(tiles, math.inf if is_long else min(128, shape.columns))
+
+
+def _uncrowded(tiles: tuple[Tile, ...], columns: float) -> tuple[Tile, ...]:
+    """Sixteen warps with fewer `columns` are bound by shared memory."""
+    return tuple(tile for tile in tiles if tile[2][0] * tile[3] < 16 or tile[1] >= columns)
 
 
 def _variants(plan: ProductPlan, shape: Shape) -> Iterator[ProductPlan]:
