@@ -148,7 +148,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            if is_plain or (engine == "wgmma" and bulk and shape.item_bytes == 1 and not extra):
+            if is_plain or (engine == "wgmma" and bulk and shape.item_bytes == 1 and not slides):
                 yield from (_filling_shared_memory(each, shape, target) for each in _variants(plan, shape))
             for splits in (1, *(_splits(plan, shape, target) if shape.can_split and tile in usual else ())):
                 yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
