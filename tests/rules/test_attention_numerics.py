@@ -197,6 +197,11 @@ def test_a_scale_on_the_queries_leaves_the_product_to_tensor_cores():
     assert lr.explain(func, target="sm_80").kernels[0].plan.engine == "mma"
 
 
+def test_a_division_by_the_root_of_a_literal_is_a_scale():
+    text = Chain(score="divided").script().replace("/ 4.0", "/ T.sqrt(T.float32(24))")
+    assert "T.fma(" in derived(lr.parse(text)).func.script()
+
+
 def test_a_mean_loss_stores_no_logits():
     chain = Chain(n=5, m=19, depth=4, end="mean label")
     func, got, wanted = lr.parse(chain.script()), chain.arguments(), chain.arguments()
@@ -225,6 +230,12 @@ def test_attention_as_tvm_legalizes_it():
     lr.build(func, [Attention(), *default_rules()], "sm_90", "cpu")(*arrays)
     q, k, v, out = (array[0].transpose(1, 0, 2) for array in arrays)
     assert_agrees([out], [exact([q, k, v], visible=np.tri(40, dtype=bool))], 4e-3)
+
+
+def test_a_bfloat16_maximum_may_start_as_tvm_prints_it():
+    start = "T.bfloat16(-340282346638528859811704183484516925440.0)"
+    func = lr.parse(f"@T.prim_func\ndef f(Y: T.Buffer((1,), 'bfloat16')):\n    Y[0] = {start}")
+    assert float(lr.evaluate(func)[0]) == -(2.0**127) * (2 - 2.0**-7)
 
 
 def test_paged_attention_reads_nothing_past_a_length():

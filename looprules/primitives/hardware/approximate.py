@@ -46,6 +46,8 @@ def approximate(
                 return Call("fast_erfc", (_scaled(x, -1),), F32)
             return binary("*", _logistic(_scaled(x, -2)), const(2, F32))
         match expr:
+            case Call("sqrt", (Const(value=value),)) if value > 0:  # So that a scale is a literal.
+                return const(math.sqrt(value), expr.dtype)
             case Call(op="exp") if not exact_exp:
                 return replace(expr, op="fast_exp")
             case Call(op="tanh") if tanh:

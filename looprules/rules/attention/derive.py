@@ -18,8 +18,8 @@ from looprules.rules.attention.match import Chain
 from looprules.rules.engine.inlining import is_costly
 from looprules.rules.engine.rule import Context, Declined
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Block, Buffer, Call, Load, Store
-from looprules.tir.visit import blocks, buffers_read, stores, subexprs
+from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, Load, Store
+from looprules.tir.visit import blocks, buffers_read, stores, subexprs, variables
 
 
 @dataclass(frozen=True)
@@ -89,15 +89,23 @@ def derive(
 
 
 def _approximate_weights(sch: Schedule, step: LoopRef) -> None:
-    """Tensor cores round a score by more than `ex2.approx` adds to its weight, so even float32 results can have it."""
+    """Tensor cores round a score by more than `ex2.approx` adds to its weight, so even float32 results can have it.
+
+    The same goes for the reciprocal of a constant that the scores are divided by.
+    """
     inside = blocks(sch.get(step))
     updates = (store for block in inside for store in stores(block.body) if _is_running_maximum(store))
     maxima = {store.buffer for store in updates}
-    for block in inside:
+
+    def is_harmless(expr: Expr) -> bool:
+        if isinstance(expr, Call) and expr.op == "exp":
+            return not maxima.isdisjoint(buffers_read(expr))
+        scale = expr.b if isinstance(expr, Binary) else expr
+        return not (variables(scale) or buffers_read(scale))
+
+    for block in inside if maxima else ():
         costly = [expr for expr in subexprs(block.body) if is_costly(expr)]
-        if costly and all(
-            isinstance(e, Call) and e.op == "exp" and maxima & {*buffers_read(e)} for e in costly
-        ):
+        if costly and all(map(is_harmless, costly)):
             sch.approximate(block.name)
 
 

@@ -56,6 +56,10 @@ class ScalarType:
             return symbol(self.dtype)
         if isinstance(x, str) and self.dtype.is_float:
             x = float(x)
+        if self.dtype is DType.BFLOAT16 and isinstance(x, float) and abs(x) == DType.FLOAT32.highest:
+            x = (
+                self.dtype.highest if x > 0 else self.dtype.lowest
+            )  # TVM gives bfloat16 the limits of float32.
         number = operand(x)
         if isinstance(number, Number) and not fits(number, self.dtype):
             raise Refusal(f"the number {number} does not fit in {self.dtype}")
