@@ -246,3 +246,23 @@ def test_large_awkward_operands_are_packed_and_small_ones_are_not():
     assert [k.plan.bulk for k in lr.explain(matmul(67, 45, 133), target=HOPPER).kernels] == [False]
     large = lr.explain(matmul(2048, 768, 1001, layout="nn"), target=HOPPER).kernels
     assert len(large) == 2 and large[1].plan.bulk
+
+
+@pytest.mark.parametrize(
+    ("statement", "expected"),
+    [
+        ("Y[i, j] = C[i, j] * 2.0", True),
+        ("Y[i, j] = Y[i, j] + C[i, j]", False),
+        ("Y[j, i] = C[i, j]", False),
+        ("if j <= i: Y[i, j] = C[i, j]", False),
+    ],
+)
+def test_tma_stores_what_is_a_box_and_needs_no_large_loads(statement, expected):
+    points, shape = {"i": 512, "j": 512}, [512, 512]
+    func = program(
+        {name: (shape, "float16") for name in "ABY"},
+        {"C": (shape, "float32")},
+        ("product", points | {"r": 512}, "C[i, j] += T.float32(A[i, r]) * T.float32(B[j, r])"),
+        ("store", points, statement),
+    )
+    assert [kernel.plan.bulk_stores for kernel in lr.explain(func, target=HOPPER).kernels] == [expected]

@@ -21,9 +21,9 @@ from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.annotations import IN_ORDER, SWIZZLE
 from looprules.tir.build import as_int, product
-from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, PrimFunc, Select, Var
+from looprules.tir.nodes import Binary, Block, Buffer, Call, Expr, If, PrimFunc, Select, Var
 from looprules.tir.strides import strides_of
-from looprules.tir.visit import blocks, subexprs
+from looprules.tir.visit import blocks, statements, subexprs
 
 # Instructions for one call of a function, roughly. Any other operation on floats takes one.
 FAST_CALL, EXACT_CALL = 2, 22
@@ -52,15 +52,20 @@ def result_bytes(func: PrimFunc, stage: Stage) -> int:
     sizes = (product(it.extent for it in block.iters) for block in after)
     if not all(stage.outside.equal(size, product(stage.spatial.values())) for size in sizes):
         return 0
+    if any(isinstance(stmt, If) for stmt in statements(tuple(after))):
+        return 0
     return sum(buffer.dtype.bytes for buffer in _results(func, stage, after))
 
 
 def loaded_bytes(func: PrimFunc, stage: Stage) -> int:
     """What the epilogues load for each output that no other output needs, as a residual is."""
     after = epilogues(func, stage.name)
-    made = {buffer for block in (stage.block, *after) for buffer in footprint(block).writes}
-    stages = (each for each in _later_stages(func, stage.name) if each.block in after)
-    return sum(x.dtype.bytes for x in {x.buffer for each in stages for x in each.full_size_loads} - made)
+    made, loaded = set(footprint(stage.block).writes), set[Buffer]()
+    for each in _later_stages(func, stage.name):
+        if each.block in after:
+            loaded |= {load.buffer for load in each.full_size_loads} - made
+            made |= footprint(each.block).writes
+    return sum(buffer.dtype.bytes for buffer in loaded)
 
 
 def _results(func: PrimFunc, stage: Stage, after: list[Block]) -> set[Buffer]:

@@ -57,7 +57,7 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
 # More for matrices of 16-bit floats. Most have 192 sums in a thread, which leaves the epilogue few registers.
 _LARGE_TILES: tuple[Tile, ...] = (
     (128, 192, (4, 1), 2), (192, 128, (4, 1), 2), (128, 160, (4, 1), 2), (256, 192, (8, 1), 1), (192, 192, (12, 1), 1),
-    (192, 128, (12, 1), 1),
+    (192, 128, (12, 1), 1), (128, 96, (4, 1), 2),
 )
 # More for convolutions, which may have few filters and many pixels, or many taps.
 _WINDOW_TILES: dict[Engine, tuple[Tile, ...]] = {
