@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,13 @@ harness.run("memory", harness.select(memory.CASES, options), lambda case: conten
 
 def test_each_case_computes_what_its_reference_does():
     pytest.importorskip("torch")
-    from benchmarks import memory, one_pass
+    from benchmarks import convolutions, memory, one_pass
     from benchmarks.case import poison
     from benchmarks.contenders import kernel_argument
 
-    for case in (case.shrunk() for case in (*memory.CASES, *one_pass.CASES[::3])):
+    tiny = {"batch": 2, "side": 6, "channels": 3, "filters": 2, "groups": 2}
+    layers = [replace(case, sizes=tiny) for case in convolutions.CASES[::7]]
+    for case in (case.shrunk() for case in (*memory.CASES, *one_pass.CASES[::3], *layers)):
         inputs, outputs = case.inputs("cpu"), case.outputs("cpu")
         poison(outputs)
         assert case.mismatch(inputs, outputs), case.name

@@ -23,7 +23,7 @@ KINDS = {
         convolution("input", 2, [7, 10], 16, 32, stride=2), Conv2d(replace(RUNS, teams=2)), "im2col; counted"
     ),
     "phases_by_threads": kind(
-        convolution("input", 1, [6, 5], 8, 16, stride=2, dtype="float32"), None, "lr_wait_copies; & 1) == 0"
+        convolution("input", 1, [6, 5], 8, 10, stride=2, dtype="float32"), None, "lr_wait_copies; & 1) == 0"
     ),
     "taps_in_a_tile": kind(
         convolution("weights", 5, [7, 9], 32, 16),

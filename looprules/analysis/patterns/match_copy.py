@@ -20,6 +20,7 @@ from looprules.tir.nodes import (
     Select,
     Var,
 )
+from looprules.tir.strides import strides_of
 from looprules.tir.visit import (
     loads,
     rewrite,
@@ -142,8 +143,7 @@ def _match_vector(nest: Nest) -> Copy:
     sources = []
     for chosen, conditions, load in _choices(nest, nest.value):
         for element in (nest.target, load):
-            start = address(nest.first(element))
-            if not (nest.is_dense(element, position) and nest.facts.divides(count, start)):
+            if not (nest.is_dense(element, position) and _is_aligned(nest.first(element), count, nest.facts)):
                 raise Mismatch(f"the elements of `{element.buffer.name}` may not be consecutive and aligned")
             if element.buffer.align % size:
                 raise Mismatch(f"`{element.buffer.name}` is not aligned to {size} bytes")
@@ -152,6 +152,14 @@ def _match_vector(nest: Nest) -> Copy:
             raise Mismatch("some of its elements may be zeros while others are not")
         sources.append(VectorSource(chosen, all_of(c for c in valid if c is not None), nest.first(load)))
     return Copy(nest.guard, nest.first(nest.target), count, tuple(sources))
+
+
+def _is_aligned(element: Load, count: int, facts: Facts) -> bool:
+    """Dimension by dimension too: where `i` is known to be even, `i // 2 * 10` is `i * 5`, which looks odd."""
+    axes = zip(element.indices, strides_of(element.buffer), strict=True)
+    return facts.divides(count, address(element)) or all(
+        facts.divides(count, stride) or facts.divides(count, i * stride) for i, stride in axes
+    )
 
 
 def _match_box(nest: Nest) -> Copy:
