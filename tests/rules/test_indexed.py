@@ -16,6 +16,7 @@ from programs.indexed import (
     program,
 )
 from programs.indexed_kinds import KINDS
+from support.builders import function
 
 import looprules as lr
 from looprules.rules import Grouped, RowPlan, Segmented, default_rules
@@ -89,6 +90,24 @@ def test_a_long_segment_is_shared_out_and_the_sums_stay_on_chip():
 def test_groups_of_rows(name, starts):
     func = program(GROUPS[name])
     check_exactly(func, scheduled(func).func, starts=starts)
+
+
+@pytest.mark.parametrize("starts", [SKEWED, DISORDERED], ids=["skewed", "disordered"])
+@pytest.mark.parametrize("tile", [1, 64])
+def test_groups_that_sum_their_rows(tile, starts):
+    func = program(f"for s, a, b in T.grid(7, 8, 8):\n    {SEGMENT}\n        W[s, a, b] += X[i, a] * Z[i, b]")
+    check_exactly(func, scheduled(func, Grouped(tile)).func, starts=starts)
+
+
+def test_the_gradient_of_grouped_weights_runs_on_tensor_cores():
+    func = function(
+        "Start[5]:int32 X[512,64]:float16 G[512,64]:float16 W[4,64,64]",
+        "",
+        f"for s, a, b in T.grid(4, 64, 64):\n    W[s, a, b] = 0.0\n    {SEGMENT}\n"
+        "        W[s, a, b] += T.float32(X[i, a]) * T.float32(G[i, b])",
+    )
+    (plan,) = (kernel.plan for kernel in scheduled(func).kernels if isinstance(kernel.rule, lr.rules.Matmul))
+    assert plan.engine in ("mma", "wgmma")
 
 
 def test_a_grouped_product_runs_on_tensor_cores_with_tma():

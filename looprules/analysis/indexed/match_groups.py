@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.indexed.match_segments import Placement, in_rows, loaded_loop, placement_of
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
+from looprules.analysis.patterns.assignments import net_updates
+from looprules.analysis.patterns.match_reduction import match_updates
 from looprules.tir.build import cast, within_shape
 from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
 from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, Load, Loop, Stmt, Var
 from looprules.tir.visit import (
     blocks,
     buffers_read,
+    buffers_written,
     declared_variables,
     loads,
     map_exprs,
@@ -46,6 +50,15 @@ class Groups:
     axes: dict[Buffer, int]
     state: tuple[Load, ...]
 
+    @cached_property
+    def term(self) -> Expr | None:
+        """What each row adds to the state, if that is all that it does."""
+        updates = net_updates(loop_chain(Loop(self.row, self.size, self.body))[1]) or {}
+        if len(updates) != 1 or tuple(updates) != self.state or self.state[0].dtype.is_half:
+            return None
+        found = match_updates(updates, {target: target for target in updates})
+        return found.values[0] if found and found.reducer.kinds == ("sum",) else None
+
 
 def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
     """The top-level `nest` as groups of rows, or why it is none."""
@@ -53,13 +66,11 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
     if any(loop.thread for loop in loops) or isinstance(loaded := loaded_loop(loops, facts), str):
         return "it is no plain nest with one loaded extent"
     groups = {var: n for var, n in ranges_of(loops).items() if var in variables(loaded.extent)}
-    body, step = rewrite_stmts(body, _without_spatial_iterators), loaded.var
+    body, step = rewrite_stmts(body, partial(_with_inner_iterators, loaded.var)), loaded.var
     own = {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
     targets = [store.target for store in stores(body) if store.buffer not in own]
     written = {target.buffer for target in targets}
     touched = list(dict.fromkeys(e for e in (*targets, *loads(body)) if e.buffer in written))
-    if not any(step in variables(target) for target in targets):
-        return "its steps do not store rows of their own"
     if any(
         block.init and any({step, *groups} & set(variables(it.value)) for it in block.iters)
         for block in blocks(body)
@@ -91,6 +102,8 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
         and known.with_loops(ranges_of(others)).prove(within_shape(e))
         and sum(other.buffer is e.buffer for other in touched) == 1
     )
+    if not 0 < len(state) == len(touched) and not any(step in variables(target) for target in targets):
+        return "its steps do not store rows of their own"
     row = Var("row", placement.size.dtype)
     body = map_exprs(body, lambda expr: swap(expr, {position: cast(position.dtype, row)}))
     return Groups(
@@ -121,12 +134,14 @@ def _row_axes(touched: list[Load], position: Expr, groups: Mapping[Var, Expr]) -
     return axes
 
 
-def _without_spatial_iterators(stmt: Stmt) -> Body:
+def _with_inner_iterators(step: Var, stmt: Stmt) -> Body:
+    """A block keeps only the iterators that it reduces over, but for a `step` that neither starts nor rounds it."""
     if not isinstance(stmt, Block):
         return (stmt,)
-    values = {it.var: it.value for it in stmt.iters if it.kind != "reduce"}
+    is_plain = not stmt.init and not any(buffer.dtype.is_half for buffer in buffers_written(stmt))
+    values = {it.var: it.value for it in stmt.iters if it.kind != "reduce" or (is_plain and it.value is step)}
     steps = tuple(
-        replace(it, extent=substitute(it.extent, values)) for it in stmt.iters if it.kind == "reduce"
+        replace(it, extent=substitute(it.extent, values)) for it in stmt.iters if it.var not in values
     )
     init, body = substitute_body(stmt.init, values), substitute_body(stmt.body, values)
     return (

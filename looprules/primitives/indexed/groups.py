@@ -22,6 +22,7 @@ from looprules.tir.build import (
     cast,
     ceildiv,
     eq,
+    flat_index,
     index,
     negate,
     or_zero,
@@ -89,15 +90,19 @@ def flatten_groups(func: PrimFunc, block: str, tile: int = 1) -> tuple[PrimFunc,
         for loop in loops
     )
     kept = wrap(list(unless), body) if groups.groups else guarded(negate(flat.in_order), (top.stmt,))
-    new.keep(*kept)
+    is_summed = tile > 1 and groups.term is not None
+    if not is_summed:  # Either may go first, and a sum's fill can then start the tiles' total.
+        new.keep(*kept)
     live = {*func.params, *joint_footprint(func.body[top.position + 1 :]).reads}
     search = flat.by_rows(live) if tile == 1 else flat.by_tiles(tile)
+    if is_summed:
+        new.keep(*kept)
     return new.done(), search
 
 
 def why_not_tiles(groups: Groups, facts: Facts) -> str | None:
     """A tile computes all its rows, whichever group they belong to, and stores only its own."""
-    if not groups.axes:
+    if not groups.axes and groups.term is None:
         return "It touches what it writes elsewhere than at the row of its step."
     if not facts.prove(product(groups.groups.values()) >= 1):
         return "There may be no group at all."
@@ -129,12 +134,12 @@ class _Flattener:
     def end(self, group: Expr) -> Expr:
         return self.start(group) + substitute(self.groups.length, iteration(self.groups.groups, group))
 
+    def _at(self, group: Expr, row: Expr) -> dict[Var, Expr]:
+        groups = self.groups
+        return iteration(groups.groups, group) | {groups.row: row, groups.step: row - self.start(group)}
+
     def _of(self, group: Expr, row: Expr, body: Body) -> Body:
-        return substitute_body(
-            body,
-            iteration(self.groups.groups, group)
-            | {self.groups.row: row, self.groups.step: row - self.start(group)},
-        )
+        return substitute_body(body, self._at(group, row))
 
     def by_rows(self, live: Collection[Buffer | Var]) -> str:
         new, row, size = self.new, self.groups.row, self.groups.size
@@ -207,6 +212,10 @@ class _Flattener:
         name = new.add(f"{self.name}_search", {slot: slots}, (*search, last, at, *stores))
 
         row, is_own = corner * tile + offset, all_of((low <= offset, offset < high))
+        if self.groups.term is not None:
+            term = substitute(self.groups.term, self._at(group, row))
+            self._sum_tiles({slot: slots}, {offset: index(tile)}, is_own, term)
+            return name
         exists = TRUE if new.facts.divides(tile, size) and new.facts.prove(size >= 1) else row < size
         copies = {
             buffer: new.temp(
@@ -248,6 +257,23 @@ class _Flattener:
             domain, whole, part = copy(buffer, distinct(row))
             new.add(f"{self.name}_store", domain, guarded(is_own, (store(whole, part),)))
         return name
+
+    def _sum_tiles(self, slots: dict[Var, Expr], offsets: dict[Var, Expr], is_own: Expr, term: Expr) -> None:
+        """Each slot adds up its group's rows of its tile, and then each group its slots."""
+        groups, (state,), (slot,), (tile,) = self.groups, self.groups.state, slots, offsets.values()
+        lanes = ranges_of(loop_chain(Loop(groups.row, groups.size, groups.body))[0][1:])
+        points = slots | lanes
+        part = Load(
+            self.new.temp(f"{state.buffer.name}_tiles", list(points.values()), state.dtype), tuple(points)
+        )
+        adding = guarded(is_own, (store(part, binary("+", part, term)),))
+        self.new.add(f"{self.name}_tiles", points, adding, offsets, (store(part, 0),))
+        group, step = flat_index(list(groups.groups), list(groups.groups.values())), Var("step", DType.INT64)
+        first = cast(DType.INT64, groups.start) // tile
+        last = (cast(DType.INT64, groups.start) + groups.length - 1) // tile
+        count = or_zero(all_of((self.in_order, groups.length > 0)), last - first + 1)
+        total = store(state, binary("+", state, substitute(part, {slot: first + group + step})))
+        self.new.add(f"{self.name}_total", groups.groups | lanes, (total,), {step: count})
 
     def _is_overwritten(self, buffer: Buffer) -> bool:
         """Whether a step stores each element of its row of `buffer` before it loads that."""

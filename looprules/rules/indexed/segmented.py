@@ -10,7 +10,8 @@ from looprules.primitives.checks import why_not_split_segments
 from looprules.primitives.indexed.segments import segments_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
+from looprules.rules.indexed.grouped import Grouped, sums_on_tensor_cores
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.planner import SegmentShape, plan_pieces, plan_segments, segment_shape
 from looprules.rules.indexed.schedule import schedule_segments, thread_each
@@ -34,6 +35,8 @@ class Segmented(Rule):
         segments = as_segments(past_fill(sch.func, anchor), function_facts(sch.func))
         if isinstance(segments, str):
             return Declined(segments)
+        if not context.last_resort and sums_on_tensor_cores(past_fill(sch.func, anchor), segments.outside):
+            return Poorly("its sums are matrix products", (Grouped,))
         shape, block = segment_shape(segments), sch.get_block(segments.block.name)
         plan = self.plan or plan_segments(shape, context.target)
         if why := _why_unfit(plan, shape) or (plan.chunk and why_not_split_segments(sch, block, plan.chunk)):
