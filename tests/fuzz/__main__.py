@@ -27,6 +27,7 @@ def _options() -> argparse.Namespace:
     add("--count", type=int, default=1000, help="how many programs")
     add("--seed", type=int, default=0, help="that of the first program; the others follow on")
     add("--only", type=int, nargs="+", metavar="SEED", help="run and print these programs instead")
+    add("--indexed", action="store_true", help="programs with scatters, segments, groups and uneven loops")
     add("--backend", default="cpu", choices=["cpu", "nvrtc", "pycuda"])
     add("--jobs", type=int, default=os.cpu_count(), help="processes")
     add("--batch", type=int, default=25, help="programs in one compile")
@@ -42,7 +43,7 @@ def _options() -> argparse.Namespace:
 def _check(seeds: list[int], options: argparse.Namespace) -> list[Outcome]:
     if time.time() > options.deadline:
         return []
-    cases = [make_case(seed) for seed in seeds]
+    cases = [make_case(seed, is_indexed=options.indexed) for seed in seeds]
     if options.gradients:
         outcomes = [check_gradient(case, options.backend) for case in cases]
     else:
@@ -79,7 +80,7 @@ def main() -> int:
     for done, outcome in enumerate(_run(seeds, options), 1):
         outcomes[outcome.seed] = outcome
         if options.only:
-            print(make_case(outcome.seed))
+            print(make_case(outcome.seed, is_indexed=options.indexed))
         for kind, details in dict(outcome.faults).items():
             print(f"FAULT seed {outcome.seed}: {kind}\n{details}\n", flush=True)
         if sys.stderr.isatty():

@@ -14,7 +14,7 @@ import looprules as lr
 from looprules.rules import RowPlan
 from looprules.tir.dtypes import DType
 
-from . import edges, loops, one_pass, operators, updates
+from . import edges, indexed, loops, one_pass, operators, updates
 from .draft import Draft, Size, Tensor, volume
 from .values import FLOATS, HALVES, random_dtype, random_float
 
@@ -42,6 +42,7 @@ _WITH_AXES: dict[Step, float] = {
     updates.repeats: 1,
     updates.onto_memory: 2,
 }
+_INDEXED: dict[Step, float] = {step: 30 * weight for step, weight in indexed.STEPS.items()}
 MAX_ELEMENTS = 40_000
 # One seed in this many is a program of `one_pass`.
 ONE_PASS_PERIOD = 11
@@ -91,18 +92,21 @@ class Case:
         return [*arrays, *(float(n) if t in FLOATS else n for t, n in self.draft.scalars.values())]
 
 
-def make_case(seed: int) -> Case:
+def make_case(seed: int, *, is_indexed: bool = False) -> Case:
+    """If `is_indexed`, the steps of `indexed` are the usual ones."""
     rng = Random(seed)
     d = Draft(rng)
     first, forced = None, None
-    if seed % ONE_PASS_PERIOD == ONE_PASS_PERIOD - 1:
+    if is_indexed:
+        first, forced = _chain(d, seed, _INDEXED), indexed.planned_rules(rng)
+    elif seed % ONE_PASS_PERIOD == ONE_PASS_PERIOD - 1:
         last, forced = rng.choice(one_pass.PROGRAMS)(d)
         last.is_output = True
     elif rng.random() < 0.22:
         d.edge = rng.choices(list(edges.PROGRAMS), list(edges.PROGRAMS.values()))[0]
         d.edge(d).is_output = True
     else:
-        first = _chain(d, seed)
+        first = _chain(d, seed, _WITH_AXES)
     by_class = rng.random() < 0.65
     misaligned = frozenset(t.name for t in d.params if rng.random() < 0.5 and by_class and seed % 7 == 0)
     # On a chip of one multiprocessor, small arrays get the plans of large ones. Sums are split on a big chip.
@@ -120,13 +124,13 @@ def make_case(seed: int) -> Case:
     return Case(seed, d.script(f"f{seed}"), d, *options)
 
 
-def _chain(d: Draft, seed: int) -> Step | None:
+def _chain(d: Draft, seed: int, with_axes: dict[Step, float]) -> Step | None:
     """Adds a few steps, and returns the first if the input was made for it."""
     rng = d.rng
     x, first = _start(d)
     steps = rng.choice([1, 1, 1, 2, 2, 3] if seed % 16 else [4, 5, 7])
     for i in range(steps):
-        table = _ANY_RANK | (_WITH_AXES if 0 < len(x.shape) < 5 else {})
+        table = _ANY_RANK | (with_axes if 0 < len(x.shape) < 5 else {})
         step = first if first and not i else rng.choices(list(table), list(table.values()))[0]
         x = step(d, x)
         d.bears_nan &= step.__module__ in _BEARING_NAN
