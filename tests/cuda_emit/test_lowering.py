@@ -166,3 +166,10 @@ def test_names_that_printing_changes_leave_the_cuda_alone():
     sch.split(column, [1, 6], names=["part", "part"])
     sch.bind(row, "blockIdx.x")
     assert lr.emit_cuda(sch.func).source == lr.emit_cuda(sch.func.script()).source
+
+
+def test_asking_to_peel_a_pipelined_loop_changes_nothing():
+    script = lr.schedule(lr.ops.linear(16, 64, 256, "float32"), [lr.rules.Matmul()], "sm_80").script()
+    peeled = script.replace('"pipeline_stages"', '"peel_last": 1, "pipeline_stages"')
+    assert peeled != script
+    assert lr.emit_cuda(peeled, "sm_80").source == lr.emit_cuda(script, "sm_80").source

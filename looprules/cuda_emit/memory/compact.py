@@ -15,7 +15,7 @@ from looprules.cuda_emit.kernel_ir import KernelIR, facts_in
 from looprules.cuda_emit.memory.liveness import fresh_loops, is_written_once
 from looprules.cuda_emit.threads.accesses import LoweredAccess, touches
 from looprules.errors import EmitError
-from looprules.tir.annotations import PEEL_LAST, SHARED_PADDING
+from looprules.tir.annotations import PEEL_LAST, SHARED_PADDING, STAGES
 from looprules.tir.build import as_int, fold, index, negate
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
@@ -87,7 +87,9 @@ def compact(kernel: KernelIR) -> KernelIR:
 
 def _home(access: LoweredAccess, fresh: set[Var]) -> Var | None:
     """The peeled loop, if any, that refills these registers. Declared in it, its last iteration has its own."""
-    peeled = (loop.var for loop in access.loops if PEEL_LAST in loop.annotations and loop.var in fresh)
+    # A pipeline takes its loop apart, and is never peeled.
+    loops = (loop for loop in access.loops if STAGES not in loop.annotations)
+    peeled = (loop.var for loop in loops if PEEL_LAST in loop.annotations and loop.var in fresh)
     return next(peeled, None) if access.element.buffer.scope == "local" else None
 
 
