@@ -20,6 +20,8 @@ from looprules.target import CACHE_LINE, VECTOR_BYTES, WARP, Target
 
 # Columns up to this long are shared within a block, even if they are few.
 MAX_SHORT_COLUMN = 2048
+# Below this, the launches of a split reduction cost more than any cluster.
+MIN_SPLIT_BYTES = 4 << 20
 # The registers of a multiprocessor, and what a thread needs of them beside its data.
 REGISTERS, SPARE_REGISTERS = 64 * 1024, 32
 # The columns of a thread that also holds a row for later passes, and what their sums may take of its registers.
@@ -35,13 +37,18 @@ def plan_columns(shape: RowShape, target: Target) -> RowPlan:
     tiles = ceil_div(vectors, width) if shape.rows else ONE_WAVE * target.multiprocessors
     plan = share_row(replace(shape, rows=shape.rows and tiles), shape.length, shape.vector, width, target)
     is_few, is_in_registers = tiles < target.multiprocessors, plan.hold == "registers"
-    # Each of a cluster's threads would merge the variances of a whole vector, several times over.
-    if shape.vector > 1 and (
-        plan.chunk or (shape.has_variance and plan.hold == "stream" and plan.cluster > 1)
-    ):
+    # In a cluster each thread combines a whole vector of results several times over. That costs more than
+    # further kernels where they are variances, or where all must wait for them before they can store.
+    is_large = (shape.rows or 0) * shape.length * shape.read_bytes >= MIN_SPLIT_BYTES
+    is_slow = (shape.has_variance and plan.hold == "stream") or (
+        is_large and (shape.held_bytes or shape.has_variance)
+    )
+    if shape.vector > 1 and (plan.chunk or (plan.cluster > 1 and is_slow)):
         return _plan_pieces(shape, tiles, width, target)
     if shape.vector > 1 and shape.only_stored and not is_few:
-        streamed = _plan_one_wave(shape, width * 2 if tiles > ONE_WAVE * target.multiprocessors else width)
+        streamed = _plan_one_wave(
+            shape, width * 2 if tiles > RESIDENT_BLOCKS * target.multiprocessors else width
+        )
         if shape.length >= 4 * streamed.threads * streamed.steps:
             return streamed
     if shape.rows and is_few and is_in_registers and MAX_STEPS < shape.length <= MAX_SHORT_COLUMN:
