@@ -27,9 +27,9 @@ HELD_OUT = {
     (2048, 4096, 14336),
     (256, 1000, 2048),
     (1500, 5120, 1280),
-    (6304, 4096, 1024),
     (256, 11008, 4096),
     (32, 4096, 14336),
+    *(tuple(case.sizes.values()) for case in products.CASES if "held out" in case.tags),
 }
 WEIGHT_SHAPES = [(rows, 14336, 4096) for rows in (1, 4, 16, 64, 128, 512, 4096)]
 WEIGHT_SHAPES += [(512, 4096, 4096), (256, 11008, 4096), (32, 4096, 14336)]
