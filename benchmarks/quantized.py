@@ -29,10 +29,18 @@ HELD_OUT = {
     (1500, 5120, 1280),
     (256, 11008, 4096),
     (32, 4096, 14336),
+    (8, 5120, 5120),
+    (1024, 6144, 4096),
     *(tuple(case.sizes.values()) for case in products.CASES if "held out" in case.tags),
 }
 WEIGHT_SHAPES = [(rows, 14336, 4096) for rows in (1, 4, 16, 64, 128, 512, 4096)]
-WEIGHT_SHAPES += [(512, 4096, 4096), (256, 11008, 4096), (32, 4096, 14336)]
+WEIGHT_SHAPES += [
+    (512, 4096, 4096),
+    (256, 11008, 4096),
+    (32, 4096, 14336),
+    (8, 5120, 5120),
+    (1024, 6144, 4096),
+]
 
 
 class QuantizedCase(Case):
@@ -99,6 +107,11 @@ def float32(rows: int, width: int, depth: int) -> Any:
     return ops.linear(rows, width, depth, "float32")
 
 
+def unrounded(rows: int, width: int, depth: int) -> Any:
+    """Each weight is a float32, with a scale for each 32."""
+    return ops.int4_gemv(rows, width, in_features=depth)
+
+
 _BY_TENSOR = partial(quantized_programs.scaled, dtype=E4M3, by_row=False)
 _KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Sequence[tuple[int, ...]]]] = {
     "int8": (partial(quantized_programs.scaled, dtype="int8"), scaled, SHAPES),
@@ -117,6 +130,7 @@ _KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Sequence[tuple[i
     ),
     "int8 weights": (quantized_programs.int8_weights, int8_weights, WEIGHT_SHAPES),
     "int4 weights": (quantized_programs.int4_weights, int4_weights, WEIGHT_SHAPES),
+    "unrounded int4 weights": (unrounded, int4_weights, [(rows, 14336, 4096) for rows in (16, 128, 512)]),
 }
 CASES = [case(kind, make, op, shape) for kind, (make, op, shapes) in _KINDS.items() for shape in shapes]
 

@@ -15,7 +15,11 @@ KINDS = {
     "int8": product(scaled(40, 24, 80, "int8", "uint8"), Matmul(BULK), "k32.s32.s8.u8; lr_copy_box"),
     "int8_turned": product(scaled(20, 24, 40, "int8", "int8", layout="tn"), Matmul(MMA), "lr_mma_s8"),
     "int8_scaled_inside": product(scaled(20, 24, 48, "int8", "int8", inside=True), Matmul(MMA), "int C_"),
-    "float8": product(scaled(40, 24, 80, E4M3, E5M2), Matmul(BULK), "k32.f32.e4m3.e5m2; _part_local"),
+    "float8": product(
+        scaled(40, 24, 80, E4M3, E5M2),
+        Matmul(replace(BULK, bulk_stores=True)),
+        "k32.f32.e4m3.e5m2; _part_local",
+    ),
     "float8_by_block": product(
         block_scaled(20, 40, 128, E4M3, 32), Matmul(replace(MMA, depth=64)), "lr_mma_e4m3"
     ),
