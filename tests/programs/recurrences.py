@@ -75,7 +75,6 @@ SCANS = {
     "running second": rows(
         XY, "a = -9.0\nb = -9.0", "b = T.max(b, T.min(a, X[i, j]))\na = T.max(a, X[i, j])\nY[i, j] = b"
     ),
-    "last hit": rows("X[n,m] Y[n]:int32", "", "if X[i, j] > 1.5:\n    Y[i] = j"),
     "first crossing": rows(
         "X[n,m]:int32 Y[n]:int32", "s = 0\nY[i] = -1", "s += X[i, j]\nif Y[i] < 0 and s > 20:\n    Y[i] = j"
     ),
@@ -178,6 +177,7 @@ REDUCERS = {
         "if not hit and X[i, j] > 1.5:\n    hit = True\n    a = X[i, j]",
         RESULTS,
     ),
+    "last hit": rows(TWO, "", "if X[i, j] > 1.5:\n    A[i] = X[i, j]\n    B[i] = T.float32(j)"),
     "worst two": rows(
         TWO, "a = 9.0\nb = 0.5", "b = T.min(b, T.max(a, X[i, j]))\na = T.min(a, X[i, j])", RESULTS
     ),

@@ -12,6 +12,7 @@ from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.primitives.checks import (
     why_not_distribute_scan,
+    why_not_keep_last_store,
     why_not_merge_moments,
     why_not_order_ties,
     why_not_speculate_scan,
@@ -68,6 +69,9 @@ def _find_merges(sch: Schedule, *, exact: bool) -> None:
     """Gives associative merges to the recurrences that can have one."""
     facts, before = function_facts(sch.func), sch.func
     for name in [block.name for block in _free_blocks(sch) if match_scan(block, facts)]:
+        if why_not_keep_last_store(sch, name) is None:
+            sch.keep_last_store(name)
+            continue
         if not exact and why_not_merge_moments(sch, name) is None:
             sch.merge_moments(name)
         if why_not_speculate_scan(sch, name) is None:
