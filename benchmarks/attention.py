@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import harness, results
-from benchmarks.case import Case
+from benchmarks.case import TOLERANCES, Case, Tensors
 from benchmarks.contenders import COMPILE, EAGER, LOOPRULES, Bind, Contender, calling
 from benchmarks.row_products import CASES as ROW_PRODUCTS
 from looprules import ops
@@ -23,7 +23,7 @@ TOKENS, WIDTH = 16384, 2048
 HEADS, KEY_HEADS, HEAD_SIZE, PAGE = 32, 8, 128, 16
 # Queries, keys, stages and warps: FlexAttention's default on Hopper, and tiles that its autotuner tries. They are
 # timed as contenders, since the autotuner would time them beside other compiles.
-FLEX_TILES = ((128, 64, 3, 8), (128, 128, 2, 8), (128, 64, 3, 4), (64, 128, 3, 4), (64, 64, 3, 4))
+FLEX_TILES = ((128, 64, 3, 8), (128, 128, 2, 8), (64, 128, 3, 4), (64, 64, 3, 4))
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,20 @@ class Variant:
         return out
 
 
+class AttentionCase(Case):
+    def mismatch(self, inputs: Tensors, results: Tensors) -> str | None:
+        """Beside the size of its own row: one that averages a few values is far larger than one of thousands."""
+        (got,), (want,) = results, self.reference(inputs)
+        size = want.abs()
+        allowed = size.add_(size.mean(-1, keepdim=True)).mul_(TOLERANCES[got.dtype])
+        wrong = got.numel() - int(((got - want).abs_() <= allowed).count_nonzero())
+        return f"{wrong} of {got.numel()} elements are wrong" if wrong else None
+
+
 def prefill(head_size: int, length: int, tag: str, dtype: str = "float16", **options: Any) -> Case:
     variant, heads = Variant(**options), WIDTH // head_size
     words = [name if value is True else f"{name} {value:g}" for name, value in options.items()]
-    return Case(
+    return AttentionCase(
         " ".join([f"head {head_size} length {length}", *words, *[dtype] * (dtype != "float16")]),
         partial(ops.attention, heads=heads, head_size=head_size, dtype=dtype, **options),
         {"batch": TOKENS // length, "queries": length, "keys": length},
@@ -73,12 +83,12 @@ def prefill(head_size: int, length: int, tag: str, dtype: str = "float16", **opt
 def model(name: str, batch: int, heads: int, length: int, causal: bool) -> Case:
     make = partial(ops.attention, heads=heads, head_size=64, causal=causal)
     sizes = {"batch": batch, "queries": length, "keys": length}
-    return Case(f"{name} {batch} x {length}", make, sizes, Variant(causal), tags=("other",))
+    return AttentionCase(f"{name} {batch} x {length}", make, sizes, Variant(causal), tags=("other",))
 
 
 def decode(batch: int, length: int) -> Case:
     make = partial(ops.attention, heads=HEADS, queries=1, head_size=HEAD_SIZE, key_heads=KEY_HEADS)
-    return Case(
+    return AttentionCase(
         f"decode {batch} x {length}", make, {"batch": batch, "keys": length}, Variant(), tags=("decode",)
     )
 
@@ -92,7 +102,7 @@ def paged(batch: int, length: int) -> Case:
         k, v = (cache[table.long()].flatten(1, 2).transpose(1, 2) for cache in (k, v))
         return Variant()(q.transpose(1, 2), k, v).transpose(1, 2)
 
-    return Case(
+    return AttentionCase(
         f"paged {batch} x {length}",
         partial(ops.paged_attention, heads=HEADS, head_size=HEAD_SIZE, key_heads=KEY_HEADS, page_size=PAGE),
         {"batch": batch, "pages": length // PAGE, "pool": batch * length // PAGE},
