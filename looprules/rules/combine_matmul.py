@@ -53,6 +53,8 @@ class CombineParallelBatchMatmul(ProductRule):
         names, shapes = [b.stage.name for b in branches], [shape_of(sch.func, b, context) for b in branches]
         widths = tuple(shape.columns for shape in shapes)
         shape = replace(shapes[0], columns=sum(widths), widths=widths, bulk=all(s.bulk for s in shapes))
+        # The branches share one chunk of sums in shared memory. For bulk stores each would need its own.
+        shape = replace(shape, result_bytes=0, loaded_bytes=max(s.loaded_bytes for s in shapes))
         # Split-K would send all branches through one workspace, and then each through a kernel of its own.
         plan = choose_plan(branches, replace(shape, can_split=False), self.plan, context.target)
         if isinstance(plan, Declined):

@@ -266,3 +266,8 @@ def test_tma_stores_what_is_a_box_and_needs_no_large_loads(statement, expected):
         ("store", points, statement),
     )
     assert [kernel.plan.bulk_stores for kernel in lr.explain(func, target=HOPPER).kernels] == [expected]
+
+
+def test_concatenated_products_store_whole_vectors():
+    scheduled = lr.schedule(branches(256, [128, 128, 128], 128), target=HOPPER)
+    assert lr.emit_cuda(scheduled, HOPPER).source.count("lr_copy<8, 16>(&Y") == 3

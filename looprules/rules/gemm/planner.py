@@ -156,7 +156,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
 
 def _plain_tiles(shape: Shape) -> list[Tile]:
     """Of two that tie the taller is faster."""
-    tiles = _TILES["wgmma", True] + (() if shape.loaded_bytes else _LARGE_TILES)
+    tiles = _TILES["wgmma", True] + (() if shape.loaded_bytes or shape.widths else _LARGE_TILES)
     return sorted(_uncrowded(tiles, min(128, shape.columns)), key=lambda tile: -tile[0])
 
 
