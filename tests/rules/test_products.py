@@ -270,4 +270,5 @@ def test_tma_stores_what_is_a_box_and_needs_no_large_loads(statement, expected):
 
 def test_concatenated_products_store_whole_vectors():
     scheduled = lr.schedule(branches(256, [128, 128, 128], 128), target=HOPPER)
-    assert lr.emit_cuda(scheduled, HOPPER).source.count("lr_copy<8, 16>(&Y") == 3
+    source = lr.emit_cuda(scheduled, HOPPER).source
+    assert all(f"lr_copy<8, 16>(&{name}[" in source for name in "QKV")
