@@ -1,9 +1,11 @@
-"""Products in the awkward layouts that whole models give them."""
+"""Products in the awkward layouts, and with the heavy epilogues, that whole models give them."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from looprules.ops.common import activation_named, f32
 from looprules.ops.products import product
 from looprules.script import tir as T
 
@@ -52,3 +54,55 @@ def transposed(batch: int, length: int, width: int, depth: int) -> Any:
                 Y[vb, vj, vi] = Sums[vb * length + vi, vj]
 
     return transposed
+
+
+def residual(rows: int, width: int, depth: int) -> Any:
+    return _with_second_input(rows, width, depth, lambda sums, skip: sums + skip)
+
+
+def gelu_gradient(rows: int, width: int, depth: int) -> Any:
+    def chained(sums: Any, x: Any) -> Any:
+        density = T.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
+        return sums * (0.5 * (1.0 + T.erf(x * math.sqrt(0.5))) + x * density)
+
+    return _with_second_input(rows, width, depth, chained)
+
+
+def _with_second_input(rows: int, width: int, depth: int, combine: Any) -> Any:
+    @T.prim_func
+    def layer(
+        X: T.Buffer((rows, depth), HALF),
+        W: T.Buffer((width, depth), HALF),
+        Other: T.Buffer((rows, width), HALF),
+        Y: T.Buffer((rows, width), HALF),
+    ):
+        Sums = T.alloc_buffer((rows, width))
+        product(X, W, Sums, rows, width, depth)
+        for i, j in T.grid(rows, width):
+            with T.block("epilogue"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                Y[vi, vj] = combine(Sums[vi, vj], f32(Other[vi, vj]))
+
+    return layer
+
+
+def gelu_and_its_input(rows: int, width: int, depth: int) -> Any:
+    """Training keeps both."""
+    gelu = activation_named("gelu")
+
+    @T.prim_func
+    def layer(
+        X: T.Buffer((rows, depth), HALF),
+        W: T.Buffer((width, depth), HALF),
+        Z: T.Buffer((rows, width), HALF),
+        Y: T.Buffer((rows, width), HALF),
+    ):
+        Sums = T.alloc_buffer((rows, width))
+        product(X, W, Sums, rows, width, depth)
+        for i, j in T.grid(rows, width):
+            with T.block("epilogue"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                Z[vi, vj] = Sums[vi, vj]
+                Y[vi, vj] = gelu(Sums[vi, vj])
+
+    return layer

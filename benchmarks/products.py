@@ -150,6 +150,14 @@ def transposed(batch: int, length: int, width: int, depth: int) -> Case:
     return awkward(product_layouts.transposed, torch_op, batch=batch, length=length, width=width, depth=depth)
 
 
+def heavy(make: Callable[..., Any], finish: Callable[..., Any], rows: int, width: int, depth: int) -> Case:
+    """`finish` takes the product and any further input."""
+    case = combined(
+        make, lambda x, w, *rest: finish(F.linear(x, w), *rest), rows=rows, width=width, depth=depth
+    )
+    return replace(case, tags=("heavy",))
+
+
 def held_out(*cases: Case) -> list[Case]:
     """Shapes to which nothing in the planner has been fitted."""
     return [replace(case, name=f"{case.name} *", tags=(*case.tags, "held out")) for case in cases]
@@ -193,6 +201,9 @@ CASES = [
     head(8192, 50304, 768),
     gradients(4096, 50257, 768),
     transposed(8, 512, 768, 768),
+    heavy(product_layouts.residual, torch.add, 8192, 768, 3072),
+    heavy(product_layouts.gelu_and_its_input, lambda z: (z, F.gelu(z)), 8192, 3072, 768),
+    heavy(product_layouts.gelu_gradient, torch.ops.aten.gelu_backward, 8192, 3072, 768),
     *held_out(
         linear("ViT up", 6304, 4096, 1024, "gelu", "bf16"),
         linear("CLIP up", 2464, 2048, 512, "gelu"),
@@ -211,6 +222,8 @@ def _prepare_library(case: Case, device: str) -> Any:
     """The product or the convolution alone."""
     if case.make is product_layouts.gradients:
         return calling(case.torch_op)
+    if "heavy" in case.tags:
+        return calling(lambda x, w, *_: F.linear(x, w))
     if "conv" in case.tags:
         stride = case.make.keywords["stride"]
         return calling(lambda x, w, *_: convolve(x, w, None, stride))
