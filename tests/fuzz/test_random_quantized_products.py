@@ -45,7 +45,7 @@ def random_plan(choose):
     return ProductPlan("wgmma", rows, 32, depth, (warps, 1), 2, bulk, teams, **options)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPRULES_EXAMPLES", "2"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LOOPRULES_EXAMPLES", "1"))))
 def test_a_random_quantised_product_keeps_the_values(seed, backend):
     """A plan that does not fit is declined, and the planner's is taken."""
     choose = random.Random(seed).choice

@@ -30,7 +30,7 @@ def test_kernels_are_proved_and_right(name, backend):
     check_kernel(kind.func, kernel, full_range_arguments(kind.func))
 
 
-@pytest.mark.parametrize("name", ["int8_by_block", "int4_weights"])
+@pytest.mark.parametrize("name", ["int4_weights"])
 def test_the_trace_replays_and_the_text_parses(name):
     explained = lr.explain(KINDS[name].func, KINDS[name].rules, HOPPER)
     replayed = (

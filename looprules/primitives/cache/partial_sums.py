@@ -31,6 +31,8 @@ def sum_in_parts(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, tuple
             raise Obstacle(
                 "It must have an iterator for each loop, and no init or predicate: see cache_accumulator."
             )
+        if any(term.target.dtype.is_half for term in terms):
+            raise Obstacle("A 16-bit sum rounds only once: see cache_accumulator.")
         if any(len(each.body) > 1 for each in at.loops[at.depth :]):
             raise Obstacle(f"It must be alone in `{loop.name}`.")
         summed = [it.value for it in site.stmt.iters if it.kind == "reduce"]
