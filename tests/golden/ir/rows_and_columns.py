@@ -40,21 +40,21 @@ def rows_and_columns(
             for team in T.thread_binding(4, thread="threadIdx.y"):
                 for thread in T.thread_binding(8, thread="threadIdx.x"):
                     for element in T.vectorized(4):
-                        with T.block("row"):
-                            v0 = T.axis.spatial(48, lap * 12 + tile * 4 + team)
-                            v1 = T.axis.reduce(32, thread * 4 + element)
-                            with T.init():
-                                Row[v0] = 0.0
-                            Row[v0] = Row[v0] + X_local[v0, v1]
-            for team in T.thread_binding(4, thread="threadIdx.y"):
-                for thread in T.thread_binding(8, thread="threadIdx.x"):
-                    for element in T.vectorized(4):
                         with T.block("column_rf_rf"):
                             v1 = T.axis.spatial(32, thread * 4 + element)
                             vtile, vlap, vteam = T.axis.remap("SRS", [tile, lap, team])
                             with T.init():
                                 Column_rf_rf_shared[vteam, v1, vtile] = 0.0
                             Column_rf_rf_shared[vteam, v1, vtile] = Column_rf_rf_shared[vteam, v1, vtile] + X_local[vlap * 12 + vtile * 4 + vteam, v1]
+            for team in T.thread_binding(4, thread="threadIdx.y"):
+                for thread in T.thread_binding(8, thread="threadIdx.x"):
+                    for element in T.vectorized(4):
+                        with T.block("row"):
+                            v0 = T.axis.spatial(48, lap * 12 + tile * 4 + team)
+                            v1 = T.axis.reduce(32, thread * 4 + element)
+                            with T.init():
+                                Row[v0] = 0.0
+                            Row[v0] = Row[v0] + X_local[v0, v1]
         for step in T.unroll(1):
             for team in T.thread_binding(4, thread="threadIdx.y"):
                 for thread in T.thread_binding(8, thread="threadIdx.x"):
