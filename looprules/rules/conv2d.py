@@ -23,7 +23,7 @@ from looprules.tir.visit import loads
 # Terms of a sum that are written out, at most: a 7 x 7 window.
 MAX_UNROLLED = 49
 # Sums that one thread of a weight gradient holds, at most; and the lines of pixels that it takes to fill a GPU.
-MAX_SUMS, MIN_LINES = 100, 256
+MAX_SUMS, MIN_LINES = 50, 256
 
 
 @dataclass(frozen=True)
@@ -140,8 +140,15 @@ def _claim_by_lines(sch: Schedule, product: Product, plan: DirectPlan) -> Claim:
     group, thread = split(sch, sch.fuse(lines, last), block=None, thread=plan.threads)
     sch.bind(group, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
-    for each in (*sch.cache_accumulator(block, across), block):
-        *own, element = sch.get_loops(each)[-len(taps) - 1 :]
+    ends = sch.cache_accumulator(block, across)
+    # A pixel's loads all start before its first product, rather than each behind a test of its own.
+    layouts = [
+        [*taps, vector] if x.value == product.sliding.image else [vector]
+        for x in product.operands
+        if product.sliding
+    ]
+    for each in (*ends, *sch.cache_operands(block, across, layouts, "local"), block):
+        *own, element = (loop for loop in sch.get_loops(each)[2:] if loop != across)
         unroll(sch, *own)
         sch.vectorize(element)
     return Claim((name,), plan)

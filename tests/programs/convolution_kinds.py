@@ -31,7 +31,7 @@ KINDS = {
         "im2col; panel < 3",
         launches=2,
     ),
-    "lines": kind(convolution("weights", 64, [4, 3], 1, 1, groups=8), None, "_rf_local[72]", launches=2),
+    "lines": kind(convolution("weights", 64, [4, 3], 1, 1, groups=8), None, "_rf_local[36]", launches=2),
     "narrow_groups": kind(convolution("forward", 1, [4, 5], 4, 4, groups=4), None, "X_local"),
     "planes": kind(convolution("forward", 2, [16, 17], 32, 16, 1, 1, 0, planar=True), Matmul(WHOLE), "X_map"),
 }

@@ -110,6 +110,12 @@ class Expressions:
         if value.dtype.is_float8:
             is_direct = dtype in (DType.FLOAT16, DType.FLOAT32)
             return _converted(dtype, self.code(value if is_direct else Cast(DType.FLOAT32, value)))
+        match value:
+            case Select(condition, Load(buffer) as element, Const() as filler) if (
+                dtype is DType.FLOAT32 and buffer in self.packed
+            ):
+                # Choosing among 16-bit values would unpack each, only to widen it again.
+                return self.code(Select(condition, Cast(dtype, element), cast(dtype, filler)))
         is_packed = isinstance(value, Load) and value.buffer in self.packed
         if isinstance(value, Load) and is_packed and (value.dtype, dtype) == (DType.BFLOAT16, DType.FLOAT32):
             return Code(f"lr_widen({self.names[value.buffer]}, {self.text(value.indices[0])})")

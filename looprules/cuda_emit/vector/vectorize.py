@@ -193,7 +193,8 @@ def _padded_copy(loop: Loop, body: Body, vector_loop: VectorLoop) -> Body | None
             )
             vector = to.vector(f"{buffer.name}_edge")
             if fast is not None and (finish := vector_loop.copy(to, vector)) is not None:
-                gather = _unrolled(loop, (Store(vector.buffer, vector.element.indices, value),))
+                edge = value if loop.var in variables(condition) else value.otherwise
+                gather = _unrolled(loop, (Store(vector.buffer, vector.element.indices, edge),))
                 return (If(whole, fast, (Alloc(vector.buffer), *gather, *finish)),)
     return None
 
