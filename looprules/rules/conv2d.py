@@ -15,6 +15,7 @@ from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.regroup import split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
 from looprules.rules.reduction import Reduction
+from looprules.rules.windows.planner import MAX_HELD
 from looprules.rules.windows.tables import line_up_tables
 from looprules.target import MAX_THREADS, VECTOR_BYTES
 from looprules.tir.nodes import Var
@@ -22,6 +23,8 @@ from looprules.tir.visit import loads
 
 # Terms of a sum that are written out, at most: a 7 x 7 window.
 MAX_UNROLLED = 49
+# A window that is too large for registers is loaded a line at a time, if a line has up to this many taps.
+MAX_LINE = 11
 # Sums that one thread of a weight gradient holds, at most; and the lines of pixels that it takes to fill a GPU.
 MAX_SUMS, MIN_LINES = 50, 256
 
@@ -64,7 +67,7 @@ class Conv2d(Rule):
         outputs, terms = product.size(_spatial(product)), product.size(product.depth)
         if not (product.rows and product.columns) and outputs < terms and not context.last_resort:
             return Poorly("it has few outputs, whose long sums should be shared among threads")
-        if is_direct and not (self.plan or context.last_resort) and windows_of(product.stage):
+        if is_direct and not (self.plan or context.last_resort) and _shares_windows(product):
             return Poorly("its windows overlap, so a tile of outputs can share its loads", (Reduction,))
         if isinstance(self.plan, DirectPlan) or (self.plan is None and is_direct):
             if line_up_tables(sch, product.stage, context):
@@ -96,8 +99,24 @@ def _direct_plan(product: Product) -> DirectPlan:
     )
 
 
+def _shares_windows(product: Product) -> bool:
+    """Unless a window of whole vectors is too large to hold even for one output."""
+    held = product.size(product.depth) * _direct_plan(product).vector
+    return bool(windows_of(product.stage)) and not (
+        _has_lines(product) and held > max(MAX_HELD, product.size(product.depth))
+    )
+
+
+def _has_lines(product: Product) -> bool:
+    """Whether the sum is over the taps alone, in short lines."""
+    is_taps = (
+        product.sliding is not None and {*product.depth} == product.sliding.taps and len(product.depth) > 1
+    )
+    return is_taps and product.is_constant(product.depth) and product.size(product.depth[1:]) <= MAX_LINE
+
+
 def _channel(product: Product) -> list[Var]:
-    """The iterator of a depthwise weight gradient along which both operands are contiguous, if there is one."""
+    """The iterator of a depthwise convolution along which its images are contiguous, if there is one."""
     images = [principal_load(operand.value) for operand in product.operands]
     return [var for var in product.batch if all(product.stage.stride(x, var) <= 1 for x in images)]
 
@@ -170,7 +189,15 @@ def _claim_directly(sch: Schedule, product: Product, plan: DirectPlan) -> Claim 
     sch.bind(thread, "threadIdx.x")
     sch.vectorize(vector)
     _, store = sch.cache_accumulator(block, depth[0])
-    for n, loop in enumerate(depth):
+    by_lines = (
+        plan.vector > 1 and _has_lines(product) and product.size(product.depth) * plan.vector > MAX_HELD
+    )
+    layouts = [[*depth[1:], vector]] * len(product.operands)
+    for copy in sch.cache_operands(block, depth[0], layouts, "local") if by_lines else ():
+        *line, element = sch.get_loops(copy)[-len(depth) :]
+        unroll(sch, *line)
+        sch.vectorize(element)
+    for n, loop in list(enumerate(depth))[by_lines:]:
         if product.is_constant(product.depth[n:]) and product.size(product.depth[n:]) <= MAX_UNROLLED:
             sch.unroll(loop)
     return Claim((block.name, *fuse_epilogues(sch, store)[1]), plan)

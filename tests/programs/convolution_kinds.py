@@ -33,5 +33,6 @@ KINDS = {
     ),
     "lines": kind(convolution("weights", 64, [4, 3], 1, 1, groups=8), None, "_rf_local[36]", launches=2),
     "narrow_groups": kind(convolution("forward", 1, [4, 5], 4, 4, groups=4), None, "X_local"),
+    "large_window": kind(convolution("forward", 1, [6, 5], 1, 1, 5, 1, 2, groups=8), None, "X_local[40]"),
     "planes": kind(convolution("forward", 2, [16, 17], 32, 16, 1, 1, 0, planar=True), Matmul(WHOLE), "X_map"),
 }
