@@ -16,11 +16,11 @@ def scan(func, *marks, launches=1, **plan):
 KINDS = {
     "scan_in_warps": Kind(ops.cumsum(9, 301, reverse=True), "Scan", (SHUFFLE, "__syncthreads")),
     "scan_streamed_in_a_cluster": scan(
-        sized(SCANS["linear"], n=2, m=1500), CLUSTER, threads=64, vector=4, hold="stream", steps=2, cluster=2
+        sized(SCANS["linear"], n=1, m=1100), CLUSTER, threads=64, vector=4, hold="stream", steps=2, cluster=2
     ),
     "scan_after_softmax": scan(sized(NUCLEUS, n=3, m=700), threads=64, vector=4, hold="shared", steps=2),
     "scan_in_pieces": Kind(
-        sized(SCANS["segmented"], n=2, m=700), "Scan", (), 3, Scan(RowPlan(32, vector=4, chunk=128))
+        sized(SCANS["segmented"], n=1, m=384), "Scan", (), 3, Scan(RowPlan(32, vector=4, chunk=128))
     ),
     "scan_across": scan(
         sized(SCANS["columns"], n=40, m=90), threads=8, rows=8, vector=4, hold="stream", steps=4

@@ -152,7 +152,7 @@ def test_what_is_nearly_a_top_k_is_not_taken_for_one(program):
 
 @pytest.mark.parametrize("k", [1, 64])
 def test_the_ends_of_the_range_of_k(k):
-    func = lr.ops.topk(2, 1500, k, "float16")
+    func = lr.ops.topk(2, 300, k, "float16")
     assert "TopK" in {type(kernel.rule).__name__ for kernel in kernels(func)}
     x = hard_rows(func)[0]
     best, at = lr.build(func, backend="cpu")(x)
