@@ -39,7 +39,7 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
     scalars = {var: var for var in symbols(func)}
     narrow = [var for var in scalars if var.dtype is DType.INT32]
     facts = Facts.of(func).assuming(all_of(within_type(var, var.dtype) for var in narrow))
-    arrays = buffers(func)
+    arrays = {buffer: position for position, buffer in enumerate(buffers(func))}
 
     sources, launches = [], []
     alignment: dict[Buffer, int] = {}
@@ -52,9 +52,8 @@ def emit_program(scheduled: PrimFunc, target: Target) -> Program:
         for call in applications(kernel.body, ("read_from", "write_to")):
             alignment |= {b: min(b.align, VECTOR_BYTES) for b in buffers_read(call)[:1] if b in arrays}
         alignment |= dict.fromkeys((arg.buffer for arg in kernel.tensor_maps.values()), VECTOR_BYTES)
-    workspace = tuple(
-        temp for temp in func.temps if temp in alignment or any(temp in k.args for k in launches)
-    )
+    passed = {arg for launch in launches for arg in launch.args if isinstance(arg, Buffer)}
+    workspace = tuple(temp for temp in func.temps if temp in alignment or temp in passed)
     source = with_helpers("\n\n".join(sources))
     arch = target.arch + "a" * ("wgmma.mma_async" in source)
     return Program(scheduled, target, arch, source, tuple(launches), workspace, alignment)
@@ -103,7 +102,7 @@ def _min_blocks(nest: Body) -> int | None:
     return next((int(hint) for hint in hints if isinstance(hint, int)), None)
 
 
-def _finish(kernel: KernelIR, arrays: list[Buffer]) -> tuple[str, Launch]:
+def _finish(kernel: KernelIR, arrays: dict[Buffer, int]) -> tuple[str, Launch]:
     offsets, shared_bytes = lay_out_shared(kernel)
     grid = (
         kernel.extent("blockIdx.x") * kernel.threads("clusterRank"),
@@ -115,7 +114,8 @@ def _finish(kernel: KernelIR, arrays: list[Buffer]) -> tuple[str, Launch]:
 
     used = {*buffers_read(kernel.body), *buffers_written(kernel.body), *variables(kernel.body)}
     used.update(var for offset in offsets.values() for var in variables(offset))
-    pointers = [buffer for buffer in arrays if buffer in used and buffer.scope == "global"]
+    passed = (b for b in used if isinstance(b, Buffer) and b in arrays and b.scope == "global")
+    pointers = sorted(passed, key=arrays.__getitem__)
     numbers = [var for var in narrowed if narrowed[var] in used]
     args: list[Argument] = [*pointers, *(ScalarArg(var, narrowed[var].dtype) for var in numbers)]
     args += kernel.tensor_maps.values()

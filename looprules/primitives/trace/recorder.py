@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from operator import attrgetter, countOf
 
 from looprules.errors import ScheduleError
 from looprules.primitives.handles import BlockRef, LoopRef
@@ -136,5 +137,5 @@ def _by_name(kind: str, item: Buffer | Var, known: Sequence[Buffer | Var]) -> Te
         raise ScheduleError(
             f"a trace cannot refer to `{item.name}`, which is not declared by the function itself"
         )
-    is_unique = [other.name for other in known].count(item.name) == 1
+    is_unique = countOf(map(attrgetter("name"), known), item.name) == 1
     return [kind, item.name if is_unique else None, known.index(item)]
