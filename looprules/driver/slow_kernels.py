@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.dependence import Conflict, Independent, carried_dependence
+from looprules.analysis.patterns.assignments import written_out
 from looprules.rules.engine.apply import Decision
 from looprules.rules.fallback import Fallback
 from looprules.rules.scan.rule import Scan
@@ -21,6 +22,10 @@ from looprules.tir.visit import blocks, bodies, loads, statements, stores, subex
 MANY_STEPS = 1024
 # With fewer threads than this for each multiprocessor, most of the GPU waits.
 FEW_THREADS = 64
+_AS_A_KNOWN_RECURRENCE = (
+    "write it as a sum, an extreme or a linear recurrence for the default rules, "
+    "or give it more independent rows."
+)
 
 
 def slow_kernel_warnings(
@@ -146,6 +151,9 @@ def _diagnosis(loop: Loop | While, facts: Facts) -> tuple[str, str]:
             f"{name} has no threads, though its iterations are independent.",
             "give each computation a loop nest of its own, with no threads bound, and use the default rules.",
         )
+    scatters = any(len(loads(store.target)) > 1 for store in stores(written_out(loop.body, loaded=True)))
+    if not isinstance(verdict, Conflict) and not scatters:
+        return f"{name} may carry a dependence, since {verdict.reason}.", _AS_A_KNOWN_RECURRENCE
     if not isinstance(verdict, Conflict):
         return (
             f"in {name}, {verdict.reason}.",
@@ -158,5 +166,5 @@ def _diagnosis(loop: Loop | While, facts: Facts) -> tuple[str, str]:
         )
     return (
         f"{name} carries a dependence. {verdict.describe()}",
-        "write it as a sum, an extreme or a linear recurrence for the default rules, or give it more independent rows.",
+        _AS_A_KNOWN_RECURRENCE,
     )
