@@ -46,6 +46,8 @@ def test_types_are_tvms(operation):
         got = type_of(operation, dict(TIRX.members), lambda dtype: Value(Var("v", dtype)), a, b)
         if {a, b} == {"float16", "bfloat16"} and got:
             wanted = "float32"
+        if got == "float32" and str(wanted).startswith("float8"):  # We have no arithmetic in 8 bits.
+            wanted = "float32"
         wanted = {("clz(a)", "int64"): "int64", ("popcount(a)", "bool"): "int32"}.get((operation, a), wanted)
         compared += bool(wanted and got)
         assert got == wanted or None in (got, wanted), (a, b)

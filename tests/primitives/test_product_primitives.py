@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from programs.gemms import branches, gate_and_up, matmul, program
-from support.check_kernel import check_kernel
+from support.check_kernel import check_kernel, random_arguments
 
 import looprules as lr
 from looprules.runtime.kernel import Kernel
@@ -25,8 +25,8 @@ def tiled(func=FUNC):
     return sch, step, (i, j, k), sch.cache_operands("product", step, [[i, k], [j, k]])
 
 
-def in_fragments(intrinsic, copy=None, swizzled=True, lanes=(8, 4)):
-    sch, step, (i, j, k), copies = tiled()
+def in_fragments(intrinsic, copy=None, swizzled=True, lanes=(8, 4), func=FUNC):
+    sch, step, (i, j, k), copies = tiled(func)
     warp, h, lane_row = sch.split(i, [4, None, lanes[0]])
     j, lane_column, e = sch.split(j, [2, lanes[1], None])
     sch.reorder(warp, lane_row, lane_column, j, h, e, k)
@@ -88,9 +88,19 @@ def test_tensorize_refuses_what_is_no_instruction():
             sch.tensorize(loop, intrinsic)
 
 
+def test_a_bulk_copy_of_a_slice_has_zeros_past_its_end():
+    text = matmul(64, 16, 72, activation="none").script()
+    sliced = lr.parse(text.replace("A: T.Buffer((64, 72)", "A: T.Buffer((64, 80)"))
+    sch, step = in_fragments("wgmma", "cp.async.bulk.tensor", func=sliced)
+    sch.pipeline(step, 2)
+    arrays = random_arguments(sliced)
+    arrays[0][:, 72:] = np.nan
+    check_kernel(sliced, lr.build(sch.func, target="sm_90", backend="cpu"), arrays)
+
+
 def test_a_bulk_copy_cannot_supply_zeros_inside_a_tensor():
-    sliced = lr.parse(matmul(64, 16, 72).script().replace("A: T.Buffer((64, 72)", "A: T.Buffer((64, 80)"))
-    sch, *_ = tiled(sliced)
+    text = matmul(64, 16, 72).script()
+    sch, *_ = tiled(lr.parse(text.replace("A[i, r]", "T.if_then_else(r != 5, A[i, r], T.float16(0))")))
     sch.tensorize(sch.get_loops("B_shared")[-2], "cp.async.bulk.tensor")
     with pytest.raises(lr.ScheduleError, match="zeros in place of elements that `A` has"):
         sch.tensorize(sch.get_loops("A_shared")[-2], "cp.async.bulk.tensor")
