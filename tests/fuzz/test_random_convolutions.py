@@ -63,6 +63,6 @@ def test_a_random_convolution_keeps_the_values(seed, backend, monkeypatch):
         arch = lr.runtime.backends.present_target().arch
     explained = lr.explain(func, target=(target := lr.Target(arch, multiprocessors=2)))
     assert "a primitive refused" not in repr(explained)
-    # A run of pixels over two symbolic sizes is not affine, so some of its claims may stay unknown.
-    assert lr.verify(explained.func).proved or len(signature.sizes(func)) > 1
+    # A run of pixels over a symbolic side is not affine, so some of its claims may stay unknown.
+    assert lr.verify(explained.func).proved or "w" in (size.name for size in signature.sizes(func))
     check_kernel(func, lr.build(explained.func, target=target, backend=backend), **sizes)
