@@ -127,19 +127,21 @@ class _Matcher:
         summed = [load for load in dict.fromkeys(loads(value)) if self._is_summed(load)]
         everything = {var for load in summed for var in self._outputs(load)}
         largest = list(dict.fromkeys(map(as_stored, self._parts(value, everything))))
+        most = 0
         # Scales that are factors of the term itself are read where they lie.
         for parts in (largest, summed, self._codes(value, largest)):
             sides = [x for x in parts if not all(self._outputs(x) <= self._outputs(other) for other in parts)]
             if len(sides) == 2 and all(self._outputs(x) - self._outputs(y) for x, y in (sides, sides[::-1])):
                 return sides[0], sides[1]
+            most = max(most, len(sides))
         if len(cached := [load for load in summed if load.buffer.scope != "global"]) == 2:
             return cached[0], cached[1]
         while isinstance(value, Cast):
             value = value.value
         if isinstance(value, Binary) and value.op == "*" and loads(value.a) and loads(value.b):
             return as_stored(value.a), as_stored(value.b)
-        if len(sides) > 2:
-            return f"its terms have {len(sides)} operands, and tiles are for two"
+        if most > 2:
+            return f"its terms have {most} operands, and tiles are for two"
         return "what it sums is no product of two tensors"
 
     def _codes(self, value: Expr, parts: list[Expr]) -> list[Expr]:
