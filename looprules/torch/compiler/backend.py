@@ -8,6 +8,7 @@ from typing import Any
 from functorch.compile import min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
+from torch._guards import TracingContext
 
 from looprules.torch.compiler.attention import keep_attention_whole
 from looprules.torch.compiler.compiled_graph import CompiledGraph
@@ -39,9 +40,15 @@ def compile_module(
 
 def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:
     """Has AOTAutograd make pure ATen graphs of Dynamo's, forward and backward, and `compile_graph` compile them."""
+
+    def donating_nothing(graph: Any, inputs: Sequence[Any]) -> Any:
+        # Left as None, a backward that was lowered ahead of its call is taken to have donations.
+        TracingContext.get().fw_metadata.bw_donated_idxs = []
+        return compile_graph(graph, inputs)
+
     keep_attention_whole(module)
     backend = aot_autograd(
-        fw_compiler=compile_graph,
+        fw_compiler=donating_nothing,
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
