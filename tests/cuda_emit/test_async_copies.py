@@ -37,3 +37,10 @@ def test_the_wait_comes_before_whatever_could_tell(case, annotated):
     kernel = lr.build(func, backend="cpu", target="sm_90")
     assert lr.verify(func).proved and "lr_copy_async<16>" in kernel.source
     check_kernel(func, kernel)
+
+
+@pytest.mark.parametrize("length", [9, 65, 257])
+def test_the_copies_of_short_odd_rows_are_awaited_together(length):
+    source = lr.emit_cuda(lr.ops.softmax(1 << 20, length, "float16"), target="sm_90").source
+    # At the indentation of the kernel's body, and so in no loop.
+    assert "lr_copy_async<16>(&X_shared" in source and "\n  lr_wait_copies<0>();" in source

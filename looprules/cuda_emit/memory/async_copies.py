@@ -8,10 +8,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from looprules.analysis.index_maps.merge_dimensions import dimensions
 from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, read_from, write_to
+from looprules.cuda_emit.memory.liveness import is_written_once
+from looprules.cuda_emit.threads.accesses import touches
 from looprules.tir.annotations import ASYNC_VECTORS, STAGES, TENSORIZE
-from looprules.tir.nodes import TRUE, Body, Effect, Expr, Load, Loop, Stmt
+from looprules.tir.nests import ranges_of
+from looprules.tir.nodes import TRUE, Body, Buffer, Effect, Expr, Load, Loop, Stmt
 from looprules.tir.visit import bodies, buffers_read, buffers_written, map_bodies, statements
 
 COPY_ASYNC = "lr_copy_async"
@@ -31,7 +35,10 @@ def await_copies(kernel: KernelIR) -> KernelIR:
     body = tuple(_mark(stmt, None if kernel.target.has_async_copy else False) for stmt in kernel.body)
     copies = _copies(body)
     targets = set(buffers_written(copies))
-    fragile = {*buffers_read(copies), *(targets - kernel.written_once)}
+    fragile = {
+        *buffers_read(copies),
+        *(b for b in targets - kernel.written_once if not _is_one_run(b, kernel)),
+    }
 
     def only_copies(code: Body) -> bool:
         """Whether `code` starts copies, and does the same however long any takes."""
@@ -51,6 +58,16 @@ def await_copies(kernel: KernelIR) -> KernelIR:
         return result
 
     return replace(kernel, body=wait(body))
+
+
+def _is_one_run(buffer: Buffer, kernel: KernelIR) -> bool:
+    """Whether no element is stored twice, with `[f // n, f % n]` read as `[f]`, as when short rows are staged."""
+    stores = [x for x in touches(kernel.body, kernel.facts) if x.writes and x.element.buffer is buffer]
+    if len(stores) != 1:
+        return False
+    joined = dimensions(stores[0].element, kernel.facts.with_loops(ranges_of(stores[0].loops)))
+    flat = Load(replace(buffer, shape=tuple(d.extent for d in joined)), tuple(d.index for d in joined))
+    return is_written_once([replace(stores[0], element=flat)], kernel.facts)
 
 
 def _mark(stmt: Stmt, asked: bool | None) -> Stmt:
