@@ -60,3 +60,9 @@ def _is_plain_softmax(case):
         and "16" not in case.script
         and "T.exp(" in case.script
     )
+
+
+def test_programs_for_which_a_rule_must_know_better_than_to_ask():
+    """Windows on an array smaller than their box, a rolled row of symbolic size, and a chain with no pipeline."""
+    cases = [make_case(seed) for seed in (2040563, 2041588, 2040570, 2041088)]
+    assert not failures(cases, check_batch(cases, thorough=0))

@@ -92,7 +92,9 @@ def schedule_chain(
             sch.operand_from_registers(instruction)
 
     sch.swizzle(streamed)
-    sch.pipeline(streamed, plan.stages, plan.turns)
+    # Threads that copy need no pipeline to be right, as TMA does.
+    if plan.bulk or checks.why_not_pipeline(sch, streamed, plan.stages) is None:
+        sch.pipeline(streamed, plan.stages, plan.turns)
     if plan.bulk:
         tiles = shape.tiles(plan)
         mirrored = shape.uneven and tiles > target.multiprocessors

@@ -183,9 +183,19 @@ def equalities(pairs: Iterable[Pair], facts: Facts) -> list[Expr]:
 
 
 def _is_followable(row: Expr) -> bool:
-    """Whether dependence analysis can tell rows apart by this number. One rolled by a size defeats it."""
-    remainders = (e for e in subexprs(row) if isinstance(e, Binary) and e.op == "%")
-    return is_index(row) and all(as_int(remainder.b) is not None for remainder in remainders)
+    """Whether dependence analysis can tell rows apart by this number.
+
+    One rolled by a size defeats it, and so does any roll in a number that multiplies by a size.
+    """
+    parts = [e for e in subexprs(row) if isinstance(e, Binary)]
+    is_affine = not any(e.op == "*" and as_int(e.a) is None and as_int(e.b) is None for e in parts)
+    return is_index(row) and all(
+        as_int(e.b) is not None and (is_affine or not _is_shifted(e.a)) for e in parts if e.op == "%"
+    )
+
+
+def _is_shifted(value: Expr) -> bool:
+    return isinstance(value, Binary) and value.op in ("+", "-") and as_int(value.b) is not None
 
 
 def _numbered(

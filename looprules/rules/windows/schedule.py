@@ -16,7 +16,7 @@ from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.anchors import stages_from
-from looprules.rules.engine.loop_helpers import lay_out, split, unroll
+from looprules.rules.engine.loop_helpers import extent, lay_out, split, unroll
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.engine.speculation import leaves_holes, reads_around_holes
 from looprules.rules.rows.align_iterators import Member
@@ -86,7 +86,7 @@ def _schedule(sch: Schedule, group: RowGroup, windows: Sequence[Window], plan: R
     sch.bind(thread, "threadIdx.x")
     for copy, window in zip(copies, windows, strict=True):
         sch.compute_at(copy, thread, preserve_unit_loops=True)
-        *box, last = sch.get_loops(copy)[2:]
+        *box, last = (_at_its_longest(sch, loop, seed) for loop in sch.get_loops(copy)[2:])
         # The shift makes vectors start at aligned addresses, whichever element the box starts at.
         start = min(offset[-1] for offset in window.offsets) % plan.vector
         is_whole = sch.get(copy).iters[-1].value is sch.get(last).var
@@ -95,6 +95,13 @@ def _schedule(sch: Schedule, group: RowGroup, windows: Sequence[Window], plan: R
         sch.vectorize(element)
     if plan.resident:
         sch.annotate(grid, MIN_BLOCKS, plan.resident)
+
+
+def _at_its_longest(sch: Schedule, loop: LoopRef, seed: Stage) -> LoopRef:
+    """A box is cut short by an array that is smaller, whose size may be symbolic. Registers need a constant."""
+    if extent(sch, loop) is not None:
+        return loop
+    return split(sch, loop, side=seed.outside.bounds(sch.get(loop).extent)[1])[0]
 
 
 def _keep_results(sch: Schedule, names: list[str]) -> None:
