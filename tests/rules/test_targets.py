@@ -1,4 +1,4 @@
-"""NVRTC compiles every kind of plan: for one target each, or with `--all-targets` for all."""
+"""NVRTC compiles every fourth kind of plan for one target, or with `--all-targets`, as in CI, every kind for all."""
 
 from itertools import cycle, product
 
@@ -14,9 +14,8 @@ TARGETS = [f"sm_{sm}" for sm in _ARCHITECTURES]
 
 
 def pytest_generate_tests(metafunc):
-    pairs = (
-        product(KINDS, TARGETS) if metafunc.config.getoption("--all-targets") else zip(KINDS, cycle(TARGETS))
-    )
+    is_full = metafunc.config.getoption("--all-targets")
+    pairs = product(KINDS, TARGETS) if is_full else zip(list(KINDS)[::4], cycle(TARGETS))
     metafunc.parametrize(("name", "target"), list(pairs))
 
 
