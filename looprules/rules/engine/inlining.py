@@ -29,6 +29,8 @@ MAX_SHARED_REDUCTIONS = 4
 LARGE_PRODUCT, MANY_USES = 1 << 28, 256
 # The points over which saving a few instructions pays for a launch.
 LARGE_READER = 1 << 21
+# The most elements of a table: such a reader then uses each of them many times.
+MAX_TABLE = LARGE_READER // MANY_USES
 
 
 def inline_by_cost(sch: Schedule, names: Sequence[str]) -> None:
@@ -158,7 +160,7 @@ def _is_a_table(func: PrimFunc, nest: Stmt) -> bool:
         return False
     (result,) = touched.writes
     count = facts.bounds(product(result.shape))[1] or 0
-    if not (result.dtype.is_float and 1 < count <= LARGE_READER // MANY_USES):
+    if not (result.dtype.is_float and 1 < count <= MAX_TABLE):
         return False
     sources = (store.ancestor(0).stmt for buffer in touched.reads for store in writers(func, buffer))
     stages = (as_stage(reader, facts) for reader in _reading_nests(func, result))

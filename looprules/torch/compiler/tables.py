@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from looprules.rules.engine.inlining import LARGE_READER, MANY_USES
+from looprules.rules.engine.inlining import MANY_USES, MAX_TABLE
 from looprules.torch.lowering.dataflow import is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of
 from looprules.torch.lowering.sizes import hint
@@ -38,11 +38,7 @@ def _pieces(nodes: Sequence[Any]) -> list[set[Any]]:
     """The connected parts of the small elementwise work that needs only the graph's inputs."""
     piece_of: dict[Any, set[Any]] = {}
     for node in nodes:
-        if (
-            kind_of(node) == "elementwise"
-            and not is_recomputed(node)
-            and _size(node) <= LARGE_READER // MANY_USES
-        ):
+        if kind_of(node) == "elementwise" and not is_recomputed(node) and _size(node) <= MAX_TABLE:
             made = [source for source in sources(node.all_input_nodes) if source.op != "placeholder"]
             if all(source in piece_of for source in made):
                 piece = {node}.union(*(piece_of[source] for source in made))
