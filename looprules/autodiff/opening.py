@@ -11,7 +11,7 @@ from looprules.analysis.patterns.match_reduction import match_reduction, match_u
 from looprules.analysis.patterns.match_scan import match_scan
 from looprules.analysis.patterns.reducer import OPERATORS, Kind
 from looprules.analysis.patterns.stage import Stage, as_stage
-from looprules.analysis.top_k.match import match_top_k
+from looprules.analysis.patterns.top_k.match import match_top_k
 from looprules.autodiff.equations import instantiate
 from looprules.primitives.checks import why_not_split_passes
 from looprules.primitives.normalize import normalize

@@ -3,7 +3,7 @@
 from typing import Any
 
 from looprules.tir.parser.decorators import macro, prim_func
-from looprules.tir.parser.vocabulary import TIR
+from looprules.tir.parser.expressions.vocabulary import TIR
 
 __all__ = ["inline", "macro", "prim_func"]
 

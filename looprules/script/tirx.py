@@ -3,7 +3,7 @@
 from typing import Any
 
 from looprules.tir.parser.decorators import macro, prim_func
-from looprules.tir.parser.vocabulary import TIRX
+from looprules.tir.parser.expressions.vocabulary import TIRX
 
 __all__ = ["inline", "macro", "prim_func"]
 

@@ -9,8 +9,8 @@ import pytest
 import looprules as lr
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Var
-from looprules.tir.parser.values import Value
-from looprules.tir.parser.vocabulary import TIRX
+from looprules.tir.parser.expressions.values import Value
+from looprules.tir.parser.expressions.vocabulary import TIRX
 
 BIT_OPERATIONS = ["a << b", "a >> b", "a & b", "a | b", "a ^ b", "shift_left(a, b)", "bitwise_xor(a, b)"]
 OPERATIONS = [

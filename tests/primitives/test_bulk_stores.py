@@ -7,7 +7,7 @@ from programs.gemms import matmul, program
 from support.check_kernel import check_kernel
 
 import looprules as lr
-from looprules.analysis.patterns.match_intrinsic import BULK_STORE
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_STORE
 from looprules.primitives.checks import why_not_cache_stores, why_not_tensorize
 from looprules.rules import Matmul, ProductPlan
 from looprules.runtime.kernel import Kernel

@@ -30,7 +30,9 @@ MAY_IMPORT = {
 }
 # Within a package, a part imports only from those before it. "*" is any file that is not named.
 ORDER = {
-    "analysis": "memo arith index_maps numerics memory patterns indexed top_k approximation verify *",
+    "tir/parser": "text source scope expressions function *",
+    "analysis": "memo arith index_maps numerics memory patterns approximation verify *",
+    "analysis/patterns": "* chain contraction intrinsics indexed top_k",
     "analysis/verify": "report model *",
     "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
     "recurrence trace *",

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import reduce
 
 from looprules.analysis.arith.isl_bridge import Point
-from looprules.analysis.indexed.match_scatter import is_atomic
+from looprules.analysis.patterns.indexed.match_scatter import is_atomic
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
 from looprules.analysis.verify.model.events import CheckedAccess, Events
 from looprules.analysis.verify.model.ownership import agreeing

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.index_maps.merge_dimensions import dimensions
-from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY
+from looprules.analysis.patterns.intrinsics.match_intrinsic import ASYNC_COPY
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, read_from, write_to
 from looprules.cuda_emit.memory.liveness import is_written_once
 from looprules.cuda_emit.threads.accesses import touches

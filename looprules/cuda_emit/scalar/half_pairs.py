@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.numerics.float_terms import unwiden
-from looprules.analysis.patterns.match_quantized import code_range
+from looprules.analysis.patterns.contraction.match_quantized import code_range
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts, read_from
 from looprules.tir.build import as_int, binary, cast, const, index
 from looprules.tir.dtypes import DType

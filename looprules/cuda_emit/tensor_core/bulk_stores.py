@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
-from looprules.analysis.patterns.match_pipeline import is_bulk_store
+from looprules.analysis.patterns.intrinsics.match_pipeline import is_bulk_store
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.tensor_core.multibuffer import in_replica, replicas
 from looprules.cuda_emit.threads.accesses import LoweredAccess, touches

@@ -9,8 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_fragments import Warps, own_columns, warps_of
-from looprules.analysis.patterns.match_intrinsic import MMA, WGMMA, left_operand, match_intrinsic
+from looprules.analysis.patterns.intrinsics.match_fragments import Warps, own_columns, warps_of
+from looprules.analysis.patterns.intrinsics.match_intrinsic import MMA, WGMMA, left_operand, match_intrinsic
 from looprules.cuda_emit.kernel_ir import KernelIR, map_bodies_with_facts
 from looprules.cuda_emit.tensor_core.instructions import intrinsic_of
 from looprules.cuda_emit.threads.launch_axes import block_threads

@@ -8,8 +8,9 @@ from functools import partial
 from itertools import takewhile
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_copy import BoxSource, BoxStore, Copy, VectorSource
-from looprules.analysis.patterns.match_intrinsic import (
+from looprules.analysis.patterns.contraction.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.intrinsics.match_copy import BoxSource, BoxStore, Copy, VectorSource
+from looprules.analysis.patterns.intrinsics.match_intrinsic import (
     ARCHITECTURES,
     MMA,
     WGMMA,
@@ -17,8 +18,7 @@ from looprules.analysis.patterns.match_intrinsic import (
     Operand,
     match_intrinsic,
 )
-from looprules.analysis.patterns.match_pipeline import guarded_steps
-from looprules.analysis.patterns.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.intrinsics.match_pipeline import guarded_steps
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, map_bodies_with_facts, read_from, write_to
 from looprules.cuda_emit.memory.async_copies import copy_async
 from looprules.cuda_emit.program import TensorMapArg, as_size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.analysis.patterns.match_pipeline import (
+from looprules.analysis.patterns.intrinsics.match_pipeline import (
     is_bulk_store,
     why_not_pipelined,
     why_not_stored_late,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_pipeline import guarded_steps
+from looprules.analysis.patterns.intrinsics.match_pipeline import guarded_steps
 from looprules.cuda_emit.kernel_ir import KernelIR, effect
 from looprules.cuda_emit.memory.async_copies import COPY_ASYNC
 from looprules.cuda_emit.tensor_core.instructions import AWAIT_PRODUCTS

@@ -12,7 +12,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_pipeline import guarded_steps
+from looprules.analysis.patterns.intrinsics.match_pipeline import guarded_steps
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, read_from, write_to
 from looprules.cuda_emit.tensor_core.instructions import COPY_BOX
 from looprules.cuda_emit.tensor_core.multibuffer import replicas, shared_written

@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
-from looprules.analysis.patterns.match_pipeline import is_bulk_copy, is_bulk_store
+from looprules.analysis.patterns.intrinsics.match_copy import PANEL_WIDTHS
+from looprules.analysis.patterns.intrinsics.match_pipeline import is_bulk_copy, is_bulk_store
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.threads.accesses import touches
 from looprules.target import VECTOR_BYTES

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_intrinsic import WARPGROUP
+from looprules.analysis.patterns.intrinsics.match_intrinsic import WARPGROUP
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR, effect, write_to
 from looprules.cuda_emit.scalar.hoist_quotients import with_quotients_first
 from looprules.cuda_emit.tensor_core.instructions import (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import textwrap
 
-from looprules.analysis.patterns.operand_types import PTX_TYPES, OperandTypes
+from looprules.analysis.patterns.contraction.operand_types import PTX_TYPES, OperandTypes
 from looprules.cuda_emit.text.expressions import C_TYPES
 from looprules.tir.dtypes import DType
 

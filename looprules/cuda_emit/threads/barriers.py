@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import Inverse
-from looprules.analysis.patterns.match_pipeline import is_bulk_copy
+from looprules.analysis.patterns.intrinsics.match_pipeline import is_bulk_copy
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, facts_in
 from looprules.cuda_emit.threads.accesses import LoweredAccess, own_touches
 from looprules.target import WARP

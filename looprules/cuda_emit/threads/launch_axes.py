@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.match_fragments import Threads, warps_of
+from looprules.analysis.patterns.intrinsics.match_fragments import Threads, warps_of
 from looprules.cuda_emit.kernel_ir import Axis, KernelIR
 from looprules.errors import EmitError
 from looprules.target import MAX_THREADS, WARP

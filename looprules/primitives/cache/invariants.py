@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_contraction import as_stored
+from looprules.analysis.patterns.contraction.match_contraction import as_stored
 from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, exists, nest_like
 from looprules.primitives.cache.cache import read_through
 from looprules.primitives.support.build_nest import new_loop

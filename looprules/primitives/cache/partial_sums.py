@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from looprules.analysis.patterns.match_contraction import match_product, peel_zeros
-from looprules.analysis.patterns.match_quantized import EXACT_TERMS, split_scale
+from looprules.analysis.patterns.contraction.match_contraction import match_product, peel_zeros
+from looprules.analysis.patterns.contraction.match_quantized import EXACT_TERMS, split_scale
 from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, nest_like
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing

@@ -10,8 +10,13 @@ from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import with_safe_loads
-from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
-from looprules.analysis.patterns.match_quantized import EXACT_TERMS, split_scale
+from looprules.analysis.patterns.contraction.match_contraction import (
+    Term,
+    match_product,
+    operands_of,
+    peel_zeros,
+)
+from looprules.analysis.patterns.contraction.match_quantized import EXACT_TERMS, split_scale
 from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, depth_of, exists, nest_like
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing

@@ -8,7 +8,7 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_contraction import Term, match_product, peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import Term, match_product, peel_zeros
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.primitives.cache.cache import Cache, read_through
 from looprules.primitives.support.build_nest import new_iterator, plain_nest

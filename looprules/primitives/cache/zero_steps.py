@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import uncast
-from looprules.analysis.patterns.match_contraction import match_product, peel_zeros
-from looprules.analysis.patterns.match_pipeline import is_fresh
+from looprules.analysis.patterns.contraction.match_contraction import match_product, peel_zeros
+from looprules.analysis.patterns.intrinsics.match_pipeline import is_fresh
 from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop

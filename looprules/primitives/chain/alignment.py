@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from looprules.analysis.numerics.float_terms import canonical, implies
-from looprules.analysis.patterns.match_follower import MAXIMA, Leader
+from looprules.analysis.patterns.chain.match_follower import MAXIMA, Leader
 from looprules.primitives.chain.roll_match import Roll, Rolled
 from looprules.primitives.chain.shared_axis import Member
 from looprules.primitives.support.refusals import Obstacle

@@ -7,7 +7,7 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.projection import shadow
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.hidden_steps import Mask, masks_that_hide
+from looprules.analysis.patterns.chain.hidden_steps import Mask, masks_that_hide
 from looprules.primitives.support.cleanup import block_facts
 from looprules.primitives.support.def_use import outside, readers, writers
 from looprules.primitives.support.refusals import Obstacle, refusing

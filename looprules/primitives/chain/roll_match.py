@@ -9,7 +9,7 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.numerics.float_terms import canonical, is_literal
 from looprules.analysis.numerics.repair import Repair, repair_of, working_dtype
-from looprules.analysis.patterns.match_follower import (
+from looprules.analysis.patterns.chain.match_follower import (
     Follower,
     Leader,
     Weighted,

@@ -18,7 +18,7 @@ from looprules.analysis.numerics.float_terms import (
 )
 from looprules.analysis.numerics.repair import scaled
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.match_follower import Leader, is_weight, split_weight
+from looprules.analysis.patterns.chain.match_follower import Leader, is_weight, split_weight
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.chain.new_nests import new_nest, temporary_like
 from looprules.primitives.chain.softmax_weights import is_bounded_weight, softmax_of, stage_of, with_term

@@ -9,7 +9,7 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.numerics.float_terms import canonical, masked, peel_mask
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.match_follower import (
+from looprules.analysis.patterns.chain.match_follower import (
     MAXIMA,
     Follower,
     Leader,

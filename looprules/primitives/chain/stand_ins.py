@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from looprules.analysis.patterns.match_follower import Follower, Leader
+from looprules.analysis.patterns.chain.match_follower import Follower, Leader
 from looprules.tir.build import binary, cast, const, fold, select
 from looprules.tir.nodes import FALSE, TRUE, Binary, Const, Expr, Load
 from looprules.tir.visit import swap

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_contraction import Term, match_product
+from looprules.analysis.patterns.contraction.match_contraction import Term, match_product
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.refusals import refusal

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from looprules.analysis.numerics.float_terms import masked, peel_mask
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.match_quantized import match_quantized
+from looprules.analysis.patterns.contraction.match_quantized import match_quantized
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_block

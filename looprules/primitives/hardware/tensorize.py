@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_fragments import threads_in
-from looprules.analysis.patterns.match_intrinsic import BULK_STORE, left_operand, match_intrinsic
-from looprules.analysis.patterns.match_pipeline import why_not_pipelined, why_not_stored_late
+from looprules.analysis.patterns.intrinsics.match_fragments import threads_in
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_STORE, left_operand, match_intrinsic
+from looprules.analysis.patterns.intrinsics.match_pipeline import why_not_pipelined, why_not_stored_late
 from looprules.primitives.support.refusals import refusal
 from looprules.primitives.support.sites import Site, find_loop
 from looprules.tir.annotations import (

@@ -8,10 +8,10 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
-from looprules.analysis.indexed.match_groups import Groups, as_groups
-from looprules.analysis.indexed.match_scatter import index_type
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.read_write_sets import joint_footprint
+from looprules.analysis.patterns.indexed.match_groups import Groups, as_groups
+from looprules.analysis.patterns.indexed.match_scatter import index_type
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.indexed.match_scatter import Scatter, as_scatter, index_type
 from looprules.analysis.patterns.assignments import assign_together, common_guard, reads_any
+from looprules.analysis.patterns.indexed.match_scatter import Scatter, as_scatter, index_type
 from looprules.analysis.patterns.match_scan import Scan
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.indexed.new_stages import NewStages, iteration, store

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.indexed.match_scatter import index_type
-from looprules.analysis.indexed.match_segments import Placement, Segments, as_segments
 from looprules.analysis.patterns.assignments import assign_together
+from looprules.analysis.patterns.indexed.match_scatter import index_type
+from looprules.analysis.patterns.indexed.match_segments import Placement, Segments, as_segments
 from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.reduction_nest import accumulate

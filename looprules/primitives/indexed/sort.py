@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from looprules.analysis.indexed.match_scatter import Scatter, index_type
 from looprules.analysis.patterns.assignments import assign_together
+from looprules.analysis.patterns.indexed.match_scatter import Scatter, index_type
 from looprules.primitives.indexed.last_store import scatter_at
 from looprules.primitives.indexed.new_stages import NewStages, bits_of, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing

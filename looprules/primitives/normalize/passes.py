@@ -8,7 +8,7 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import is_literal
 from looprules.analysis.patterns.assignments import net_updates
-from looprules.analysis.patterns.match_online import is_running_maximum, rescaled_term
+from looprules.analysis.patterns.chain.match_online import is_running_maximum, rescaled_term
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.storage import expand_locals
 from looprules.primitives.normalize.uneven import padded

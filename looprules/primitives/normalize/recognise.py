@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_scatter import as_scatter
+from looprules.analysis.patterns.indexed.match_scatter import as_scatter
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.support.reduction_nest import accumulate

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_segments import Segments, as_segments
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.indexed.match_segments import Segments, as_segments
 from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.counters import counted, counter_apart

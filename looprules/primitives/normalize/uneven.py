@@ -9,9 +9,9 @@ from functools import partial
 from itertools import product as combinations
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_scatter import summands
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import local_values
+from looprules.analysis.patterns.indexed.match_scatter import summands
 from looprules.tir.build import all_of, as_int, index, negate, or_zero
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int

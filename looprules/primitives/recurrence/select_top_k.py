@@ -9,8 +9,8 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import always_stored, assign_together
-from looprules.analysis.top_k.match import match_top_k
-from looprules.analysis.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
+from looprules.analysis.patterns.top_k.match import match_top_k
+from looprules.analysis.patterns.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
 from looprules.primitives.indexed.new_stages import MAX_SIZE_BITS, nest_of
 from looprules.primitives.recurrence.top_k_nests import TopKNests
 from looprules.primitives.support.build_nest import new_loop

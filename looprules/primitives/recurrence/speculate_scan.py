@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_scatter import index_type
 from looprules.analysis.patterns.assignments import assign_together, reads_any
+from looprules.analysis.patterns.indexed.match_scatter import index_type
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.recurrence.distribute_scan import layers_of

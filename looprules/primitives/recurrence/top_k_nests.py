@@ -9,7 +9,7 @@ from functools import partial
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.reducer import Reducer, Slot
-from looprules.analysis.top_k.top_k import TopK
+from looprules.analysis.patterns.top_k.top_k import TopK
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import accumulate

@@ -19,7 +19,7 @@ from looprules.analysis.numerics.float_terms import (
 )
 from looprules.analysis.numerics.repair import scaled, working_dtype
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.match_follower import Follower, Leader, match_follower
+from looprules.analysis.patterns.chain.match_follower import Follower, Leader, match_follower
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS, Reduction, match_reduction
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.chain.stand_ins import exponent_stand_in

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.float_terms import peel_mask, unwiden
-from looprules.analysis.patterns.match_follower import MAXIMA
+from looprules.analysis.patterns.chain.match_follower import MAXIMA
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.patterns.match_contraction import match_product, operands_of
-from looprules.analysis.patterns.match_intrinsic import DEPTH, MMA, WGMMA
+from looprules.analysis.patterns.contraction.match_contraction import match_product, operands_of
+from looprules.analysis.patterns.intrinsics.match_intrinsic import DEPTH, MMA, WGMMA
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from looprules.analysis.approximation.sensitivity import is_rounded_away
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.numerics.float_terms import canonical, peel_mask, uncast
-from looprules.analysis.patterns.match_follower import split_weight
+from looprules.analysis.patterns.chain.match_follower import split_weight
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from looprules.analysis.patterns.match_copy import MAX_BOX
-from looprules.analysis.patterns.match_intrinsic import DEPTH, WARPGROUP
+from looprules.analysis.patterns.intrinsics.match_copy import MAX_BOX
+from looprules.analysis.patterns.intrinsics.match_intrinsic import DEPTH, WARPGROUP
 from looprules.rules.gemm.plan import Engine
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
 

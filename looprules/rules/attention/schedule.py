@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY, DEPTH
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_COPY, DEPTH
 from looprules.primitives import checks
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.patterns.match_contraction import match_product
+from looprules.analysis.patterns.contraction.match_contraction import match_product
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.rule import Declined

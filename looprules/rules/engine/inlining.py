@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
 from looprules.analysis.patterns.match_windows import windows_of
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.primitives.checks import why_not_compute_inline, why_not_move_before

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from looprules.analysis.patterns.match_contraction import Term
-from looprules.analysis.patterns.match_quantized import EXACT_TERMS, MIN_GROUP, split_scale
-from looprules.analysis.patterns.operand_types import OperandTypes, exact_factors
+from looprules.analysis.patterns.contraction.match_contraction import Term
+from looprules.analysis.patterns.contraction.match_quantized import EXACT_TERMS, MIN_GROUP, split_scale
+from looprules.analysis.patterns.contraction.operand_types import OperandTypes, exact_factors
 from looprules.analysis.patterns.stage import Stage
 from looprules.rules.engine.loop_helpers import Tiling
 from looprules.rules.engine.rule import Context

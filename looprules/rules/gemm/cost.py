@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from looprules.analysis.patterns.match_intrinsic import WARPGROUP
+from looprules.analysis.patterns.intrinsics.match_intrinsic import WARPGROUP
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, spare_registers, step_bytes
 from looprules.target import Target
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from looprules.analysis.patterns.match_fragments import own_columns
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY, WARPGROUP
+from looprules.analysis.patterns.intrinsics.match_fragments import own_columns
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_COPY, WARPGROUP
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll

@@ -8,7 +8,12 @@ from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
-from looprules.analysis.patterns.match_contraction import Term, match_product, operands_of, peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import (
+    Term,
+    match_product,
+    operands_of,
+    peel_zeros,
+)
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.errors import ScheduleError
 from looprules.primitives.support.sites import find_block

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from looprules.analysis.patterns.match_quantized import Quantized, match_quantized
+from looprules.analysis.patterns.contraction.match_quantized import Quantized, match_quantized
 from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Context

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from looprules.analysis.patterns.match_contraction import peel_zeros
-from looprules.analysis.patterns.match_intrinsic import ASYNC_COPY, BULK_COPY, match_intrinsic
+from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
+from looprules.analysis.patterns.intrinsics.match_intrinsic import ASYNC_COPY, BULK_COPY, match_intrinsic
 from looprules.primitives.cache.product import padded
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule

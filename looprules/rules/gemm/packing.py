@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
 from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
 from looprules.primitives.checks import (
     why_not_cache_read,

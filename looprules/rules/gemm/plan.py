@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
-from looprules.analysis.patterns.match_intrinsic import WARPGROUP
-from looprules.analysis.patterns.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.contraction.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.intrinsics.match_copy import PANEL_WIDTHS
+from looprules.analysis.patterns.intrinsics.match_intrinsic import WARPGROUP
 from looprules.target import MAX_THREADS, QUARTER_REGISTERS, QUARTERS, WARP, Target
 
 Engine = Literal["wgmma", "mma", "fma"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import product
 from typing import TypeAlias
 
-from looprules.analysis.patterns.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.contraction.operand_types import DEPTH_BYTES
 from looprules.rules.gemm.cost import box_count, cycles, step_count, tile_count
 from looprules.rules.gemm.plan import (
     Engine,

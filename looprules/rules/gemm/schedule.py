@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from looprules.analysis.patterns.match_intrinsic import BULK_COPY
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_COPY
 from looprules.primitives.checks import why_not_skip_zero_steps
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule

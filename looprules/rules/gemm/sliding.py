@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from looprules.analysis.arith.normal_form import is_index
-from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
 from looprules.analysis.patterns.stage import Stage
 from looprules.tir.build import all_of, as_int
 from looprules.tir.nodes import Binary, Expr, Load, Var

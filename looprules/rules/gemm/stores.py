@@ -8,8 +8,8 @@ epilogue comes first, and TMA stores its results.
 from __future__ import annotations
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.match_copy import PANEL_WIDTHS
-from looprules.analysis.patterns.match_intrinsic import BULK_STORE
+from looprules.analysis.patterns.intrinsics.match_copy import PANEL_WIDTHS
+from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_STORE
 from looprules.primitives.checks import why_not_cache_stores, why_not_tensorize
 from looprules.primitives.handles import BlockRef
 from looprules.primitives.schedule import Schedule

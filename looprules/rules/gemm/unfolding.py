@@ -5,7 +5,7 @@ It joins the channels to the taps along a line of the window, or to all the taps
 
 from __future__ import annotations
 
-from looprules.analysis.patterns.match_contraction import peel_zeros
+from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
 from looprules.primitives.checks import why_not_pad_einsum, why_not_unfold
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import lay_out

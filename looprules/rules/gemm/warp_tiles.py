@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from looprules.analysis.patterns.match_intrinsic import MMA, WARPGROUP, WGMMA
-from looprules.analysis.patterns.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.contraction.operand_types import DEPTH_BYTES
+from looprules.analysis.patterns.intrinsics.match_intrinsic import MMA, WARPGROUP, WGMMA
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unroll

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from looprules.analysis.arith.facts import Facts, function_facts
-from looprules.analysis.indexed.match_groups import Groups, as_groups
+from looprules.analysis.patterns.indexed.match_groups import Groups, as_groups
 from looprules.errors import Error
 from looprules.primitives.indexed.groups import why_not_tiles
 from looprules.primitives.schedule import Schedule

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.indexed.match_scatter import Scatter, atomic_updates
-from looprules.analysis.indexed.match_segments import Segments
+from looprules.analysis.patterns.indexed.match_scatter import Scatter, atomic_updates
+from looprules.analysis.patterns.indexed.match_segments import Segments
 from looprules.primitives.indexed.sort import MAX_DIGIT_BITS
 from looprules.rules.indexed.plan import ScatterPlan
 from looprules.rules.rows.plan import RowPlan, ceil_div, ceil_power, floor_power

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.indexed import match_scatter
+from looprules.analysis.patterns.indexed import match_scatter
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.indexed.sort import TILE
 from looprules.primitives.schedule import Schedule

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from looprules.analysis.indexed.match_scatter import Scatter
-from looprules.analysis.indexed.match_segments import Segments
+from looprules.analysis.patterns.indexed.match_scatter import Scatter
+from looprules.analysis.patterns.indexed.match_segments import Segments
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import split, split_named

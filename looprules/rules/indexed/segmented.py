@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.indexed.match_segments import as_segments
+from looprules.analysis.patterns.indexed.match_segments import as_segments
 from looprules.primitives.checks import why_not_split_segments
 from looprules.primitives.indexed.segments import segments_at
 from looprules.primitives.schedule import Schedule

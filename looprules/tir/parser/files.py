@@ -12,12 +12,12 @@ from typing import Protocol, TypeAlias
 
 from looprules.errors import ArgumentError, ParseError
 from looprules.tir.nodes import IRModule, PrimFunc
-from looprules.tir.parser.interpreter import Interpreter
+from looprules.tir.parser.expressions.interpreter import Interpreter
+from looprules.tir.parser.expressions.vocabulary import BUILTINS, TIRX
 from looprules.tir.parser.scope import Budget, Scope
 from looprules.tir.parser.source import Source
 from looprules.tir.parser.surroundings import Found, Surroundings
 from looprules.tir.parser.text import decode
-from looprules.tir.parser.vocabulary import BUILTINS, TIRX
 
 COMMENTED_TIRX_IMPORT = re.compile(r"^# *from tvm\.script import tirx as T\b", re.MULTILINE)
 

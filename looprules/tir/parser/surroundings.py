@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from looprules.tir.nodes import PrimFunc, Var
-from looprules.tir.parser.function import read_function
-from looprules.tir.parser.interpreter import Interpreter, augmented, parameter_defaults
+from looprules.tir.parser.expressions.interpreter import Interpreter, augmented, parameter_defaults
+from looprules.tir.parser.expressions.values import Value
+from looprules.tir.parser.expressions.vocabulary import MODULES, Namespace
+from looprules.tir.parser.function.header import read_function
 from looprules.tir.parser.scope import Deferred, Scope, decorator_named, define_helper
 from looprules.tir.parser.source import Refusal
-from looprules.tir.parser.values import Value
-from looprules.tir.parser.vocabulary import MODULES, Namespace
 
 
 @dataclass(frozen=True)

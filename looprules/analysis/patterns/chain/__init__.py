@@ -1,0 +1,1 @@
+"""Recognises chains of reductions that one pass can compute, as online softmax does."""

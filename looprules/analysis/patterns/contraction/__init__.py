@@ -1,0 +1,1 @@
+"""Recognises matrix products and their kin, with the types that tensor cores can take."""

@@ -1,0 +1,1 @@
+"""What each hardware instruction means, as a test on loops. Primitives and the emitter both ask here."""

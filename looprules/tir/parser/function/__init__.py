@@ -1,0 +1,1 @@
+"""Reads one prim func, statement by statement."""
