@@ -162,8 +162,7 @@ class Interpreter:
         if type(base) in ATTRIBUTES:
             allowed = name in ATTRIBUTES[type(base)]
         else:
-            is_ours = type(base).__module__.startswith(__package__)
-            allowed = not is_ours and not name.startswith("_") and hasattr(base, name)
+            allowed = not _is_the_parsers(type(base)) and not name.startswith("_") and hasattr(base, name)
         if not allowed:
             raise Refusal(f"{describe(base)} has no attribute `{name}` in a script")
         return self._adopt(getattr(base, name))
@@ -279,7 +278,7 @@ class Interpreter:
             raise
         except Exception as error:
             name = ast.unparse(node.func)
-            if getattr(callee, "__module__", "").startswith(__package__):
+            if _is_the_parsers(callee):
                 # Python's message about wrong arguments starts with a name that the script never sees.
                 raise Refusal(f"`{name}`: {str(error).rpartition('() ')[2]}") from None
             raise Refusal(f"`{name}` raised {type(error).__name__}: {error}") from error
@@ -358,6 +357,11 @@ class Interpreter:
                 yield from results
             case _:
                 raise Refusal(f"{construct_name(node)} is not supported in a helper")
+
+
+def _is_the_parsers(definition: object) -> bool:
+    """Whether the parser defines this class or function. A built-in method has None for its module."""
+    return str(getattr(definition, "__module__", None)).startswith("looprules.tir.parser.")
 
 
 def starred_position(targets: Sequence[ast.expr]) -> int | None:
