@@ -15,7 +15,7 @@ from looprules.analysis.patterns.top_k.match import match_top_k
 from looprules.autodiff.equations import instantiate
 from looprules.primitives.checks import why_not_split_passes
 from looprules.primitives.normalize import normalize
-from looprules.primitives.normalize.loops import without_hints
+from looprules.primitives.normalize.distribute import without_hints
 from looprules.primitives.schedule import Schedule
 from looprules.tir.build import all_of, as_int, binary, cast, const, eq, in_range, index, select
 from looprules.tir.evaluator.empty_inits import with_empty_inits

@@ -28,7 +28,7 @@ from looprules.driver.scheduling import (
 from looprules.driver.slow_kernels import slow_kernel_warnings
 from looprules.driver.specialization import CallClass, Classifier
 from looprules.errors import Error
-from looprules.primitives.normalize.respell import is_partly_bound
+from looprules.primitives.normalize.as_blocks import is_partly_bound
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import NoRuleError, apply_rules
 from looprules.rules.engine.rule import Context, Rule

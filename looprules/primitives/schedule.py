@@ -28,6 +28,7 @@ from looprules.primitives.chain.hoist import hoist_factor
 from looprules.primitives.chain.rfactor_chain import rfactor_chain
 from looprules.primitives.chain.roll import roll
 from looprules.primitives.chain.scores import harden_mask, hoist_scale, round_weights, unmask_product
+from looprules.primitives.chain.split_passes import split_passes
 from looprules.primitives.chain.tile_rows import pad_axis, tile_rows
 from looprules.primitives.compute import horizontal_fusion, inline
 from looprules.primitives.compute.compute_at import compute_at
@@ -38,13 +39,11 @@ from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.hardware import tensorize
 from looprules.primitives.hardware.approximate import approximate, fold_scale
 from looprules.primitives.hardware.narrow import narrow_factors, round_to_tf32
-from looprules.primitives.hardware.relax import relax
 from looprules.primitives.indexed import atomic, groups, last_store, segments, sort
 from looprules.primitives.loops import bind, block_layout
 from looprules.primitives.loops.merge import merge, move_before
 from looprules.primitives.loops.split_fuse_reorder import add_unit_loop, fuse, reorder, split
 from looprules.primitives.normalize import normalize
-from looprules.primitives.normalize.passes import split_passes
 from looprules.primitives.recurrence.distribute_scan import distribute_scan
 from looprules.primitives.recurrence.merge_moments import merge_moments
 from looprules.primitives.recurrence.select_top_k import select_top_k
@@ -55,6 +54,7 @@ from looprules.primitives.reduction.defer import defer_reduction
 from looprules.primitives.reduction.mean_variance import merge_mean_variance
 from looprules.primitives.reduction.online_softmax import merge_max_sum
 from looprules.primitives.reduction.order_ties import order_ties
+from looprules.primitives.reduction.relax import relax
 from looprules.primitives.reduction.rfactor import rfactor
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.def_use import BufferArg

@@ -34,7 +34,7 @@ ORDER = {
     "analysis": "memo arith index_maps numerics memory patterns approximation verify *",
     "analysis/patterns": "* chain contraction intrinsics indexed top_k",
     "analysis/verify": "report model *",
-    "primitives": "handles support annotate loops compute cache chain reduction hardware normalize indexed "
+    "primitives": "handles support annotate normalize loops compute cache chain reduction hardware indexed "
     "recurrence trace *",
     "rules": "engine rows windows scan gemm attention fallback indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",

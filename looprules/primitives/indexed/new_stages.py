@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.primitives.normalize.as_blocks import as_blocks
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
-from looprules.primitives.normalize.respell import as_blocks
 from looprules.primitives.normalize.single_assignment import fill_whole
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.fills import last_fill

@@ -7,14 +7,14 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.analysis.patterns.stage import is_bound
+from looprules.primitives.normalize.as_blocks import loosened, unbound, with_rows_first
 from looprules.primitives.normalize.plain_stage import plain_stage
 from looprules.primitives.normalize.recurrences import expose_scans, state_in_temporaries
 from looprules.primitives.normalize.reduction_init import fold_starts
-from looprules.primitives.normalize.respell import loosened, unbound, with_rows_first
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
+from looprules.primitives.normalize.spellings.windows import mask_windows
 from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch
-from looprules.primitives.normalize.windows import mask_windows
 from looprules.primitives.support.sites import block_names
 from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
 from looprules.tir.visit import replace_buffers

@@ -9,18 +9,18 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.indexed.match_segments import Segments, as_segments
 from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.analysis.patterns.stage import Stage, as_stage
-from looprules.primitives.normalize.counters import counted, counter_apart
+from looprules.primitives.normalize.distribute import distribute, rows_first, without_hints
 from looprules.primitives.normalize.fission import cut_into_stages
 from looprules.primitives.normalize.iterators import with_block
-from looprules.primitives.normalize.loops import distribute, rows_first, without_hints
 from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fills_apart
-from looprules.primitives.normalize.reroll import rerolled
+from looprules.primitives.normalize.spellings.counters import counted, counter_apart
+from looprules.primitives.normalize.spellings.reroll import rerolled
+from looprules.primitives.normalize.spellings.uneven import rectangular, with_bounds_written_out
+from looprules.primitives.normalize.spellings.unflatten import delinearized, is_fused_by_hand, unflattened
 from looprules.primitives.normalize.ssa import name_locals
 from looprules.primitives.normalize.storage import expand_locals, lift_large_buffers
-from looprules.primitives.normalize.uneven import rectangular, with_bounds_written_out
-from looprules.primitives.normalize.unflatten import delinearized, is_fused_by_hand, unflattened
 from looprules.tir.build import product, within_shape
 from looprules.tir.nodes import GRID_AXES, Alloc, Body, Buffer, Let, Loop, Stmt
 from looprules.tir.visit import blocks, rewrite_stmts, statements

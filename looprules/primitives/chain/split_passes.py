@@ -10,8 +10,8 @@ from looprules.analysis.numerics.float_terms import is_literal
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.analysis.patterns.chain.match_online import is_running_maximum, rescaled_term
 from looprules.primitives.normalize import normalize
+from looprules.primitives.normalize.spellings.uneven import padded
 from looprules.primitives.normalize.storage import expand_locals
-from looprules.primitives.normalize.uneven import padded
 from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
-from looprules.primitives.normalize.uneven import with_bounds_written_out
+from looprules.primitives.normalize.spellings.uneven import with_bounds_written_out
 from looprules.tir.build import all_of, binary, cast
 from looprules.tir.nodes import Binary, Body, Buffer, Expr, If, Load, Loop, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
