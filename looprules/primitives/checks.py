@@ -9,36 +9,32 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
-from looprules.primitives.compute import fuse_epilogue, horizontal_fusion
-from looprules.primitives.hardware import tensorize
-from looprules.primitives.reduction import decompose, online_softmax, order_ties
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.refusals import Obstacle, why_not
+from looprules.primitives.support.refusals import Refusal
 
 Arguments = ParamSpec("Arguments")
 
 
 class _Inquiry(Schedule):
-    """Lets a method of Schedule read its arguments, and then asks the primitive's check instead of a step."""
+    """Works a step out without taking it. The schedule keeps the result, in case that step comes next."""
 
-    def __init__(self, sch: Schedule, legality: Callable[..., str | None] | None) -> None:
-        self._func, self._asked, self._legality = sch.func, sch, legality
+    def __init__(self, sch: Schedule) -> None:
+        self._func, self._asked = sch.func, sch
 
     def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> None:
-        call = self._spelled(self._legality or primitive, args, options)
-        if isinstance(answer := call.on(self._func), str):
-            raise Obstacle(answer)
-        self._asked._foreseen = self._func, call, answer
+        call = self._spelled(primitive, args, options)
+        self._asked._foreseen = self._func, call, call.on(self._func)
 
 
 def _check(
     method: Callable[Concatenate[Schedule, Arguments], object],
-    legality: Callable[..., str | None] | None = None,
 ) -> Callable[Concatenate[Schedule, Arguments], str | None]:
-    """`legality` is the half of the primitive that checks. Without one, the pure function itself is asked."""
-
     def check(sch: Schedule, /, *args: Arguments.args, **options: Arguments.kwargs) -> str | None:
-        return why_not(lambda: method(_Inquiry(sch, legality), *args, **options))
+        try:
+            method(_Inquiry(sch), *args, **options)
+        except Refusal as refusal:
+            return refusal.why
+        return None
 
     check.__name__ = check.__qualname__ = f"why_not_{method.__name__}"
     check.__doc__ = f"Why `sch.{method.__name__}` would refuse these arguments, or None if it would not."
@@ -70,11 +66,11 @@ why_not_set_layout = _check(Schedule.set_layout)
 why_not_set_scope = _check(Schedule.set_scope)
 
 why_not_rfactor = _check(Schedule.rfactor)
-why_not_decompose_reduction = _check(Schedule.decompose_reduction, decompose.why_not_decompose_reduction)
+why_not_decompose_reduction = _check(Schedule.decompose_reduction)
 why_not_defer_reduction = _check(Schedule.defer_reduction)
 why_not_widen_accumulator = _check(Schedule.widen_accumulator)
-why_not_order_ties = _check(Schedule.order_ties, order_ties.why_not_order_ties)
-why_not_merge_max_sum = _check(Schedule.merge_max_sum, online_softmax.why_not_merge_max_sum)
+why_not_order_ties = _check(Schedule.order_ties)
+why_not_merge_max_sum = _check(Schedule.merge_max_sum)
 why_not_merge_mean_variance = _check(Schedule.merge_mean_variance)
 why_not_approximate = _check(Schedule.approximate)
 why_not_relax = _check(Schedule.relax)
@@ -111,15 +107,11 @@ why_not_round_to_tf32 = _check(Schedule.round_to_tf32)
 why_not_cache_loads = _check(Schedule.cache_loads)
 why_not_cache_stores = _check(Schedule.cache_stores)
 why_not_cache_invariants = _check(Schedule.cache_invariants)
-why_not_fuse_epilogue = _check(Schedule.fuse_epilogue, fuse_epilogue.why_not_fuse_epilogue)
-why_not_concatenate_products = _check(
-    Schedule.concatenate_products, horizontal_fusion.why_not_concatenate_products
-)
-why_not_pair_products = _check(Schedule.pair_products, horizontal_fusion.why_not_pair_products)
-why_not_tensorize = _check(Schedule.tensorize, tensorize.why_not_tensorize)
-why_not_operand_from_registers = _check(
-    Schedule.operand_from_registers, tensorize.why_not_operand_from_registers
-)
+why_not_fuse_epilogue = _check(Schedule.fuse_epilogue)
+why_not_concatenate_products = _check(Schedule.concatenate_products)
+why_not_pair_products = _check(Schedule.pair_products)
+why_not_tensorize = _check(Schedule.tensorize)
+why_not_operand_from_registers = _check(Schedule.operand_from_registers)
 why_not_pipeline = _check(Schedule.pipeline)
 why_not_swizzle = _check(Schedule.swizzle)
 why_not_persist = _check(Schedule.persist)

@@ -4,13 +4,14 @@ Each primitive is a plain function in a file of its own family, whose docstring 
 here only swaps handles for names and variables, calls it, and records the call.
 """
 
+# What `_apply` returns depends on the primitive, and each method states it.
+# mypy: warn-return-any=False
+
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, overload
+from collections.abc import Sequence
+from typing import Literal, TypeAlias, cast
 
-from looprules.errors import ScheduleError
 from looprules.primitives import annotate
 from looprules.primitives.cache.at_loop import cache_loads
 from looprules.primitives.cache.invariants import cache_invariants
@@ -57,144 +58,25 @@ from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.relax import relax
 from looprules.primitives.reduction.rfactor import rfactor
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
+from looprules.primitives.schedule_base import BlockArg, ScheduleBase, unwrap
 from looprules.primitives.support.def_use import BufferArg
-from looprules.primitives.support.names import with_unique_names
-from looprules.primitives.support.sites import block_names, find_block, find_loop
-from looprules.primitives.trace.recorder import Recorder
-from looprules.primitives.trace.trace import Trace
 from looprules.primitives.tvm_arguments import (
     load_of,
     require_default_place,
     require_no_index_map,
     require_unit_iters,
 )
-from looprules.tir.nodes import Block, Buffer, Expr, IRModule, Loop, PrimFunc, Scope, ThreadAxis, Var
-from looprules.tir.parser import Script, parse
-from looprules.tir.signature import buffers, symbols
-from looprules.tir.visit import statements
+from looprules.tir.nodes import Expr, Scope, ThreadAxis
 
-# As in TVM, a block's name will do for its handle.
-BlockArg: TypeAlias = BlockRef | str
 Blocks: TypeAlias = Sequence[BlockArg] | None
 ScopeArg: TypeAlias = Scope | Literal["shared.dyn"]
-Named = TypeVar("Named", Buffer, Var)
 
 
-class _Call(NamedTuple):
-    """A primitive and its arguments, with names and variables in place of handles."""
-
-    function: Callable[..., Any]
-    args: list[object]
-    options: dict[str, object]
-
-    def on(self, func: PrimFunc) -> Any:
-        return self.function(func, *self.args, **self.options)
-
-
-class Schedule:
+class Schedule(ScheduleBase):
     """Changes how a function runs, step by step, and never what it computes.
 
     A primitive that cannot prove itself legal raises `ScheduleError` and leaves the schedule as it was.
     """
-
-    # What a `why_not_*` check last worked out, which spares the step that follows it.
-    _foreseen: tuple[PrimFunc, _Call, Any] | None = None
-
-    def __init__(self, mod: Script) -> None:
-        parsed = parse(mod)
-        functions = {"main": parsed} if isinstance(parsed, PrimFunc) else parsed
-        if len(functions) != 1:
-            raise ScheduleError(
-                f"a Schedule takes one function, but the module has {list(functions)}: "
-                "pick one, as in module[name]"
-            )
-        ((self._name, func),) = functions.items()
-        self._func = with_unique_names(func)
-        self._recorder = Recorder()
-
-    @property
-    def mod(self) -> IRModule:
-        """The function in a module: under the name that it had in one, or else as "main"."""
-        return IRModule({self._name: self._func})
-
-    @property
-    def func(self) -> PrimFunc:
-        return self._func
-
-    @property
-    def trace(self) -> Trace:
-        return Trace(tuple(self._recorder.steps))
-
-    def copy(self) -> Schedule:
-        """A schedule that goes its own way from here. The handles of this one work in it."""
-        other = copy.copy(self)
-        other._recorder = self._recorder.copy()
-        return other
-
-    def _apply(self, primitive: Callable[..., Any], *args: object, **options: object) -> Any:
-        """Runs and records a primitive that has its method's name. Options that are not set are left out."""
-        call = self._spelled(primitive, args, options)
-        foreseen, self._foreseen = self._foreseen, None
-        is_foreseen = foreseen and foreseen[0] is self._func and foreseen[1] == call
-        result = foreseen[2] if foreseen and is_foreseen else call.on(self._func)
-        func, made = result if isinstance(result, tuple) else (result, None)
-        handles = _wrap(made)
-        self._recorder.record(self._func, primitive.__name__, args, _those_set(options), handles)
-        self._func = func
-        return handles
-
-    @staticmethod
-    def _spelled(function: Callable[..., Any], args: Sequence[object], options: dict[str, object]) -> _Call:
-        return _Call(function, _unwrap(args), {key: _unwrap(v) for key, v in _those_set(options).items()})
-
-    # Looking things up
-
-    @overload
-    def get(self, rand_var_or_sref: BlockArg) -> Block: ...
-    @overload
-    def get(self, rand_var_or_sref: LoopRef) -> Loop: ...
-    def get(self, rand_var_or_sref: BlockArg | LoopRef) -> Block | Loop:
-        """The block or loop as it is now."""
-        if isinstance(rand_var_or_sref, LoopRef):
-            return find_loop(self._func, rand_var_or_sref.var).stmt
-        return find_block(self._func, _unwrap(rand_var_or_sref)).stmt
-
-    def get_block(self, name: str, func_name: str | None = None) -> BlockRef:
-        if func_name not in (None, self._name, self._func.name):
-            raise ScheduleError(f"the schedule has no function {func_name!r}, only {self._name!r}")
-        return BlockRef(self.get(name).name)
-
-    get_sblock = get_block  # Its name in later releases of TVM.
-
-    def get_blocks(self) -> list[BlockRef]:
-        """All blocks, in the order of the text."""
-        return [BlockRef(name) for name in block_names(self._func)]
-
-    def get_loops(self, block: BlockArg) -> list[LoopRef]:
-        """The loops around `block`, outermost first, up to the block that holds it, if any."""
-        return [LoopRef(loop.var) for loop in find_block(self._func, _unwrap(block)).loops]
-
-    def get_loop(self, key: str | int) -> LoopRef:
-        """A loop by its variable's name or its position in the text, for loops that hold no block."""
-        every = [stmt.var for stmt in statements(self._func.body) if isinstance(stmt, Loop)]
-        return LoopRef(self._pick("loop", every, key))
-
-    def size(self, key: str | int) -> Var:
-        """A symbolic size or a scalar parameter, by name or position."""
-        return self._pick("size", symbols(self._func), key)
-
-    def buffer(self, key: str | int) -> Buffer:
-        """A parameter or a temporary, by name or position."""
-        return self._pick("buffer", buffers(self._func), key)
-
-    def _pick(self, kind: str, known: Sequence[Named], key: str | int) -> Named:
-        found = [item for position, item in enumerate(known) if key in (position, item.name)]
-        if len(found) != 1:
-            listed = ", ".join(f"{position}: `{item.name}`" for position, item in enumerate(known)) or "none"
-            raise ScheduleError(
-                f"{key!r} does not pick out one {kind} of `{self._func.name}`, which has {listed}"
-            )
-        return found[0]
 
     # Loops
 
@@ -210,15 +92,14 @@ class Schedule:
     ) -> list[LoopRef]:
         """Replaces a loop by a nest with these extents, outermost first. One may be None."""
         require_unit_iters(preserve_unit_iters)
-        made = self._apply(
+        return self._apply(
             split, loop, factors, shift=shift, names=names, disable_predication=bool(disable_predication)
         )
-        return cast(list[LoopRef], made)
 
     def fuse(self, *loops: LoopRef, preserve_unit_iters: bool = True, name: str | None = None) -> LoopRef:
         """Replaces directly nested loops by one."""
         require_unit_iters(preserve_unit_iters)
-        return cast(LoopRef, self._apply(fuse, *loops, name=name))
+        return self._apply(fuse, *loops, name=name)
 
     def reorder(self, *ordered_loops: LoopRef) -> None:
         """Puts loops of one chain in this order."""
@@ -226,11 +107,11 @@ class Schedule:
 
     def merge(self, *loops: LoopRef) -> LoopRef:
         """Makes sibling loops of equal extents into one."""
-        return cast(LoopRef, self._apply(merge, *loops))
+        return self._apply(merge, *loops)
 
     def add_unit_loop(self, block_or_loop: BlockArg | LoopRef) -> LoopRef:
         """Wraps a block or a loop in a loop of one iteration."""
-        return cast(LoopRef, self._apply(add_unit_loop, block_or_loop))
+        return self._apply(add_unit_loop, block_or_loop)
 
     def bind(self, loop: LoopRef, thread_axis: ThreadAxis | bind.VirtualAxis) -> None:
         """Spreads a loop over a thread axis."""
@@ -288,7 +169,7 @@ class Schedule:
         self._apply(
             block_layout.transform_block_layout,
             block,
-            block_layout.index_map_of(self._func, _unwrap(block), index_map),
+            block_layout.index_map_of(self._func, unwrap(block), index_map),
         )
 
     # Memory
@@ -301,11 +182,8 @@ class Schedule:
         consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Reads a buffer through a copy of the same shape, and returns the block that copies."""
-        return cast(
-            BlockRef,
-            self._apply(
-                cache_read, block, read_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
-            ),
+        return self._apply(
+            cache_read, block, read_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
         )
 
     def cache_write(
@@ -316,11 +194,8 @@ class Schedule:
         consumer_blocks: Blocks = None,
     ) -> BlockRef:
         """Writes a buffer through a copy of the same shape, and returns the block that copies back."""
-        return cast(
-            BlockRef,
-            self._apply(
-                cache_write, block, write_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
-            ),
+        return self._apply(
+            cache_write, block, write_buffer_index, _scope(storage_scope), consumer_blocks=consumer_blocks
         )
 
     def reindex_cache_read(
@@ -332,11 +207,10 @@ class Schedule:
     ) -> BlockRef:
         """Serves a load from a copy indexed by the block's iterators, and returns the block that copies."""
         require_no_index_map(consumer_blocks)
-        load = load_of(self._func, _unwrap(block), read_buffer_index)
-        made = self._apply(
+        load = load_of(self._func, unwrap(block), read_buffer_index)
+        return self._apply(
             reindex_cache_read, block, load, _scope(storage_scope), consumer_blocks=consumer_blocks
         )
-        return cast(BlockRef, made)
 
     def reindex_cache_write(
         self,
@@ -347,14 +221,13 @@ class Schedule:
     ) -> BlockRef | None:
         """Keeps a result in a temporary indexed by the block's iterators. Returns the copy back, if needed."""
         require_no_index_map(consumer_blocks)
-        made = self._apply(
+        return self._apply(
             reindex_cache_write,
             block,
             write_buffer_index,
             _scope(storage_scope),
             consumer_blocks=consumer_blocks,
         )
-        return cast(BlockRef | None, made)
 
     def set_scope(self, block: BlockArg, buffer_index: BufferArg, storage_scope: ScopeArg) -> None:
         """Moves a temporary that a block writes to global, shared or local memory."""
@@ -370,15 +243,15 @@ class Schedule:
 
     def rfactor(self, loop: LoopRef, factor_axis: int) -> BlockRef:
         """Keeps a partial result for each iteration of a reduce loop, and returns the block that makes them."""
-        return cast(BlockRef, self._apply(rfactor, loop, factor_axis))
+        return self._apply(rfactor, loop, factor_axis)
 
     def decompose_reduction(self, block: BlockArg, loop: LoopRef) -> BlockRef:
         """Takes a reduction's init out into a block before `loop`, and returns that."""
-        return cast(BlockRef, self._apply(decompose_reduction, block, loop))
+        return self._apply(decompose_reduction, block, loop)
 
     def defer_reduction(self, loop: LoopRef) -> list[BlockRef]:
         """Carries a partial sum for each iteration of a reduce loop through the steps around it."""
-        return cast(list[BlockRef], self._apply(defer_reduction, loop))
+        return self._apply(defer_reduction, loop)
 
     def widen_accumulator(self, block: BlockArg) -> BlockRef | None:
         """Writes out the float32 accumulator of a 16-bit sum. Returns the block that rounds it, if any."""
@@ -390,11 +263,11 @@ class Schedule:
 
     def merge_max_sum(self, max_block: BlockArg, sum_block: BlockArg) -> BlockRef:
         """Merges a maximum with its sum of exponentials into one pass."""
-        return cast(BlockRef, self._apply(merge_max_sum, max_block, sum_block))
+        return self._apply(merge_max_sum, max_block, sum_block)
 
     def merge_mean_variance(self, sum_block: BlockArg, squares_block: BlockArg) -> BlockRef:
         """Merges a sum with the squared deviations from its mean into one pass."""
-        return cast(BlockRef, self._apply(merge_mean_variance, sum_block, squares_block))
+        return self._apply(merge_mean_variance, sum_block, squares_block)
 
     def approximate(
         self,
@@ -424,7 +297,7 @@ class Schedule:
 
     def unmask_product(self, block: BlockArg) -> BlockRef:
         """Computes a sum even where a mask hides all its terms. Returns the block that applies the mask."""
-        return cast(BlockRef, self._apply(unmask_product, block))
+        return self._apply(unmask_product, block)
 
     def fold_scale(self, block: BlockArg, shift: bool = False) -> None:
         """Folds the scale of a block's approximate exponentials, and perhaps their shift, into one operation."""
@@ -432,7 +305,7 @@ class Schedule:
 
     def hoist_factor(self, block: BlockArg, buffer: BufferArg | None = None) -> BlockRef:
         """Takes factors, or just those that read `buffer`, out of a sum, and returns the block that applies them."""
-        return cast(BlockRef, self._apply(hoist_factor, block, buffer))
+        return self._apply(hoist_factor, block, buffer)
 
     def hoist_scale(self, block: BlockArg) -> None:
         """Takes a softmax's maximum before the scale of its scores."""
@@ -454,11 +327,11 @@ class Schedule:
         self, loops: Sequence[LoopRef], parts: int, factor_axis: int = 0, multiple: int = 1
     ) -> list[BlockRef]:
         """Cuts reductions that read one another's results into parts. Returns the blocks that combine those."""
-        return cast(list[BlockRef], self._apply(rfactor_chain, loops, parts, factor_axis, multiple))
+        return self._apply(rfactor_chain, loops, parts, factor_axis, multiple)
 
     def tile_rows(self, loops: Sequence[LoopRef], rows: int, reverse: bool = False) -> LoopRef:
         """Runs sibling blocks together on padded tiles of `rows` rows, and returns the loop over the tiles."""
-        return cast(LoopRef, self._apply(tile_rows, loops, rows, reverse=reverse))
+        return self._apply(tile_rows, loops, rows, reverse=reverse)
 
     def pad_axis(self, loops: Sequence[LoopRef], extent: int) -> None:
         """Extends a loop of each of some sibling blocks to `extent` iterations."""
@@ -466,7 +339,7 @@ class Schedule:
 
     def roll(self, loops: Sequence[LoopRef], width: int, align: bool = False) -> LoopRef:
         """Fuses reductions that read one another's results, `width` elements a step. Returns the steps' loop."""
-        return cast(LoopRef, self._apply(roll, loops, width, align))
+        return self._apply(roll, loops, width, align)
 
     def bound_loop(self, loop: LoopRef) -> None:
         """Skips the iterations of a loop that its masks hide."""
@@ -480,11 +353,11 @@ class Schedule:
 
     def split_scan(self, block: BlockArg, chunk: int) -> list[BlockRef]:
         """Scans a row in pieces. Returns the blocks that sum up each piece and that scan those summaries."""
-        return cast(list[BlockRef], self._apply(split_scan, block, chunk))
+        return self._apply(split_scan, block, chunk)
 
     def distribute_scan(self, block: BlockArg) -> BlockRef:
         """Scans first, in the block that it returns, the state that the rest of a recurrence follows."""
-        return cast(BlockRef, self._apply(distribute_scan, block))
+        return self._apply(distribute_scan, block)
 
     def speculate_scan(self, block: BlockArg) -> None:
         """Runs a recurrence that stops to its end, beside a flag that says which of its steps count."""
@@ -494,9 +367,9 @@ class Schedule:
         """Gives Welford's running mean and variance a merge, so that threads can share them."""
         self._apply(merge_moments, block)
 
-    def select_top_k(self, block: BlockArg, group: int = 0) -> list[BlockRef]:
-        """Makes a top-k into rounds of an argmax: over the whole row, or over its best groups of this size."""
-        return cast(list[BlockRef], self._apply(select_top_k, block, group))
+    def select_top_k(self, block: BlockArg, fan: int = 0) -> list[BlockRef]:
+        """Makes a top-k into rounds of an argmax, or with a `fan` into a tournament among groups."""
+        return self._apply(select_top_k, block, fan)
 
     # Products
 
@@ -508,11 +381,11 @@ class Schedule:
         storage_scope: ScopeArg = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""
-        return cast(list[BlockRef], self._apply(cache_operands, block, loop, layouts, _scope(storage_scope)))
+        return self._apply(cache_operands, block, loop, layouts, _scope(storage_scope))
 
     def unfold(self, block: BlockArg, read_buffer_index: BufferArg, axes: Sequence[int]) -> BlockRef:
         """Serves a load from a copy in which these dimensions are unfolded, and returns the block that copies."""
-        return cast(BlockRef, self._apply(unfold, block, read_buffer_index, axes))
+        return self._apply(unfold, block, read_buffer_index, axes)
 
     def pad_einsum(self, block: BlockArg, padding: Sequence[int]) -> None:
         """Rounds the extent of each iterator of a product up to a multiple, with terms of zeros."""
@@ -524,11 +397,11 @@ class Schedule:
 
     def cache_accumulator(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums a product in registers over `loop`. Returns the blocks that clear them and store them."""
-        return cast(list[BlockRef], self._apply(cache_accumulator, block, loop))
+        return self._apply(cache_accumulator, block, loop)
 
     def sum_in_parts(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Sums each run of `loop` apart, without its scale. Returns the blocks that clear the parts and add them."""
-        return cast(list[BlockRef], self._apply(sum_in_parts, block, loop))
+        return self._apply(sum_in_parts, block, loop)
 
     def narrow_factors(self, block: BlockArg, widen_float8: bool = False) -> None:
         """Spells a quantised product's terms as two factors in a type of the tensor cores, times a scale."""
@@ -547,25 +420,23 @@ class Schedule:
         only: BufferArg | None = None,
     ) -> list[BlockRef]:
         """Makes a block's loads from `source` memory ahead in each iteration of `loop`. Returns the copies."""
-        return cast(
-            list[BlockRef], self._apply(cache_loads, block, loop, source, _scope(storage_scope), only=only)
-        )
+        return self._apply(cache_loads, block, loop, source, _scope(storage_scope), only=only)
 
     def cache_stores(self, block: BlockArg, loop: LoopRef, storage_scope: ScopeArg) -> list[BlockRef]:
         """Gathers a block's stores in each iteration of `loop`. Returns the blocks that then make them."""
-        return cast(list[BlockRef], self._apply(cache_stores, block, loop, _scope(storage_scope)))
+        return self._apply(cache_stores, block, loop, _scope(storage_scope))
 
     def cache_invariants(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Computes what a tile's rows or columns share once, in shared memory. Returns the blocks that do."""
-        return cast(list[BlockRef], self._apply(cache_invariants, block, loop))
+        return self._apply(cache_invariants, block, loop)
 
     def fuse_epilogue(self, block: BlockArg, consumer: BlockArg) -> BlockRef:
         """Computes an elementwise consumer where `block` stores, and returns the block that then holds it."""
-        return cast(BlockRef, self._apply(fuse_epilogue, block, consumer))
+        return self._apply(fuse_epilogue, block, consumer)
 
     def concatenate_products(self, blocks: Sequence[BlockArg], multiple: int = 1) -> BlockRef:
         """Makes products that share an operand into one, over all their output features."""
-        return cast(BlockRef, self._apply(horizontal_fusion.concatenate_products, blocks, multiple))
+        return self._apply(horizontal_fusion.concatenate_products, blocks, multiple)
 
     def pair_products(self, blocks: Sequence[BlockArg]) -> None:
         """Makes products of one shape that share an operand side by side, in the first block."""
@@ -600,27 +471,27 @@ class Schedule:
 
     def cache_atomics(self, block: BlockArg, loop: LoopRef) -> list[BlockRef]:
         """Updates a shared copy in each iteration of `loop`. Returns the blocks that clear and flush it."""
-        return cast(list[BlockRef], self._apply(atomic.cache_atomics, block, loop))
+        return self._apply(atomic.cache_atomics, block, loop)
 
     def keep_last_store(self, block: BlockArg, pairwise: bool = False) -> list[BlockRef]:
         """Skips all of a scatter's stores but the last of each key. Returns the blocks that find it."""
-        return cast(list[BlockRef], self._apply(last_store.keep_last_store, block, pairwise=pairwise))
+        return self._apply(last_store.keep_last_store, block, pairwise=pairwise)
 
     def sort_by_key(self, block: BlockArg, digit_bits: int = 0, sparse: bool = False) -> list[BlockRef]:
         """Sorts a scatter's items, so that each key takes its own in order. Returns blocks of the sort."""
-        return cast(list[BlockRef], self._apply(sort.sort_by_key, block, digit_bits, sparse=sparse))
+        return self._apply(sort.sort_by_key, block, digit_bits, sparse=sparse)
 
     def split_segments(self, block: BlockArg, chunk: int, fan: int = 0) -> list[BlockRef]:
         """Reduces whole pieces of long segments apart. Returns the blocks that search, reduce and combine."""
-        return cast(list[BlockRef], self._apply(segments.split_segments, block, chunk, fan))
+        return self._apply(segments.split_segments, block, chunk, fan)
 
     def flatten_groups(self, block: BlockArg, tile: int = 1) -> BlockRef:
         """Runs over all rows, or tiles of them, in place of groups of rows. Returns the block that looks those up."""
-        return cast(BlockRef, self._apply(groups.flatten_groups, block, tile))
+        return self._apply(groups.flatten_groups, block, tile)
 
     def rfactor_segments(self, block: BlockArg, ways: int = 1) -> list[BlockRef]:
         """Deals the steps of each segment out to `ways` partial results. Returns the blocks, in order."""
-        return cast(list[BlockRef], self._apply(segments.rfactor_segments, block, ways))
+        return self._apply(segments.rfactor_segments, block, ways)
 
     # The whole function
 
@@ -639,23 +510,3 @@ class Schedule:
 def _scope(scope: ScopeArg) -> Scope:
     """All shared memory is dynamic here, so TVM's two kinds are one."""
     return "shared" if scope == "shared.dyn" else scope
-
-
-def _those_set(options: dict[str, object]) -> dict[str, object]:
-    return {
-        key: value
-        for key, value in options.items()
-        if not (value is None or value is False or (isinstance(value, list | tuple) and not value))
-    }
-
-
-def _unwrap(value: object) -> Any:
-    if isinstance(value, list | tuple):
-        return [_unwrap(item) for item in value]
-    return value.name if isinstance(value, BlockRef) else value.var if isinstance(value, LoopRef) else value
-
-
-def _wrap(made: object) -> Any:
-    if isinstance(made, list | tuple):
-        return [_wrap(item) for item in made]
-    return BlockRef(made) if isinstance(made, str) else LoopRef(made) if isinstance(made, Var) else made

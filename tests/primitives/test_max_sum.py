@@ -3,9 +3,10 @@ import pytest
 from programs.reductions import PLAIN, arguments, assert_same, assert_same_on, function, nest
 
 import looprules as lr
+from looprules import Schedule, checks
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.errors import ScheduleError
-from looprules.primitives.reduction.online_softmax import merge_max_sum, why_not_merge_max_sum
+from looprules.primitives.reduction.online_softmax import merge_max_sum
 from looprules.primitives.reduction.rfactor import rfactor
 from looprules.primitives.support.sites import find_block
 
@@ -105,7 +106,7 @@ def test_float32_from_a_finite_start_needs_no_other_block():
 )
 def test_refuses(changes, why):
     func = pair(**changes)
-    assert why in why_not_merge_max_sum(func, "top", "total")
+    assert why in checks.why_not_merge_max_sum(Schedule(func), "top", "total")
     with pytest.raises(ScheduleError, match=why):
         merge_max_sum(func, "top", "total")
 

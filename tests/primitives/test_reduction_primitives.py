@@ -14,10 +14,11 @@ from programs.reductions import (
     nest,
 )
 
+from looprules import Schedule, checks
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.errors import ScheduleError
 from looprules.primitives.reduction.decompose import decompose_reduction
-from looprules.primitives.reduction.order_ties import order_ties, why_not_order_ties
+from looprules.primitives.reduction.order_ties import order_ties
 from looprules.primitives.reduction.rfactor import rfactor
 from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.sites import find_block
@@ -166,7 +167,7 @@ def test_order_ties_lets_the_steps_run_in_any_order(update, init):
 )
 def test_order_ties_refuses(text, why):
     func = function(text)
-    assert why in why_not_order_ties(func, "fold")
+    assert why in checks.why_not_order_ties(Schedule(func), "fold")
     with pytest.raises(ScheduleError, match=why):
         order_ties(func, "fold")
 

@@ -46,9 +46,8 @@ def test_no_rule_copies_the_schedule_catches_a_refusal_or_looks_at_later_rules()
 
 
 def test_each_primitive_that_can_refuse_has_a_check():
-    lookups = {"copy", "size", "buffer", "mod", "func", "trace"}
     notes = {"annotate", "unannotate", "assume", "add_unit_loop", "normalize", "mark_scheduled"}
-    primitives = {name for name in vars(lr.Schedule) if not name.startswith(("_", "get"))} - lookups - notes
+    primitives = {name for name in vars(lr.Schedule) if not name.startswith("_")} - notes
     assert {f"why_not_{name}" for name in primitives} == set(checks.__all__)
 
 

@@ -13,14 +13,10 @@ from looprules.analysis.patterns.assignments import assign_together
 from looprules.primitives.chain.cut import Cut
 from looprules.primitives.chain.new_nests import iterator, new_nest
 from looprules.primitives.chain.roll_match import Roll, Rolled, match_roll
-from looprules.primitives.chain.shared_axis import (
-    first_loop,
-    members_of,
-    require_positive,
-)
+from looprules.primitives.chain.shared_axis import first_loop, members_of
 from looprules.primitives.chain.stand_ins import exponent_stand_in
 from looprules.primitives.support.reduction_nest import accumulate
-from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.tir.build import all_of, binary, cast, ceildiv, const, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (

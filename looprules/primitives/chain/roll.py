@@ -18,16 +18,11 @@ from looprules.primitives.chain.alignment import loaded_edge
 from looprules.primitives.chain.cut import Cut
 from looprules.primitives.chain.new_nests import iterator
 from looprules.primitives.chain.roll_match import Roll, Rolled, match_roll
-from looprules.primitives.chain.shared_axis import (
-    Member,
-    first_loop,
-    members_of,
-    require_positive,
-)
+from looprules.primitives.chain.shared_axis import Member, first_loop, members_of
 from looprules.primitives.chain.stand_ins import StandIn, stand_in
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.reduction_nest import accumulate
-from looprules.primitives.support.refusals import refusing
+from looprules.primitives.support.refusals import refusing, require_positive
 from looprules.tir.build import all_of, binary, cast, ceildiv, const, fold, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import (

@@ -168,12 +168,6 @@ def _indexes(element: Load, place: int, iterators: Sequence[BlockIter]) -> bool:
     )
 
 
-def require_positive(**numbers: int) -> None:
-    for name, number in numbers.items():
-        if not isinstance(number, int) or isinstance(number, bool) or number < 1:
-            raise Obstacle(f"`{name}` must be a positive integer, but it is {number!r}.")
-
-
 def require_paddable(member: Member) -> None:
     """Padding computes with zeros, by which no integer may be divided."""
     for expr in (

@@ -21,12 +21,11 @@ from looprules.primitives.chain.shared_axis import (
     members_of,
     private_buffers,
     require_paddable,
-    require_positive,
     reshaped,
     with_buffers,
 )
 from looprules.primitives.support.build_nest import new_loop
-from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.tir.build import all_of, ceildiv, index, product
 from looprules.tir.nodes import TRUE, BlockIter, Body, Buffer, Expr, Load, PrimFunc, Stmt, Var
 from looprules.tir.visit import map_accesses, map_exprs, substitute, substitute_body

@@ -15,7 +15,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.integer_overflow import as_loaded
 from looprules.primitives.support.cleanup import without_unused_locals
 from looprules.primitives.support.def_use import drop_unused
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, conjuncts, eq, in_range, index
 from looprules.tir.nests import guarded, ranges_of
@@ -48,11 +48,6 @@ class _Fusion:
     guard: Expr
 
 
-def why_not_fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> str | None:
-    checked = _check(find_block(func, block), find_block(func, consumer))
-    return checked if isinstance(checked, str) else None
-
-
 def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, str]:
     """Moves the statements of `consumer` into `block`, and returns the block that then holds them.
 
@@ -62,9 +57,8 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
     are independent, and nothing between the two depends on it.
     """
     host, guest = find_block(func, block), find_block(func, consumer)
-    fusion = _check(host, guest)
-    if isinstance(fusion, str):
-        raise refusal(f"fuse into `{block}` the", guest, fusion)
+    with refusing(f"fuse into `{block}` the", guest):
+        fusion = _check(host, guest)
 
     names: dict[Expr, Var] = {load: Var(load.buffer.name.lower(), load.dtype) for load in fusion.feeds}
     handed = map_exprs(guest.stmt.body, lambda expr: swap(expr, names))
@@ -103,7 +97,7 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
     return _drop_unread(func, block, {load.buffer for load in fusion.feeds}), holder
 
 
-def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
+def _check(host: Site[Block], guest: Site[Block]) -> _Fusion:
     func, consumer = host.func, guest.stmt
     for site in (host, guest):
         kinds = Let | Store if site is host else Let | Store | If
@@ -113,10 +107,12 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
             or any(it.kind != "spatial" for it in site.stmt.iters)
             or len(site.loops) < len(site.parents)
         ):
-            return f"`{site.stmt.name}` must be spatial, hold only stores and locals, and lie in loops alone."
+            raise Obstacle(
+                f"`{site.stmt.name}` must be spatial, hold only stores and locals, and lie in loops alone."
+            )
     start, end = host.route[0][1], guest.route[0][1]
     if guest.nest.parents or end <= start or any(loop.kind != "serial" for loop in guest.loops):
-        return "It must have an unscheduled nest of its own, after the producer's."
+        raise Obstacle("It must have an unscheduled nest of its own, after the producer's.")
 
     mine, theirs, facts = footprint(consumer), footprint(func.body[start]), function_facts(func)
     reads = [load for load in dict.fromkeys(loads(consumer.body)) if load.buffer in theirs.writes]
@@ -124,22 +120,20 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     written = [store for store in stores(func.body[start]) if store.buffer in fed]
     feeds = {load: store for load in reads for store in written if store.buffer is load.buffer}
     if not reads or len(written) != len(fed) or not all(store in host.stmt.body for store in written):
-        return f"It must read what `{host.stmt.name}`, and no other block of that nest, stores."
+        raise Obstacle(f"It must read what `{host.stmt.name}`, and no other block of that nest, stores.")
     if len({load.indices for load in reads}) > 1 or len({store.indices for store in written}) > 1:
-        return "It reads the producer's results at more than one index."
+        raise Obstacle("It reads the producer's results at more than one index.")
     for stmt in func.body[start + 1 : end]:
         if clashes := mine.clashes(footprint(stmt)):
-            return f"Code between the two also uses `{clashes[0].name}`."
+            raise Obstacle(f"Code between the two also uses `{clashes[0].name}`.")
     for store in stores(consumer):
         if theirs.touches(store.buffer) and store.target not in feeds:
-            return f"It writes `{store.buffer.name}`, which the producer's nest uses."
+            raise Obstacle(f"It writes `{store.buffer.name}`, which the producer's nest uses.")
         if store.buffer in fed and store is not consumer.body[-1]:
-            return f"It goes on after overwriting `{store.buffer.name}`."
+            raise Obstacle(f"It goes on after overwriting `{store.buffer.name}`.")
 
-    if why := _why_not_elementwise(guest):
-        return why
-    if why := _why_not_supplied(host, guest, fed):
-        return why
+    _require_elementwise(guest)
+    _require_supplied(host, guest, fed)
     ranges = {it.var: it.extent for it in consumer.iters if as_int(it.extent) != 1}
     units: dict[Var, Expr] = {it.var: index(0) for it in consumer.iters if it.var not in ranges}
     at, shape = [substitute(i, units) for i in reads[0].indices], reads[0].buffer.shape
@@ -147,7 +141,7 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
     values = invert(at, ranges, element, facts) if all(map(is_index, at)) else {}
     locals_ = {stmt.var for stmt in statements(consumer.body) if isinstance(stmt, Let)}
     if len(values) < len(ranges) or not all(map(is_index, at)) or locals_ & set(variables(reads[0])):
-        return f"It may read an element of `{reads[0].buffer.name}` more than once."
+        raise Obstacle(f"It may read an element of `{reads[0].buffer.name}` more than once.")
     facts = facts.with_loops(dict(zip(element, shape, strict=True)))
     needs = [bound for var, extent in ranges.items() for bound in (values[var] >= 0, values[var] < extent)]
     needs += [eq(substitute(i, values), var) for i, var in zip(at, element, strict=True)]
@@ -157,45 +151,43 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion | str:
         footprint(host.stmt).reads & theirs.writes & (footprint(host.stmt).writes | mine.writes)
         or mine.writes & fed
     ):
-        return "It reads only part of a result that is updated in place."
+        raise Obstacle("It reads only part of a result that is updated in place.")
     return _Fusion(feeds, {var: substitute(value, stored) for var, value in values.items()} | units, guard)
 
 
-def _why_not_elementwise(site: Site[Block]) -> str | None:
+def _require_elementwise(site: Site[Block]) -> None:
     block, facts = site.stmt, function_facts(site.func)
     ranges = ranges_of(site.loops)
     values, extents = [it.value for it in block.iters], [it.extent for it in block.iters]
     if ranges.keys() & set(variables(block.body)) or not covers(
         values, ranges, extents, facts, block.predicate
     ):
-        return "Its loops must visit each value of its iterators once, and its body must use only those."
+        raise Obstacle(
+            "Its loops must visit each value of its iterators once, and its body must use only those."
+        )
     found = accesses(site.nest.stmt)
     verdict = dependence_between(found, found, list(ranges), facts)
-    return (
-        None
-        if isinstance(verdict, Independent)
-        else f"Its iterations depend on one another. {verdict.describe()}"
-    )
+    if not isinstance(verdict, Independent):
+        raise Obstacle(f"Its iterations depend on one another. {verdict.describe()}")
 
 
-def _why_not_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -> str | None:
-    """None if the host stores each element that the guest reads, and only once."""
+def _require_supplied(host: Site[Block], guest: Site[Block], fed: set[Buffer]) -> None:
+    """The host must store each element that the guest reads, and only once."""
     func, facts = host.func, function_facts(host.func)
     for write in (a for a in accesses(host.ancestor(0).stmt) if a.is_write and a.buffer in fed):
         if not isinstance(dependence_between([write], [write], list(write.ranges), facts), Independent):
-            return f"An element of `{write.buffer.name}` may be stored more than once."
+            raise Obstacle(f"An element of `{write.buffer.name}` may be stored more than once.")
         reads = [a for a in accesses(guest.nest.stmt) if a.buffer is write.buffer and not a.is_write]
         # The guest will run only where the host stores, also where a condition would have skipped its read.
         always = replace(reads[0], context=replace(reads[0].context, guards=()))
         if all(read.context.guards or not read.context.exact for read in reads):
             known, pairs = always.facts(facts), zip(always.indices, write.buffer.shape, strict=True)
             if not all(is_index(i) and known.prove(in_range(i, extent)) for i, extent in pairs):
-                return f"It also runs beyond the ends of `{write.buffer.name}`."
+                raise Obstacle(f"It also runs beyond the ends of `{write.buffer.name}`.")
         elif write.buffer in func.temps and sum(write.buffer in footprint(s).writes for s in func.body) == 1:
             continue  # What the only writer of a temporary skips is undefined, and no valid program reads it.
         if not provides(write, always, facts):
-            return f"It may read elements of `{write.buffer.name}` that the producer does not store."
-    return None
+            raise Obstacle(f"It may read elements of `{write.buffer.name}` that the producer does not store.")
 
 
 def _drop_unread(func: PrimFunc, block: str, buffers: set[Buffer]) -> PrimFunc:

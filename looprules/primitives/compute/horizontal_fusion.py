@@ -9,9 +9,10 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.contraction.match_contraction import Term, match_product
+from looprules.errors import ScheduleError
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import as_int, binary, ceildiv, const, flat_index, index, or_zero, product, select
 from looprules.tir.nests import ranges_of
@@ -51,13 +52,6 @@ class _Branch:
         return swap(self.term.value, {self.own: operand})
 
 
-def why_not_concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 1) -> str | None:
-    if type(multiple) is not int or multiple < 1:
-        return "`multiple` must be 1 or more."
-    branches = _branches(func, blocks)
-    return branches if isinstance(branches, str) else _why_unlike(branches)
-
-
 def concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 1) -> tuple[PrimFunc, str]:
     """One product over the output features of all `blocks`, each padded to a `multiple`. Returns its name.
 
@@ -65,9 +59,10 @@ def concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 
     from the result. Legal for products of one type that start from zero, share an operand, and do not
     depend on one another or on the code between them.
     """
-    branches, why = _branches(func, blocks), why_not_concatenate_products(func, blocks, multiple)
-    if isinstance(branches, str) or why:
-        raise refusal("concatenate", find_block(func, blocks[0]), why or "")
+    with refusing("concatenate", _first(func, blocks)):
+        require_positive(multiple=multiple)
+        branches = _branches(func, blocks)
+        _require_alike(branches)
     first, facts, starts = branches[0], function_facts(func), [index(0)]
     for branch in branches[:-1]:
         starts.append(facts.simplify_index(starts[-1] + ceildiv(branch.width, multiple) * multiple))
@@ -102,25 +97,17 @@ def concatenate_products(func: PrimFunc, blocks: Sequence[str], multiple: int = 
     return _replacing(with_temp(func, buffer), branches, nests), new_block_name(func, "combined")
 
 
-def why_not_pair_products(func: PrimFunc, blocks: Sequence[str]) -> str | None:
-    branches = _branches(func, blocks)
-    if isinstance(branches, str):
-        return branches
-    facts, shapes = function_facts(func), [[it.extent for it in branch.features] for branch in branches]
-    if not all(len(shape) == len(shapes[0]) and all(map(facts.equal, shape, shapes[0])) for shape in shapes):
-        return "Their output features differ in number: see concatenate_products."
-    return None
-
-
 def pair_products(func: PrimFunc, blocks: Sequence[str]) -> PrimFunc:
     """The first of `blocks` takes over the sums of the others, so that one thread holds an element of each.
 
     Legal for products of one shape that share an operand, and do not depend on one another or on the code
     between them.
     """
-    branches, why = _branches(func, blocks), why_not_pair_products(func, blocks)
-    if isinstance(branches, str) or why:
-        raise refusal("pair", find_block(func, blocks[0]), why or "")
+    with refusing("pair", _first(func, blocks)):
+        branches, facts = _branches(func, blocks), function_facts(func)
+        shape, *others = ([it.extent for it in branch.features] for branch in branches)
+        if not all(len(other) == len(shape) and all(map(facts.equal, other, shape)) for other in others):
+            raise Obstacle("Their output features differ in number: see concatenate_products.")
     first, body, init = branches[0], list[Stmt](), list[Stmt]()
     for branch in branches:
         same: dict[Var, Expr] = {a.var: b.var for a, b in zip(branch.features, first.features, strict=True)}
@@ -133,16 +120,23 @@ def pair_products(func: PrimFunc, blocks: Sequence[str]) -> PrimFunc:
     return _replacing(func, branches, [_nest(block.name, block.iters, tuple(body), tuple(init))])
 
 
-def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch] | str:
+def _first(func: PrimFunc, blocks: Sequence[str]) -> Site[Block]:
+    """Where a refusal points."""
+    if not isinstance(blocks, list | tuple) or not blocks:
+        raise ScheduleError("expected a list of two or more blocks")
+    return find_block(func, blocks[0])
+
+
+def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch]:
     sites, facts, terms = [find_block(func, name) for name in blocks], function_facts(func), []
     places = [site.route[0][1] for site in sites]
     if len(sites) < 2 or places != sorted(set(places)):
-        return "It takes two or more blocks, in the order of the text."
+        raise Obstacle("It takes two or more blocks, in the order of the text.")
     for site, place in zip(sites, places, strict=True):
         block, ranges = site.stmt, ranges_of(site.loops)
         found = match_product(block, facts)
         if isinstance(found, str) or len(found) > 1:
-            return f"`{block.name}` must be one sum of products."
+            raise Obstacle(f"`{block.name}` must be one sum of products.")
         whole = covers([it.value for it in block.iters], ranges, [it.extent for it in block.iters], facts)
         plain = (
             all(it.value in ranges or as_int(it.value) == 0 for it in block.iters) and block.predicate == TRUE
@@ -152,10 +146,12 @@ def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch] | str:
             or not (whole and plain)
             or ranges.keys() & set(variables((*block.init, *block.body)))
         ):
-            return f"`{block.name}` must have an unscheduled nest of its own."
+            raise Obstacle(f"`{block.name}` must have an unscheduled nest of its own.")
         for earlier in func.body[places[0] : place]:
             if clashes := footprint(block).clashes(footprint(earlier)):
-                return f"`{block.name}` cannot run as early as `{blocks[0]}`, because of `{clashes[0].name}`."
+                raise Obstacle(
+                    f"`{block.name}` cannot run as early as `{blocks[0]}`, because of `{clashes[0].name}`."
+                )
         terms.append(found[0])
     for common in (terms[0].a, terms[0].b):
         branches = [
@@ -163,7 +159,7 @@ def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch] | str:
         ]
         if all(branches):
             return [branch for branch in branches if branch]
-    return "They must share an operand that has all their iterators but the output features."
+    raise Obstacle("They must share an operand that has all their iterators but the output features.")
 
 
 def _align(site: Site[Block], term: Term, first: Block, common: Expr) -> _Branch | None:
@@ -187,19 +183,20 @@ def _align(site: Site[Block], term: Term, first: Block, common: Expr) -> _Branch
     return None
 
 
-def _why_unlike(branches: list[_Branch]) -> str | None:
+def _require_alike(branches: list[_Branch]) -> None:
     first = branches[0]
     for branch in branches:
         name, target = branch.site.stmt.name, branch.term.target
         if branch.term.init != const(0, target.dtype):
-            return f"`{name}` does not start from zero."
+            raise Obstacle(f"`{name}` does not start from zero.")
         if {it.var for it in branch.features} & set(variables(branch.value_with(const(0, branch.own.dtype)))):
-            return f"The terms of `{name}` depend on its output features through more than one operand."
+            raise Obstacle(
+                f"The terms of `{name}` depend on its output features through more than one operand."
+            )
         if branch.own.dtype is not first.own.dtype or branch.value_with(first.own) != first.term.value:
-            return (
+            raise Obstacle(
                 f"`{name}` and `{first.site.stmt.name}` multiply in different types, or sum different terms."
             )
-    return None
 
 
 def _nest(name: str, iters: Sequence[BlockIter], body: Body, init: Body = ()) -> Stmt:

@@ -9,7 +9,7 @@ from looprules.analysis.numerics.float_terms import masked, peel_mask
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.contraction.match_quantized import match_quantized
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Refusal
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import binary
 from looprules.tir.dtypes import DType
@@ -31,7 +31,7 @@ def narrow_factors(func: PrimFunc, block: str, widen_float8: bool = False) -> Pr
         for value in sums.values
     ]
     if not all(found):
-        raise refusal(
+        raise Refusal(
             "narrow the factors of",
             site,
             "Each term must be a product of scales and two narrow factors, one an 8-bit float or a small integer.",
@@ -45,7 +45,7 @@ def round_to_tf32(func: PrimFunc, block: str) -> PrimFunc:
     sums, terms = _sums(site, "round to tf32"), []
     for conditions, value in (peel_mask(value, 0) for value in sums.values):
         if not (isinstance(value, Binary) and value.op == "*" and value.dtype is DType.FLOAT32):
-            raise refusal("round to tf32", site, "Each term must be a product of two float32s.")
+            raise Refusal("round to tf32", site, "Each term must be a product of two float32s.")
         a, b = (Call(TF32, (factor,), DType.FLOAT32) for factor in (value.a, value.b))
         terms.append(masked(conditions, binary("*", a, b), 0))
     return _summing(site, sums, terms)
@@ -54,7 +54,7 @@ def round_to_tf32(func: PrimFunc, block: str) -> PrimFunc:
 def _sums(site: Site[Block], verb: str) -> Reduction:
     found = match_reduction(site.stmt, site.facts)
     if found is None or set(found.reducer.kinds) != {"sum"} or any(x.dtype.is_half for x in found.targets):
-        raise refusal(verb, site, "It must be a sum, and wider than 16 bits: see widen_accumulator.")
+        raise Refusal(verb, site, "It must be a sum, and wider than 16 bits: see widen_accumulator.")
     return found
 
 

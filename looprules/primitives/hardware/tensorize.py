@@ -8,7 +8,7 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.intrinsics.match_fragments import threads_in
 from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_STORE, left_operand, match_intrinsic
 from looprules.analysis.patterns.intrinsics.match_pipeline import why_not_pipelined, why_not_stored_late
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Refusal
 from looprules.primitives.support.sites import Site, find_loop
 from looprules.tir.annotations import (
     LEFT_IN_REGISTERS,
@@ -24,28 +24,18 @@ from looprules.tir.attrs import Attrs, AttrValue
 from looprules.tir.nodes import Loop, PrimFunc, Var
 
 
-def why_not_tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> str | None:
-    site = find_loop(func, loop)
-    found = match_intrinsic(intrinsic, site.stmt, site.facts, threads_in(site.loops))
-    if isinstance(found, str):
-        return f"It is not what `{intrinsic}` does: {found}."
-    launch = site.ancestor(0)
-    return why_not_stored_late(site.stmt, (launch.stmt,), launch.facts) if intrinsic == BULK_STORE else None
-
-
 def tensorize(func: PrimFunc, loop: Var, intrinsic: str) -> PrimFunc:
     """Has one instruction do the work of `loop`. Legal when they mean the same: see `match_intrinsic`."""
     site = find_loop(func, loop)
-    if why := why_not_tensorize(func, loop, intrinsic):
-        raise refusal("tensorize", site, why)
+    launch, found = (
+        site.ancestor(0),
+        match_intrinsic(intrinsic, site.stmt, site.facts, threads_in(site.loops)),
+    )
+    if isinstance(found, str):
+        raise Refusal("tensorize", site, f"It is not what `{intrinsic}` does: {found}.")
+    if intrinsic == BULK_STORE and (why := why_not_stored_late(site.stmt, (launch.stmt,), launch.facts)):
+        raise Refusal("tensorize", site, why)
     return site.replace(_annotated(site, TENSORIZE, intrinsic))
-
-
-def why_not_operand_from_registers(func: PrimFunc, loop: Var) -> str | None:
-    site = find_loop(func, loop)
-    launch = site.ancestor(0)
-    found = left_operand(site.stmt, launch.stmt, site.facts, launch.facts, threads_in(site.loops))
-    return found if isinstance(found, str) else None
 
 
 def operand_from_registers(func: PrimFunc, loop: Var) -> PrimFunc:
@@ -54,8 +44,10 @@ def operand_from_registers(func: PrimFunc, loop: Var) -> PrimFunc:
     Legal when each element is written, and otherwise read, only by the lane that gives it to the instruction.
     """
     site = find_loop(func, loop)
-    if why := why_not_operand_from_registers(func, loop):
-        raise refusal("keep in registers the operand of", site, why)
+    launch = site.ancestor(0)
+    found = left_operand(site.stmt, launch.stmt, site.facts, launch.facts, threads_in(site.loops))
+    if isinstance(found, str):
+        raise Refusal("keep in registers the operand of", site, found)
     return site.replace(_annotated(site, LEFT_IN_REGISTERS, 1))
 
 
@@ -68,7 +60,7 @@ def pipeline(func: PrimFunc, loop: Var, stages: int, turns: bool = False) -> Pri
     site = find_loop(func, loop)
     new = _annotated(site, STAGES, stages)
     if why := why_not_pipelined(new, (site.ancestor(0).stmt,)):
-        raise refusal("pipeline", site, why)
+        raise Refusal("pipeline", site, why)
     return site.replace(replace(new, annotations=_flagged(new.annotations, TURNS, turns)))
 
 
@@ -76,7 +68,7 @@ def swizzle(func: PrimFunc, loop: Var) -> PrimFunc:
     """Permutes the 16-byte pieces in each row of the shared tiles that `loop` fills, against bank conflicts."""
     site = find_loop(func, loop)
     if not any(buffer.scope == "shared" for buffer in footprint(site.stmt).writes):
-        raise refusal("swizzle the tiles of", site, "It writes no shared memory.")
+        raise Refusal("swizzle the tiles of", site, "It writes no shared memory.")
     return site.replace(_annotated(site, SWIZZLE, 1))
 
 
@@ -90,9 +82,9 @@ def persist(func: PrimFunc, loop: Var, blocks: int, teams: int = 1, mirrored: bo
     """
     site = find_loop(func, loop)
     if site.stmt.thread != "blockIdx.x" or site.parents:
-        raise refusal("persist", site, "It must be the outermost loop, and bound to blockIdx.x.")
+        raise Refusal("persist", site, "It must be the outermost loop, and bound to blockIdx.x.")
     if not all(type(count) is int and count > 0 for count in (blocks, teams)):
-        raise refusal("persist", site, "`blocks` and `teams` must be positive integers.")
+        raise Refusal("persist", site, "`blocks` and `teams` must be positive integers.")
     annotations = _flagged(site.stmt.annotations, MIRRORED, mirrored).set(PERSISTENT, blocks).without(TEAMS)
     return site.replace(
         replace(site.stmt, annotations=annotations.set(TEAMS, teams) if teams > 1 else annotations)

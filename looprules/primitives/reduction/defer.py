@@ -113,8 +113,7 @@ def _sum_in(site: Site[Loop]) -> tuple[Site[Block], Buffer]:
         or len(inside[0].loops) != len(inside[0].parents)
     ):
         raise Obstacle("The sum must be wider than 16 bits, and run under no condition.")
-    if why := nest.why_irregular(reduction):
-        raise Obstacle(why)
+    nest.require_regular(reduction)
     return inside[0], buffer
 
 

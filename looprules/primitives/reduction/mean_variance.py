@@ -15,7 +15,7 @@ from looprules.analysis.patterns.match_reduction import Reduction, match_reducti
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
-from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, why_not_side_by_side
+from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, require_side_by_side
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import cast, const, product, select
@@ -43,8 +43,7 @@ def merge_mean_variance(func: PrimFunc, sum_block: str, squares_block: str) -> t
     first, second = find_block(func, sum_block), find_block(func, squares_block)
     with refusing(f"merge block `{sum_block}` with", second):
         total, squares = _lone_sum(first), _lone_sum(second)
-        if why := why_not_side_by_side(first, total, second, squares):
-            raise Obstacle(why)
+        require_side_by_side(first, total, second, squares)
         theirs = {a.var: b.var for a, b in zip(first.stmt.iters, second.stmt.iters, strict=True)}
         found = _deviations(first, total, second, substitute(squares.values[0], _inverted(theirs)))
 

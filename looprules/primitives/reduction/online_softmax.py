@@ -25,8 +25,8 @@ from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.chain.stand_ins import exponent_stand_in
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
-from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, why_not_side_by_side
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, require_side_by_side
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, cast, const, index, or_zero
 from looprules.tir.dtypes import DType, holds_exactly
@@ -63,11 +63,6 @@ class _Pair:
     hides_all: bool
 
 
-def why_not_merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> str | None:
-    pair = _match(find_block(func, max_block), find_block(func, sum_block))
-    return pair if isinstance(pair, str) else None
-
-
 def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimFunc, str]:
     """Replaces `M = max(M, x)` and `S += exp(x - M)` by one block, whose name it returns.
 
@@ -77,9 +72,8 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
     and no term is rounded to a narrower type on its way there.
     """
     site = find_block(func, sum_block)
-    pair = _match(find_block(func, max_block), site)
-    if isinstance(pair, str):
-        raise refusal(f"merge block `{max_block}` with", site, pair)
+    with refusing(f"merge block `{max_block}` with", site):
+        pair = _match(find_block(func, max_block), site)
     nest, dtype = pair.nest, working_dtype(pair.leader.target.dtype)
     func = site.nest.replace()
 
@@ -130,20 +124,20 @@ def merge_max_sum(func: PrimFunc, max_block: str, sum_block: str) -> tuple[PrimF
     return find_block(func, max_block).nest.replace(*stmts), name
 
 
-def _match(first: Site[Block], second: Site[Block]) -> _Pair | str:
+def _match(first: Site[Block], second: Site[Block]) -> _Pair:
     maximum, total = (match_reduction(site.stmt, site.facts) for site in (first, second))
     if (
         maximum is None
         or maximum.reducer.kinds not in (("max",), ("nan_max",))
         or not maximum.targets[0].dtype.is_float
     ):
-        return f"Block `{first.stmt.name}` is not a lone maximum of floats."
+        raise Obstacle(f"Block `{first.stmt.name}` is not a lone maximum of floats.")
     if total is None or total.reducer.kinds != ("sum",) or not total.targets[0].dtype.is_float:
-        return f"Block `{second.stmt.name}` is not a lone sum of floats."
+        raise Obstacle(f"Block `{second.stmt.name}` is not a lone sum of floats.")
     if total.init is None or not is_literal(total.init[0], 0):
-        return "The sum does not start from 0, and the rescaling would change any other init."
-    if why := why_not_side_by_side(first, maximum, second, total) or _why_stuck(first, second):
-        return why
+        raise Obstacle("The sum does not start from 0, and the rescaling would change any other init.")
+    require_side_by_side(first, maximum, second, total)
+    _require_movable(first, second)
 
     renaming = {
         theirs.var: ours.var for ours, theirs in zip(first.stmt.iters, second.stmt.iters, strict=True)
@@ -151,43 +145,44 @@ def _match(first: Site[Block], second: Site[Block]) -> _Pair | str:
     target = Load(total.targets[0].buffer, tuple(substitute(i, renaming) for i in total.targets[0].indices))
     term = substitute(total.values[0], renaming)
     if ranges_of(ReductionNest.around(second).loops).keys() & {*variables(term), *variables(target)}:
-        return "The sum uses a loop variable directly. Use the block's iterators."
+        raise Obstacle("The sum uses a loop variable directly. Use the block's iterators.")
     return _match_terms(first, maximum, target, term)
 
 
-def _why_stuck(first: Site[Block], second: Site[Block]) -> str | None:
-    """Why the second block cannot move up into the loops of the first."""
+def _require_movable(first: Site[Block], second: Site[Block]) -> None:
+    """The second block is to move up into the loops of the first."""
     ours, theirs = first.nest, second.nest
     moved = footprint(theirs.stmt)
     clashes = [buffer for buffer in moved.writes if footprint(ours.stmt).touches(buffer)]
     for stmt in ours.siblings[ours.position + 1 : theirs.position]:
         clashes += moved.clashes(footprint(stmt))
     if clashes:
-        return f"The sum cannot move up past code that uses `{clashes[0].name}`. Inline that code first."
-    return None
+        raise Obstacle(
+            f"The sum cannot move up past code that uses `{clashes[0].name}`. Inline that code first."
+        )
 
 
-def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr) -> _Pair | str:
+def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr) -> _Pair:
     facts = site.facts.inside(site.stmt)
     leader = Leader.of(maximum, facts)
     if leader is None or not _starts_safely(site, maximum):
-        return "The maximum must start from a finite constant, from -inf, or from its first element."
+        raise Obstacle("The maximum must start from a finite constant, from -inf, or from its first element.")
     follower = match_follower(leader, *peel_mask(canonical(term, facts), 0), facts)
     mismatch = f"The sum does not add up `exp(x - {leader.target})`, where `x` is the operand of the maximum."
     if isinstance(follower, str):
-        return f"{mismatch} {follower}"
+        raise Obstacle(f"{mismatch} {follower}")
     exp, working = uncast(follower.term), working_dtype(leader.target.dtype)
     kept = kept_finite(follower.shift)
     # An element is a step of its own, with a repair that a reducer knows.
     if not (follower.is_weight and isinstance(exp, Call) and exp.op in EXPONENTIALS):
-        return mismatch
+        raise Obstacle(mismatch)
     if scaled(exp.args[0])[1] != 1 or (kept and kept[1] > working.lowest):
-        return f"{mismatch} Use roll for other weights."
+        raise Obstacle(f"{mismatch} Use roll for other weights.")
     if working is not working_dtype(total.dtype):
-        return "Only one of the two is in float64."
+        raise Obstacle("Only one of the two is in float64.")
     for step in (*under_casts(follower.term), *under_casts(exp.args[0])):
         if not holds_exactly(step.dtype, working):
-            return (
+            raise Obstacle(
                 f"`{follower.fill(step, leader.operand, follower.shift)}` is rounded to {step.dtype}, and a sum "
                 f"that is rescaled cannot keep that rounding. Compute the terms in {working}."
             )
@@ -195,7 +190,9 @@ def _match_terms(site: Site[Block], maximum: Reduction, total: Load, term: Expr)
     guard = all_of(follower.guards)
     hidden = leader.fill(follower.guards, facts)
     if not hidden < math.inf:
-        return f"Where `{guard}` fails, the operand of the maximum must be a finite constant or -inf."
+        raise Obstacle(
+            f"Where `{guard}` fails, the operand of the maximum must be a finite constant or -inf."
+        )
     hides_all = guard != TRUE and hidden == -math.inf
     return _Pair(ReductionNest.around(site), leader, follower, total, maximum.values[0], exp.op, hides_all)
 

@@ -9,16 +9,11 @@ from looprules.analysis.patterns.match_argmax import Choice, match_choice
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.reducer import Reducer
 from looprules.primitives.support.reduction_nest import NOT_A_REDUCTION, ReductionNest, accumulate
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import select
 from looprules.tir.nodes import Block, Expr, PrimFunc, Var
 from looprules.tir.visit import substitute
-
-
-def why_not_order_ties(func: PrimFunc, block: str) -> str | None:
-    rewritten = _with_explicit_ties(find_block(func, block))
-    return rewritten if isinstance(rewritten, str) else None
 
 
 def order_ties(func: PrimFunc, block: str) -> PrimFunc:
@@ -28,23 +23,21 @@ def order_ties(func: PrimFunc, block: str) -> PrimFunc:
     is then "the lowest index", or the highest. A reduction that does not depend on order is left as it is.
     """
     site = find_block(func, block)
-    rewritten = _with_explicit_ties(site)
-    if isinstance(rewritten, str):
-        raise refusal("order the ties of", site, rewritten)
+    with refusing("order the ties of", site):
+        rewritten = _with_explicit_ties(site)
     return func if rewritten is site.stmt else site.replace(rewritten)
 
 
-def _with_explicit_ties(site: Site[Block]) -> Block | str:
+def _with_explicit_ties(site: Site[Block]) -> Block:
     reduction, updates = match_reduction(site.stmt, site.facts), net_updates(site.stmt.body)
     if reduction is None or updates is None:
-        return NOT_A_REDUCTION
+        raise Obstacle(NOT_A_REDUCTION)
     if not reduction.ordered:
         return site.stmt
     if reduction.init is None:
-        return "It has no init, so nothing is known of the index that it starts from."
+        raise Obstacle("It has no init, so nothing is known of the index that it starts from.")
     nest = ReductionNest.around(site)
-    if why := nest.why_irregular(reduction):
-        return why
+    nest.require_regular(reduction)
 
     targets, slots, values = reduction.targets, list(reduction.reducer.slots), list(reduction.values)
     for at, slot in enumerate(reduction.reducer.slots):
@@ -55,7 +48,7 @@ def _with_explicit_ties(site: Site[Block]) -> Block | str:
             continue
         rising = _is_monotonic(nest, reduction.init[at], choice.index, 1)
         if not rising and not _is_monotonic(nest, reduction.init[at], choice.index, -1):
-            return (
+            raise Obstacle(
                 f"The index `{choice.index}` is not proved to only rise, or only fall, from its init "
                 f"`{reduction.init[at]}` on. Start from -1 and store the reduce iterator."
             )

@@ -9,7 +9,7 @@ from looprules.analysis.patterns.assignments import assign_together, net_updates
 from looprules.analysis.patterns.match_argmax import Choice, is_nan, match_choice
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS, match_reduction
 from looprules.analysis.patterns.reducer import Slot
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Refusal
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, binary, cast, select
 from looprules.tir.dtypes import DType, promote
@@ -25,7 +25,7 @@ def relax(func: PrimFunc, block: str) -> PrimFunc:
     site = find_block(func, block)
     relaxed = _without_nan(site.stmt) or _without_roundings(site)
     if relaxed is None:
-        raise refusal("relax", site, "It neither chooses among floats nor sums exponentials.")
+        raise Refusal("relax", site, "It neither chooses among floats nor sums exponentials.")
     return site.replace(relaxed)
 
 

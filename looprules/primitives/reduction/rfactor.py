@@ -11,7 +11,7 @@ from looprules.primitives.reduction.widen_accumulator import widen_accumulator
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import NOT_A_REDUCTION, ReductionNest, accumulate
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.build import select
 from looprules.tir.nests import ranges_of, wrap
@@ -28,10 +28,8 @@ def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, str]
     Legal for a recognised reduction that is alone in its reduce loops and does not depend on their order.
     """
     site = find_loop(func, loop)
-    checked = _check(site, factor_axis)
-    if isinstance(checked, str):
-        raise refusal("rfactor", site, checked)
-    nest, reduction = checked
+    with refusing("rfactor", site):
+        nest, reduction = _check(site, factor_axis)
     if any(slot.is_half_sum for slot in reduction.reducer.slots):
         return rfactor(widen_accumulator(func, nest.block.name)[0], loop, factor_axis)
 
@@ -60,29 +58,30 @@ def rfactor(func: PrimFunc, loop: Var, factor_axis: int) -> tuple[PrimFunc, str]
     return replace(nest.top, func=func).replace(*wrap(nest.loops, (first,)), second), name
 
 
-def _check(site: Site[Loop], factor_axis: int) -> tuple[ReductionNest, Reduction] | str:
+def _check(site: Site[Loop], factor_axis: int) -> tuple[ReductionNest, Reduction]:
     inside = blocks(site.stmt)
     if len(inside) != 1:
-        return f"It holds {len(inside)} blocks, and must hold exactly one."
+        raise Obstacle(f"It holds {len(inside)} blocks, and must hold exactly one.")
     block = find_block(site.func, inside[0].name)
     nest, reduction = ReductionNest.around(block), match_reduction(block.stmt, block.facts)
     if reduction is None:
-        return NOT_A_REDUCTION
+        raise Obstacle(NOT_A_REDUCTION)
     if reduction.ordered:
-        return "The block breaks ties by the order of its updates. Use order_ties first."
+        raise Obstacle("The block breaks ties by the order of its updates. Use order_ties first.")
     if not nest.is_alone:
-        return "The block is not alone in its reduce loops."
+        raise Obstacle("The block is not alone in its reduce loops.")
     if site.stmt.var not in ranges_of(nest.reduce_loops):
-        return "It is not a reduce loop."
+        raise Obstacle("It is not a reduce loop.")
     rank = min(len(target.indices) for target in reduction.targets)
     if type(factor_axis) is not int or not -rank - 1 <= factor_axis <= rank:
-        return f"factor_axis must be an integer from {-rank - 1} to {rank}, got {factor_axis!r}."
+        raise Obstacle(f"factor_axis must be an integer from {-rank - 1} to {rank}, got {factor_axis!r}.")
     if not set(variables(site.stmt.extent)) <= {*sizes(site.func), *site.func.params}:
-        return "Its extent depends on other loops, so the partial results would have no fixed shape."
+        raise Obstacle("Its extent depends on other loops, so the partial results would have no fixed shape.")
     own = ranges_of(nest.loops).keys()
     if any(own & set(variables(inner.extent)) for inner in nest.reduce_loops):
-        return "The extent of one of its reduce loops depends on another loop of the nest."
-    return nest.why_irregular(reduction) or (nest, reduction)
+        raise Obstacle("The extent of one of its reduce loops depends on another loop of the nest.")
+    nest.require_regular(reduction)
+    return nest, reduction
 
 
 def _insert(items: tuple[Expr, ...], axis: int, item: Expr) -> tuple[Expr, ...]:

@@ -9,7 +9,7 @@ from looprules.analysis.patterns.match_reduction import Reduction, match_reducti
 from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import ReductionNest
-from looprules.primitives.support.refusals import refusal
+from looprules.primitives.support.refusals import refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import binary, widened
 from looprules.tir.dtypes import DType
@@ -27,8 +27,8 @@ def widen_accumulator(func: PrimFunc, block: str) -> tuple[PrimFunc, str | None]
     if reduction is None or updates is None:
         return func, None
     nest = ReductionNest.around(site)
-    if why := nest.why_irregular(reduction):
-        raise refusal("widen the accumulator of", site, why)
+    with refusing("widen the accumulator of", site):
+        nest.require_regular(reduction)
 
     wide: dict[Load, Load] = {}
     for slot, target, value in zip(reduction.reducer.slots, reduction.targets, reduction.values, strict=True):

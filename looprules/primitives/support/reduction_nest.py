@@ -14,6 +14,8 @@ from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.analysis.patterns.reducer import OPERATORS, Reducer
 from looprules.analysis.patterns.reduction_loops import ReductionLoops, reduce_loops
 from looprules.primitives.support.build_nest import loops_below
+from looprules.primitives.support.refusals import Obstacle
+from looprules.primitives.support.reorder_checks import visits_domain
 from looprules.primitives.support.sites import Site
 from looprules.tir.build import index
 from looprules.tir.nests import ranges_of, wrap
@@ -57,41 +59,48 @@ class ReductionNest(ReductionLoops):
         """What is known at a spatial point, even if its reduction is empty."""
         return self.top.facts.with_loops(ranges_of(self.spatial_loops)).assuming(self.guard(reduce=False))
 
-    def why_irregular(self, reduction: Reduction) -> str | None:
-        """None if each spatial point comes once, starts with its init, and takes each step once, undisturbed."""
+    def require_regular(self, reduction: Reduction) -> None:
+        """Each spatial point must come once, start with its init, and take each step once, undisturbed."""
         if len(self.loops) != len(self.path):
-            return "Something other than loops stands between the block and its outermost reduce loop."
+            raise Obstacle(
+                "Something other than loops stands between the block and its outermost reduce loop."
+            )
         spatial, steps = ranges_of(self.spatial_loops), ranges_of(self.reduce_loops)
         if any(steps.keys() & set(variables(extent)) for extent in spatial.values()):
-            return "The extent of a spatial loop depends on a reduce loop."
+            raise Obstacle("The extent of a spatial loop depends on a reduce loop.")
         points = [it.value for it in self.iters(reduce=False)]
         results = [it.var for it in self.iters(reduce=False)]
         if len(invert(points, spatial, results, self.top.facts, self.guard(reduce=False))) != len(spatial):
-            return (
+            raise Obstacle(
                 "Its spatial loops are not proved to reach each spatial point only once. "
                 "If a loop drives both a spatial and a reduce iterator, split it first."
             )
         facts, iters = self.point_facts, self.iters(reduce=True)
         values, extents = [it.value for it in iters], [substitute(it.extent, self.bindings) for it in iters]
         if not covers(values, steps, extents, facts, self.guard(reduce=True)):
-            return "Its reduce loops are not proved to take each step of the reduction exactly once."
+            raise Obstacle("Its reduce loops are not proved to take each step of the reduction exactly once.")
         start = dict.fromkeys(steps, index(0))
         if self.block.init and not all(facts.prove(substitute(value, start) <= 0) for value in values):
-            return "Its reduce iterators are not proved to start at 0, so its init might not run first."
-        return self._why_disturbed(reduction)
+            raise Obstacle(
+                "Its reduce iterators are not proved to start at 0, so its init might not run first."
+            )
+        self._require_undisturbed(reduction)
 
-    def _why_disturbed(self, reduction: Reduction) -> str | None:
+    def _require_undisturbed(self, reduction: Reduction) -> None:
         targets, init_reads = {t.buffer for t in reduction.targets}, set(buffers_read(self.block.init))
         for loop, inner in zip(self.loops, (*self.path[1:], self.block), strict=False):
             for stmt in loop.body:
                 if isinstance(stmt, Let) and stmt.var in variables(self.block):
-                    return f"It uses `{stmt.var.name}`, which is defined inside loop `{loop.var.name}`."
+                    raise Obstacle(
+                        f"It uses `{stmt.var.name}`, which is defined inside loop `{loop.var.name}`."
+                    )
                 other = footprint(stmt)
                 shared = (targets & (other.reads | other.writes)) | (init_reads & other.writes)
                 if stmt is not inner and shared:
                     name = min(buffer.name for buffer in shared)
-                    return f"Other code in loop `{loop.var.name}` uses `{name}` while the reduction runs."
-        return None
+                    raise Obstacle(
+                        f"Other code in loop `{loop.var.name}` uses `{name}` while the reduction runs."
+                    )
 
     def for_each_point(
         self, name: str, body: Body, init: Body = (), steps: Sequence[tuple[Loop, BlockIter]] = ()
@@ -111,29 +120,27 @@ class ReductionNest(ReductionLoops):
         return nest
 
 
-def why_not_side_by_side(
-    first: Site[Block], ours: Reduction, second: Site[Block], theirs: Reduction
-) -> str | None:
-    """None if two reductions come in this order, in sibling nests of their own that cover the same domain."""
+def require_side_by_side(first: Site[Block], ours: Reduction, second: Site[Block], theirs: Reduction) -> None:
+    """Two reductions must come in this order, in sibling nests of their own that cover the same domain."""
     earlier, later = first.nest, second.nest
     if earlier.route[:-1] != later.route[:-1] or earlier.siblings is not later.siblings:
-        return "The two blocks must each be alone in a nest, side by side."
+        raise Obstacle("The two blocks must each be alone in a nest, side by side.")
     if earlier.position >= later.position:
-        return f"It does not come after block `{first.stmt.name}`."
+        raise Obstacle(f"It does not come after block `{first.stmt.name}`.")
     a, b = first.stmt.iters, second.stmt.iters
     if len(a) != len(b) or not all(
         x.kind == y.kind and same_extent(x.extent, y.extent, earlier.facts) for x, y in zip(a, b, strict=True)
     ):
-        return "Their iterators do not match one for one. Use transform_block_layout to line them up."
-    return _why_partial(first, ours) or _why_partial(second, theirs)
-
-
-def _why_partial(site: Site[Block], reduction: Reduction) -> str | None:
-    nest, iters = ReductionNest.around(site), site.stmt.iters
-    values, extents = [it.value for it in iters], [it.extent for it in iters]
-    if nest.is_alone and covers(values, ranges_of(nest.loops), extents, nest.top.facts, site.stmt.predicate):
-        return nest.why_irregular(reduction)
-    return f"Block `{site.stmt.name}` is not alone in a nest that covers its domain. Merge before scheduling."
+        raise Obstacle(
+            "Their iterators do not match one for one. Use transform_block_layout to line them up."
+        )
+    for site, reduction in ((first, ours), (second, theirs)):
+        nest, block = ReductionNest.around(site), site.stmt
+        if not (nest.is_alone and visits_domain(block.iters, nest.loops, block.predicate, nest.top.facts)):
+            raise Obstacle(
+                f"Block `{block.name}` is not alone in a nest that covers its domain. Merge before scheduling."
+            )
+        nest.require_regular(reduction)
 
 
 def accumulate(reducer: Reducer, targets: Sequence[Load], values: Sequence[Expr]) -> Body:

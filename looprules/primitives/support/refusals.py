@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,7 +16,10 @@ CONTEXT_LINES = 8
 
 
 class Refusal(ScheduleError):
-    """A primitive's refusal. `why` is its reason alone, which the primitive's `why_not_*` check returns."""
+    """The error "cannot <action> <statement>", with its nest, the statement underlined, and `why`.
+
+    `why` gives the evidence and, where there is one, the way out. The primitive's `why_not_*` check returns it.
+    """
 
     def __init__(self, action: str, site: Site[Stmt], why: str) -> None:
         super().__init__(why)
@@ -30,16 +33,8 @@ class Refusal(ScheduleError):
         return ScheduleError, (str(self),)
 
 
-def refusal(action: str, site: Site[Stmt], why: str) -> Refusal:
-    """The error "cannot <action> <statement>", with its nest, the statement underlined, and `why`.
-
-    `why` gives the evidence and, where there is one, the way out.
-    """
-    return Refusal(action, site, why)
-
-
 class Obstacle(Exception):
-    """Why a primitive is not legal. Checks raise it, and `refusing` or `why_not` takes it from there."""
+    """Why a primitive is not legal. Checks raise it, and `refusing` takes it from there."""
 
 
 @contextmanager
@@ -48,18 +43,7 @@ def refusing(action: str, site: Site[Stmt]) -> Iterator[None]:
     try:
         yield
     except Obstacle as obstacle:
-        raise refusal(action, site, str(obstacle)) from None
-
-
-def why_not(attempt: Callable[[], object]) -> str | None:
-    """The obstacle that `attempt` meets, if any."""
-    try:
-        attempt()
-    except Obstacle as obstacle:
-        return str(obstacle)
-    except Refusal as refused:
-        return refused.why
-    return None
+        raise Refusal(action, site, str(obstacle)) from None
 
 
 def _excerpt(site: Site[Stmt]) -> str:
@@ -75,3 +59,9 @@ def _excerpt(site: Site[Stmt]) -> str:
     underline = " " * (len(lines[at]) - width) + "^" * width
     before, after = lines[max(at - CONTEXT_LINES, 0) : at + 1], lines[at + 1 : at + 1 + CONTEXT_LINES]
     return "\n".join(f"    {line}" for line in (*before, underline, *after))
+
+
+def require_positive(**numbers: int) -> None:
+    for name, number in numbers.items():
+        if not isinstance(number, int) or isinstance(number, bool) or number < 1:
+            raise Obstacle(f"`{name}` must be a positive integer, but it is {number!r}.")
