@@ -56,7 +56,7 @@ class Case:
         return self.traffic or sum(math.prod(shape_of(p, {})) * p.dtype.bytes for p in params)
 
     def with_symbolic(self, *names: str) -> Case:
-        tags = tuple(tag for tag in self.tags if tag != "yardstick")
+        tags = tuple(tag for tag in self.tags if tag != "reference")
         return replace(self, name=f"{self.name} symbolic", symbolic=names, tags=tags, peer_key=self.name)
 
     def shrunk(self) -> Case:

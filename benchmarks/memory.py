@@ -10,9 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks import harness, operators, results, torch_ops
+from benchmarks import harness, operators, report, results, torch_ops
 from benchmarks.case import Case
-from benchmarks.report import memory_report
 from looprules import ops
 
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
@@ -38,8 +37,8 @@ def symbolic(case: Case, *names: str) -> Case:
 
 
 # The shapes at which hand-written kernels were tuned to see what is possible.
-YARDSTICK = tag(
-    "yardstick",
+REFERENCE = tag(
+    "reference",
     row_case("softmax", 1048576, 64, "f16"),
     case(
         "softmax_to_f16",
@@ -67,7 +66,7 @@ _UNEVEN = [
     for name in ("softmax", "layer_norm", "soft_threshold")
     for length in (1000, 2560, 3072)
 ]
-_ROWS = [tag("short-rows", c)[0] if c.sizes["length"] <= 4096 else c for c in (*YARDSTICK, *_UNEVEN)]
+_ROWS = [tag("short-rows", c)[0] if c.sizes["length"] <= 4096 else c for c in (*REFERENCE, *_UNEVEN)]
 _SYMBOLIC_ROWS = [c.with_symbolic("rows", "length") for c in _ROWS if "short-rows" in c.tags]
 
 _LONG_ROWS = tag(
@@ -214,7 +213,7 @@ def main() -> int:
     options = harness.option_parser(__doc__, budget=150).parse_args()
     contenders = harness.standard_contenders(options)
     record = harness.run("memory", harness.select(CASES, options), lambda case: contenders, options)
-    results.show(record, *memory_report(record))
+    report.show(record)
     return results.has_failed(record)
 
 

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks import harness, results
+from benchmarks import harness, report, results
 from benchmarks import one_pass_programs as programs
 from benchmarks.case import Case
 from benchmarks.memory import case, row_case, tag
-from benchmarks.report import against_copy, case_table, tagged
 
 
 def rows_and_columns(g, x):
@@ -85,7 +84,10 @@ def _with_held_out(cases: list[Case]) -> list[Case]:
     return [tag("held-out" if n % 3 == 2 else "fitted", each)[0] for n, each in enumerate(cases)]
 
 
-_LAYER_NORMS = [(1335, 50257), (512, 131073), (872, 77001), (67, 1000003), (16, 4194304), (24, 3000000)]
+def _layer_norms(*shapes: tuple[int, int]) -> list[Case]:
+    return tag("layer_norm", *_with_held_out([row_case("layer_norm", *shape, "f16") for shape in shapes]))
+
+
 CASES = [
     *_shapes(
         rows_and_columns, "rows length", ("bf16", 4096, 768), ("bf16", 32768, 2048), ("f32", 25000, 1280)
@@ -117,7 +119,8 @@ CASES = [
         ("bf16", 6, 5120, 3000),
     ),
     *_shapes(swiglu_int8, "rows groups", ("bf16", 8192, 86), ("f16", 16384, 32), ("bf16", 5000, 112)),
-    *_with_held_out([row_case("layer_norm", rows, length, "f16") for rows, length in _LAYER_NORMS]),
+    *_layer_norms((1335, 50257), (512, 131073), (872, 77001)),
+    *tag("read-twice", *_layer_norms((67, 1000003), (16, 4194304), (24, 3000000))),
 ]
 
 
@@ -125,8 +128,7 @@ def main() -> int:
     options = harness.option_parser(__doc__, budget=60).parse_args()
     contenders = harness.standard_contenders(options)
     record = harness.run("one_pass", harness.select(CASES, options), lambda case: contenders, options)
-    summary = [line for part in ("fitted", "held-out") for line in against_copy(part, tagged(record, part))]
-    results.show(record, case_table(record["cases"]), summary)
+    report.show(record)
     return results.has_failed(record)
 
 

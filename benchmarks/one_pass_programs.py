@@ -182,41 +182,6 @@ def causal_conv(batch, channels, steps, dtype, taps=4):
     return causal_conv
 
 
-def depthwise(batch, side, channels, dtype, window=3, stride=1, channels_last=True):
-    """A padded depthwise convolution of square images, and ReLU."""
-    n, h, c = sizes(batch=batch, side=side, channels=channels)
-    p, border = (h - 1) // stride + 1, window // 2
-
-    def at(b, y, x, k):
-        return (b, y, x, k) if channels_last else (b, k, y, x)
-
-    def tap(r, s, k):
-        return (r, s, k) if channels_last else (k, r, s)
-
-    @T.prim_func
-    def depthwise(
-        X: T.Buffer(at(n, h, h, c), dtype),
-        W: T.Buffer(tap(window, window, c), dtype),
-        Y: T.Buffer(at(n, p, p, c), dtype),
-    ):
-        Sum = T.alloc_buffer(at(n, p, p, c))
-        for b, y, x, k, r, s in T.grid(n, p, p, c, window, window):
-            with T.block("conv"):
-                vb, vy, vx, vk, vr, vs = T.axis.remap("SSSSRR", [b, y, x, k, r, s])
-                with T.init():
-                    Sum[at(vb, vy, vx, vk)] = 0.0
-                row = T.meta_var(vy * stride + vr - border)
-                column = T.meta_var(vx * stride + vs - border)
-                pixel = f32(X[at(vb, row, column, vk)]) if 0 <= row < h and 0 <= column < h else 0.0
-                Sum[at(vb, vy, vx, vk)] += pixel * f32(W[tap(vr, vs, vk)])
-        for b, y, x, k in T.grid(n, p, p, c):
-            with T.block("relu"):
-                vb, vy, vx, vk = T.axis.remap("SSSS", [b, y, x, k])
-                Y[at(vb, vy, vx, vk)] = T.max(Sum[at(vb, vy, vx, vk)], 0.0)
-
-    return depthwise
-
-
 def swiglu_int8(rows, groups, dtype, group=128):
     """`silu(Gate) * Up` as `Q * Scale`, with a scale for each `group` values."""
     n, g = sizes(rows=rows, groups=groups)

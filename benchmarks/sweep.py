@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from benchmarks import harness, results
+from benchmarks import harness, report, results
 from benchmarks.case import Case
 from benchmarks.contenders import COMPILE, COPY, LOOPRULES, Contender
-from benchmarks.memory import row_case
-from benchmarks.report import sweep_report
+from benchmarks.memory import row_case, tag
 
 ELEMENTS = 2**26
 # Every power of two; lengths just past one, where a plan's padding is at its worst; odd ones; models' own.
@@ -30,27 +29,24 @@ def _case(operator: str, length: int) -> Case:
     return replace(case, tags=(operator,), peer_key="one copy for all")
 
 
-CASES = [
-    _case(operator, length) for length in LENGTHS + LONG_LENGTHS for operator in ("softmax", "layer_norm")
-]
+def _symbolic(case: Case) -> Case:
+    return replace(case.with_symbolic(*case.sizes), peer_key=case.peer_key or case.name)
+
+
+# Autotuning the longest rows takes longest, so they start first.
+_CONSTANT = [_case(name, length) for length in LONG_LENGTHS + LENGTHS for name in ("softmax", "layer_norm")]
+CASES = [*_CONSTANT, *tag("symbolic", *map(_symbolic, _CONSTANT))]
 
 
 def main() -> int:
-    parser = harness.option_parser(__doc__, budget=55)
-    parser.add_argument("--symbolic", action="store_true", help="tell looprules the sizes only at the call")
-    options = parser.parse_args()
-    cases = [
-        replace(c, symbolic=tuple(c.sizes)) if options.symbolic else c for c in harness.select(CASES, options)
-    ]
+    options = harness.option_parser(__doc__, budget=90).parse_args()
 
     def contenders(case: Case) -> list[Contender]:
-        # Autotuning takes longest, so it starts first.
         compiled = reversed(COMPILE) if options.peers == "all" and "long" in case.tags else ()
         return [*compiled, LOOPRULES, *(COPY if options.peers != "none" else ())]
 
-    cases.sort(key=lambda case: "long" not in case.tags)
-    record = harness.run("sweep", cases, contenders, options)
-    results.show(record, *sweep_report(record))
+    record = harness.run("sweep", harness.select(CASES, options), contenders, options)
+    report.show(record)
     return results.has_failed(record)
 
 

@@ -67,13 +67,16 @@ def row(name, tags, **times):
 
 
 def test_the_summary_takes_the_best_right_peer():
-    a = row("a", ["yardstick"], looprules=10, copy=9, eager=50, compile_default=60, compile_max=40, dlight=1)
+    a = row("a", ["reference"], looprules=10, copy=9, eager=50, compile_default=60, compile_max=40, dlight=1)
     a["results"]["dlight"]["wrong"] = "all of it"
-    b = row("b", ["yardstick"], looprules=10, copy=7, eager=10, dlight=30)
-    table, summary = report.memory_report({"cases": [a, b, row("c", ["yardstick"], copy=9)]})
+    b = row("b", ["reference"], looprules=10, copy=7, eager=10, dlight=30)
+    summary, table = report.memory_report([a, b, row("c", ["reference"], copy=9)])
     assert table[1] == ["a", "268.4", "10.0", "9.0", "50.0", "40.0", "wrong", "90%", "4.00"]
-    assert summary[0].endswith("2 of 3 measured: geometric mean 2.00x, lowest 1.00 (b)")
-    assert summary[-1].endswith("median 80% of copy speed, lowest 70% (b)")
+    assert (
+        summary[1][2]
+        == "2.00\N{MULTIPLICATION SIGN} by geometric mean, 1.00\N{MULTIPLICATION SIGN} at worst, with 2 of 3 measured"
+    )
+    assert summary[-1][2] == "80% at the median, 70% at worst, with 2 of 3 measured"
 
 
 def test_the_sweep_is_summarised_and_plotted(tmp_path):
@@ -81,10 +84,11 @@ def test_the_sweep_is_summarised_and_plotted(tmp_path):
     cases = [
         row("softmax 4096", ["softmax", "long"], looprules=10, copy=1, compile_max=20),
         row("softmax 1", ["softmax"], looprules=10, copy=8),
+        row("softmax 1 symbolic", ["softmax", "symbolic"], looprules=16, copy=8),
     ]
     record = {"card": "A card", "cases": cases}
-    table, summary = report.sweep_report(record)
-    assert table[1:] == [["1", "10.0", "80%", "-"], ["4096", "10.0", "10%", "2.00"]]
-    assert [line.split("lowest ")[1] for line in summary] == ["80% (softmax 1)", "2.00 (softmax 4096)"]
+    summary, table = report.sweep_report(cases)
+    assert table[1:] == [["1", "10.0", "80%", "50%", "-"], ["4096", "10.0", "10%", "-", "2.00"]]
+    assert summary[1] == ["Softmax", "80%", "50%", "10%", "-"]
     report.plot_sweep(record, tmp_path / "sweep.svg")
     assert "A card" in (tmp_path / "sweep.svg").read_text()
