@@ -377,7 +377,7 @@ class Schedule(ScheduleBase):
         self,
         block: BlockArg,
         loop: LoopRef | Sequence[LoopRef],
-        layouts: Sequence[Sequence[LoopRef] | None],
+        layouts: Sequence[Sequence[LoopRef | Sequence[LoopRef]] | None],
         storage_scope: ScopeArg = "shared",
     ) -> list[BlockRef]:
         """Computes a product's operands ahead in each iteration of `loop`, and returns the copies."""

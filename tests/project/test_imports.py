@@ -36,7 +36,7 @@ ORDER = {
     "analysis/verify": "report model *",
     "primitives": "handles support annotate normalize loops compute cache chain reduction hardware indexed "
     "recurrence trace *",
-    "rules": "engine rows windows scan gemm attention fallback indexed * defaults",
+    "rules": "engine rows windows scan gemm direct attention fallback indexed * defaults",
     "cuda_emit": "program kernel_ir threads memory reductions scalar text vector tensor_core lower emit",
     "torch": "lowering compiler *",
     "runtime": "memo disk_cache workspace sized_program arrays cpu gpu * kernel",

@@ -100,10 +100,13 @@ class AtLoop:
     def _holds_at_first(self, guard: Expr) -> bool:
         return self.facts.prove(substitute(guard, {each.var: index(0) for each in self.inner}))
 
+    def in_loops(self, expr: Expr) -> Expr:
+        """`expr` with the block's iterators replaced by their values."""
+        return substitute(expr, {it.var: it.value for it in self.site.stmt.iters})
+
     def resolve(self, expr: Expr, facts: Facts | None = None) -> Expr:
-        """`expr` in terms of the loops."""
-        bindings = {it.var: it.value for it in self.site.stmt.iters}
-        return (facts or self.facts).simplify(substitute(expr, bindings))
+        """`expr` in terms of the loops, and simplified."""
+        return (facts or self.facts).simplify(self.in_loops(expr))
 
     def facts_at(self, depth: int) -> Facts:
         """What holds for a fill in the loop at `depth`. It runs even if the loops between are empty."""

@@ -18,6 +18,7 @@ from looprules.analysis.patterns.contraction.match_contraction import (
 )
 from looprules.analysis.patterns.contraction.match_quantized import EXACT_TERMS, split_scale
 from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, depth_of, exists, nest_like
+from looprules.primitives.cache.sliding import over_spans, span_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
@@ -37,6 +38,7 @@ from looprules.tir.build import (
     within_shape,
 )
 from looprules.tir.dtypes import DType
+from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import TRUE, Block, Buffer, Expr, Load, PrimFunc, Scope, Store, Var
 from looprules.tir.visit import buffers_read, divisors, loads, substitute, swap, variables
 
@@ -45,15 +47,15 @@ def cache_operands(
     func: PrimFunc,
     block: str,
     loop: Var | Sequence[Var],
-    layouts: Sequence[Sequence[Var] | None],
+    layouts: Sequence[Sequence[Var | Sequence[Var]] | None],
     scope: Scope = "shared",
 ) -> tuple[PrimFunc, tuple[str, ...]]:
     """Computes the operands of a sum of products ahead, in each iteration of `loop`. Returns the copies.
 
     `layouts` has, for each operand, the loops inside `loop` that become its dimensions, or None to leave it
-    where it is. `loop` may also be a list with one for each operand. Past the end of the sum both operands
-    are zeros, so the block no longer needs that part of its predicate. A term that zeros do not cancel keeps
-    it as a condition.
+    where it is. A pair of loops that slide along one subscript, as a pixel and a tap do, shares a dimension.
+    `loop` may also be a list with one for each operand. Past the end of the sum both operands are zeros, so the
+    block no longer needs that part of its predicate. A term that zeros do not cancel keeps it as a condition.
     """
     site = find_block(func, block)
     with refusing("cache the operands of", site):
@@ -63,30 +65,16 @@ def cache_operands(
             raise Obstacle("Each operand needs a layout.")
         at = AtLoop(site, loops[depths.index(max(depths))])
         terms, (summed, edge, tail) = _terms(at), _split_predicate(at)
-        operands, inner = operands_of(terms), {each.var: each for each in at.inner}
+        operands = operands_of(terms)
         if not len(operands) == len(layouts) == len(loops):
             raise Obstacle(f"It has {len(operands)} operands, and each needs a layout.")
         for operand, layout, depth in zip(operands, layouts, depths, strict=True):
-            value, inside = at.resolve(operand, at.facts_at(depth)), set(at.vars[depth + 1 :])
-            if layout is None:
-                if tail:
-                    raise Obstacle(f"`{operand}` needs a cache, for the zeros past the end of the sum.")
-                at.elements[operand] = value
-                continue
-            guards = [part for part in edge if inside & set(variables(part)) <= set(layout)]
-            if any(
-                inside & set(variables(part)) & set(variables(value)) for part in edge if part not in guards
-            ):
-                raise Obstacle(f"Its predicate ties the loops of `{operand}` to other loops.")
-            value = padded(value, guards, tail, at.facts_at(depth))
-            if len(set(layout)) < len(layout) or not inside & set(variables(value)) <= set(layout) <= set(
-                inner
-            ):
-                needed = ", ".join(f"`{var.name}`" for var in at.vars[depth + 1 :] if var in variables(value))
-                raise Obstacle(
-                    f"The layout of `{operand}` must list inner loops once each, among them {needed}."
-                )
-            at.prefetch(operand, value, [inner[var] for var in layout], scope, depth=depth)
+            if layout is not None:
+                _cache_operand(at, operand, layout, depth, scope, edge, tail)
+            elif tail:
+                raise Obstacle(f"`{operand}` needs a cache, for the zeros past the end of the sum.")
+            else:
+                at.elements[operand] = at.resolve(operand, at.facts_at(depth))
 
         updates, init = [], []
         for term in terms:
@@ -105,6 +93,42 @@ def cache_operands(
         return at.finish(
             block_on_loops(block, at.loops, tuple(updates), all_of(edge), tuple(init), list(summed))
         )
+
+
+def _cache_operand(
+    at: AtLoop,
+    operand: Expr,
+    layout: Sequence[Var | Sequence[Var]],
+    depth: int,
+    scope: Scope,
+    edge: list[Expr],
+    tail: list[Expr],
+) -> None:
+    facts, inside = at.facts_at(depth), set(at.vars[depth + 1 :])
+    value, inner = at.resolve(operand, facts), {each.var: each for each in at.inner}
+    groups = [tuple(each) if isinstance(each, Sequence) else (each,) for each in layout]
+    listed = [var for group in groups for var in group]
+    guards = [part for part in edge if inside & set(variables(part)) <= set(listed)]
+    if any(inside & set(variables(part)) & set(variables(value)) for part in edge if part not in guards):
+        raise Obstacle(f"Its predicate ties the loops of `{operand}` to other loops.")
+    whole = padded(value, guards, tail, facts)
+    if len(set(listed)) < len(listed) or not inside & set(variables(whole)) <= set(listed) <= set(inner):
+        needed = ", ".join(f"`{var.name}`" for var in at.vars[depth + 1 :] if var in variables(whole))
+        raise Obstacle(f"The layout of `{operand}` must list inner loops once each, among them {needed}.")
+    spans = {
+        group: span_of([inner[var] for var in group], value, facts) for group in groups if len(group) != 1
+    }
+    if spans:
+        facts = facts.with_loops(ranges_of(span.loop for span in spans.values()))
+        value = over_spans(or_zero(all_of(tail), at.in_loops(operand)), list(spans.values()), facts)
+        # An element of a span serves several outputs or none, so only the tensor's bounds can guard it.
+        if not _divides_safely(value, facts):
+            raise Obstacle(f"`{operand}` divides by an integer that may be zero.")
+        conditions, value = peel_zeros(facts.simplify(with_safe_loads(value, facts)))
+        whole = or_zero(all_of(conditions), value)
+    loops = [spans[group].loop if group in spans else inner[group[0]] for group in groups]
+    at.prefetch(operand, whole, loops, scope, depth=depth)
+    at.elements[operand] = substitute(at.elements[operand], {x.loop.var: x.position for x in spans.values()})
 
 
 def padded(value: Expr, edge: list[Expr], tail: list[Expr], facts: Facts) -> Expr:
