@@ -153,6 +153,12 @@ def test_loop_bounds(bounds):
     assert run(f"for i in range({bounds}):\n    Y[i] = i") == [i if i in visited else -1 for i in range(8)]
 
 
+@pytest.mark.parametrize("step", ["-s", "-1 * s", "s * -2 // 2", "-T.int32(X[1])", "-T.int64(s)"])
+def test_a_symbolic_step_counts_down_by_its_minus(step):
+    body = f"s = T.int32(X[1])\nfor i in range(7, 1, {step}):\n    Y[i] = i"
+    assert run(body) == [-1, -1, -1, 3, -1, 5, -1, 7]
+
+
 def test_a_loaded_start_is_read_once():
     body = "for i in range(T.int32(X[0]), 4):\n    X[0] = 0\n    Y[i] = i"
     assert run(body)[:5] == [-1, 1, 2, 3, -1]

@@ -43,8 +43,8 @@ class Ranges:
         stop, stride = loop.stop.expr, as_int(step)
         if stride == 0:
             raise Refusal("a loop's step cannot be 0")
-        if stride is not None and stride < 0:
-            extent = ceildiv(_difference(start, stop), -stride)
+        if _counts_down(loop.step.expr):
+            extent = ceildiv(_difference(start, stop), -stride if stride else _difference(index(0), step))
         else:
             extent = _difference(stop, start) if stride == 1 else ceildiv(_difference(stop, start), step)
         if isinstance(extent, Const) and extent.value < 0:
@@ -103,6 +103,18 @@ class Ranges:
                 if a is not None and b is not None:
                     return a + (b - 1) if expr.op == "+" else (a - 1) * (b - 1) + 1
         return None
+
+
+def _counts_down(step: Expr) -> bool:
+    """Whether `step` is negative, given that its variables are positive."""
+    match step:
+        case Cast():
+            return _counts_down(step.value)
+        case Binary("-", Const(value=0), negated):
+            return not _counts_down(negated)
+        case Binary("*" | "//", a, b):
+            return _counts_down(a) != _counts_down(b)
+    return (as_int(step) or 0) < 0
 
 
 def _difference(a: Expr, b: Expr) -> Expr:
