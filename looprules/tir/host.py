@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias, assert_never, cast
+
+import numpy as np
 
 from looprules.errors import ArgumentError
 from looprules.tir.build import INTEGER_OPS, const
 from looprules.tir.literals import Number
 from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
+from looprules.tir.semantics import operation
 from looprules.tir.visit import operands, variables
 
 Values: TypeAlias = Mapping[Var, Number]
@@ -28,9 +31,9 @@ def _truncdiv(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+# On Python's integers, which never overflow.
+_INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
     **INTEGER_OPS,
-    "/": operator.truediv,
     "truncdiv": _truncdiv,
     "truncmod": lambda a, b: a - b * _truncdiv(a, b),
     "<<": operator.lshift,
@@ -41,10 +44,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "not": operator.not_,
     "abs": abs,
     "bitwise_not": operator.invert,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "sqrt": math.sqrt,
-    "log2": math.log2,
 }
 
 
@@ -61,23 +60,29 @@ def host_value(expr: Expr, values: Values) -> Number:
             return host_value(expr.a, values) and host_value(expr.b, values)
         case Binary(op="or"):
             return host_value(expr.a, values) or host_value(expr.b, values)
-        case Call(op="clz"):
-            return expr.dtype.bits - (host_int(expr.args[0], values) % (1 << expr.dtype.bits)).bit_length()
         case Cast():
-            operation: Callable[..., Any] = operator.pos
-        case Binary() | Call() if expr.op in _OPERATIONS:
-            operation = _OPERATIONS[expr.op]
-        case Var() | Load() | Binary() | Call():
+            compute: Callable[..., Any] = operator.pos
+        case Binary() | Call() if expr.op in _INTEGER_OPERATIONS and not operands(expr)[0].dtype.is_float:
+            compute = _INTEGER_OPERATIONS[expr.op]
+        case Binary() | Call():
+            compute = partial(_as_evaluated, expr)
+        case Var() | Load():
             raise ArgumentError(f"{expr} cannot be computed from sizes and scalar parameters before a call")
         case _:
             assert_never(expr)
     try:
-        result = operation(*[host_value(operand, values) for operand in operands(expr)])
+        result = compute(*[host_value(operand, values) for operand in operands(expr)])
         if expr.dtype.is_index:
             return int(result) if isinstance(result, float) else cast(int, result)
         return const(result, expr.dtype).value
     except (ArithmeticError, ValueError) as error:
         raise ArgumentError(f"{expr} has no value for {listing(variables(expr), values, {})}") from error
+
+
+def _as_evaluated(expr: Binary | Call, *numbers: Number) -> Any:
+    dtype = operands(expr)[0].dtype
+    with np.errstate(all="ignore"):
+        return operation(expr)(*[dtype.numpy.type(const(x, dtype).value) for x in numbers]).item()
 
 
 def listing(names: Sequence[Var], values: Values, origins: Mapping[Var, str]) -> str:

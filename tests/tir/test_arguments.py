@@ -8,6 +8,7 @@ from looprules.tir.build import binary, cast, const, select
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_value, shape_of
 from looprules.tir.nodes import Buffer, Call, Load, Loop, PrimFunc, Store, Var
+from looprules.tir.parser import parse
 
 n, m, i = Var("n"), Var("m"), Var("i")
 
@@ -77,3 +78,19 @@ def test_host_arithmetic():
     assert host_value(Call("clz", (m,), DType.INT32), values) == 11
     with pytest.raises(ArgumentError, match="has no value for m = 1048576, n = -7"):
         host_value(m // (n + 7), values)
+
+
+def test_any_function_may_stand_in_an_assumption_or_a_shape():
+    text = """
+    @T.prim_func
+    def f(X: T.Buffer(("n",)), s: T.float32, Y: T.Buffer((T.int32(T.round(T.float32(n) * 0.25)),))):
+        assert T.isfinite(s) and T.exp(s) > 1 and T.popcount(n) == 2
+        for i in range(Y.shape[0]):
+            Y[i] = X[i]
+    """
+    parameters = Parameters(parse(text))
+    found = parameters.match([floats(10), 2.0])
+    assert shape_of(found.missing[0], found.values) == (3,)
+    for given in ([floats(10), float("nan")], [floats(10), -1.0], [floats(8), 2.0]):
+        with pytest.raises(ArgumentError, match="f assumes"):
+            parameters.match(given)

@@ -8,10 +8,10 @@ from looprules.errors import ArgumentError, EvaluationError
 from looprules.tir.dtypes import DType
 from looprules.tir.evaluator import evaluate
 from looprules.tir.evaluator.machine import Machine
-from looprules.tir.evaluator.operations import operation
 from looprules.tir.functions import FLOAT_FUNCTIONS
 from looprules.tir.nodes import Call
 from looprules.tir.parser import parse
+from looprules.tir.semantics import operation
 
 pytestmark = pytest.mark.filterwarnings("error")
 RNG = np.random.default_rng(0)

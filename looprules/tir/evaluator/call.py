@@ -14,13 +14,13 @@ from looprules.tir.evaluator.half_sums import with_float32_sums
 from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.machine import Machine
 from looprules.tir.evaluator.memory import Memory, poisoned
-from looprules.tir.evaluator.operations import Array
 from looprules.tir.evaluator.promises import with_promises_checked
 from looprules.tir.evaluator.reductions import find_reductions
 from looprules.tir.evaluator.widen import Widener
 from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.parser import Script, one_function
+from looprules.tir.semantics import Array
 
 
 def evaluate(func: Script, *args: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from looprules.tir.evaluator.operations import Array, Value
+from looprules.tir.semantics import Array, Value
 
 # Arithmetic on fewer elements than this is quicker one scalar at a time.
 MIN_ARRAY = 8

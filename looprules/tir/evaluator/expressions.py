@@ -9,8 +9,8 @@ import numpy as np
 from looprules.errors import EvaluationError
 from looprules.tir.evaluator.instances import Instances
 from looprules.tir.evaluator.memory import Memory
-from looprules.tir.evaluator.operations import Value, operation
 from looprules.tir.nodes import FALSE, TRUE, Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Store, Var
+from looprules.tir.semantics import Value, operation
 from looprules.tir.visit import operands
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import numpy as np
 
 from looprules.errors import EvaluationError
-from looprules.tir.evaluator.operations import Array, Value
 from looprules.tir.nodes import Buffer, Loop, Var
+from looprules.tir.semantics import Array, Value
 
 TIME_BITS = 48
 _TIME = Var("time")

@@ -15,7 +15,6 @@ from looprules.errors import EvaluationError
 from looprules.tir.evaluator.expressions import Expressions
 from looprules.tir.evaluator.instances import TIME_BITS, Instances, OutOfOrder
 from looprules.tir.evaluator.memory import Memory, poisoned
-from looprules.tir.evaluator.operations import Value, as_fold
 from looprules.tir.evaluator.recurrence import Recurrence, as_recurrence, run_recurrence
 from looprules.tir.nodes import (
     Alloc,
@@ -32,6 +31,7 @@ from looprules.tir.nodes import (
     Store,
     While,
 )
+from looprules.tir.semantics import Value, as_fold
 from looprules.tir.visit import bodies, buffers_written, loads
 
 # Enough instances to hide Python's overhead, and few enough to bound the memory that they take.

@@ -12,8 +12,8 @@ import numpy as np
 
 from looprules.errors import EvaluationError
 from looprules.tir.evaluator.instances import Instances
-from looprules.tir.evaluator.operations import Array, Value
 from looprules.tir.nodes import Buffer
+from looprules.tir.semantics import Array, Value
 
 
 def poisoned(buffer: Buffer, shape: tuple[int, ...]) -> Array:

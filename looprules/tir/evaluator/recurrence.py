@@ -18,8 +18,8 @@ from looprules.tir.build import const
 from looprules.tir.evaluator.chains import Step, find_chains
 from looprules.tir.evaluator.expressions import Expressions, as_select
 from looprules.tir.evaluator.instances import Instances
-from looprules.tir.evaluator.operations import Value, as_fold, operation
 from looprules.tir.nodes import DIVISIONS, Binary, Body, Call, Cast, Expr, If, Let, Load, Select, Store, Var
+from looprules.tir.semantics import Value, as_fold, operation
 from looprules.tir.visit import loads, map_operands, operands, rewrite, statements, stores, subexprs
 
 # Substituting locals can double an expression with each one.
