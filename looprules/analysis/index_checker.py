@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts, facts_in_body
 from looprules.tir.attrs import Attrs
-from looprules.tir.build import all_of, binary, cast, const, eq, in_range, negate, or_zero, select
+from looprules.tir.build import all_of, binary, cast, const, in_range, negate, or_zero, select
 from looprules.tir.distinct import without_promise
 from looprules.tir.dtypes import DType
 from looprules.tir.evaluator.empty_inits import with_empty_inits
 from looprules.tir.evaluator.reductions import find_reductions
-from looprules.tir.nests import loop_chain
+from looprules.tir.nests import first_step, loop_chain, wrap
 from looprules.tir.nodes import (
     FALSE,
     TRUE,
@@ -108,10 +108,8 @@ def index_checker(func: PrimFunc) -> IndexChecker | None:
 
 def _copy(source: Buffer, copy: Buffer) -> Stmt:
     at = tuple(Var(f"i{axis}", extent.dtype) for axis, extent in enumerate(source.shape))
-    nest: Stmt = Store(copy, at, Load(source, at))
-    for var, extent in zip(reversed(at), reversed(source.shape), strict=True):
-        nest = Loop(var, extent, (nest,))
-    return nest
+    loops = [Loop(var, extent, ()) for var, extent in zip(at, source.shape, strict=True)]
+    return wrap(loops, (Store(copy, at, Load(source, at)),))[0]
 
 
 def _by_row(nest: Stmt, results: set[Buffer], temps: list[Buffer]) -> Body:
@@ -236,9 +234,8 @@ def _simplified(stmt: Stmt, only_records: bool) -> Body:
         case Loop():
             return (Loop(stmt.var, stmt.extent, stmt.body),)
         case Block() if only_records:
-            first = all_of(eq(it.var, const(0, it.var.dtype)) for it in stmt.iters if it.kind == "reduce")
-            body = (*_under(first, stmt.init), *stmt.body)
-            return _under(stmt.predicate, substitute_body(body, {it.var: it.value for it in stmt.iters}))
+            body = (*_under(first_step(stmt.iters), stmt.init), *stmt.body)
+            return _under(stmt.predicate, substitute_body(body, stmt.bindings))
         case Block():
             return (replace(stmt, annotations=Attrs()),)
     return (stmt,)

@@ -43,6 +43,7 @@ from looprules.tir.signature import outputs
 from looprules.tir.visit import (
     blocks,
     bodies,
+    buffers_allocated,
     buffers_read,
     buffers_written,
     declared_variables,
@@ -149,7 +150,7 @@ class _Dataflow:
 
     def _keep(self, stmt: Stmt, scope: Scope, why: str) -> None:
         """Gives each buffer that `stmt` writes an equation that runs all of it."""
-        inner = _allocated(stmt)
+        inner = buffers_allocated(stmt)
         written = {buffer: self.state[buffer] for buffer in buffers_written(stmt) if buffer not in inner}
         results = {}
         for result, contents in written.items():
@@ -193,7 +194,7 @@ class _Dataflow:
                     self._loop(stmt, scope)
                 case _:
                     why = "a `while` loop has no bound on its steps. Write `for` and `if` instead"
-                    if not own >= footprint(stmt).writes - _allocated(stmt):
+                    if not own >= footprint(stmt).writes - buffers_allocated(stmt):
                         raise Obstacle(why)
                     self._keep(stmt, scope, why)
 
@@ -253,7 +254,7 @@ class _Dataflow:
 
     def _loop(self, loop: Loop, scope: Scope) -> None:
         inner = scope.inside(loop, self._settled("count", loop.extent, scope))
-        own = _allocated(loop)
+        own = buffers_allocated(loop)
         steps = [
             self._carry(buffer, loop, scope, inner)
             for buffer in buffers_written(loop)
@@ -328,13 +329,9 @@ def _is_stored_first(buffer: Buffer, body: Body) -> bool:
     return True
 
 
-def _allocated(stmt: Stmt) -> set[Buffer]:
-    return {alloc.buffer for alloc in statements(stmt) if isinstance(alloc, Alloc)}
-
-
 def _is_integer_work(nest: Stmt) -> bool:
     """Whether `nest` has no gradient, and is more than a map. The rules know it best as it was written."""
-    written = footprint(nest).writes - _allocated(nest)
+    written = footprint(nest).writes - buffers_allocated(nest)
     return not any(buffer.dtype.is_float for buffer in written) and not written.isdisjoint(buffers_read(nest))
 
 

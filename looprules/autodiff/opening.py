@@ -17,10 +17,10 @@ from looprules.primitives.checks import why_not_split_passes
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.distribute import without_hints
 from looprules.primitives.schedule import Schedule
-from looprules.tir.build import all_of, as_int, binary, cast, const, eq, in_range, index, select
+from looprules.tir.build import all_of, as_int, binary, cast, const, in_range, index, select
 from looprules.tir.evaluator.empty_inits import with_empty_inits
 from looprules.tir.evaluator.reductions import find_reductions
-from looprules.tir.nests import guarded, loop_chain, wrap
+from looprules.tir.nests import first_step, guarded, loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -97,7 +97,7 @@ def _with_init_apart(nest: Stmt, facts: Facts) -> Body:
 def _open(stmt: Stmt) -> Body:
     match stmt:
         case Block(_, iters, body, init, predicate):
-            is_first = all_of(eq(it.var, 0) for it in iters if it.kind == "reduce")
+            is_first = first_step(iters)
             body = (*(guarded(is_first, init) if init else ()), *body)
             lets = [Let(it.var, cast(it.var.dtype, it.value)) for it in iters if loads(it.value)]
             values = {it.var: it.value for it in iters if not loads(it.value)}

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from looprules.driver.building import _Variants
+from looprules.driver.options import context_for
 from looprules.driver.program_cache import ProgramCache
-from looprules.driver.scheduling import context_for
 from looprules.driver.specialization import Classifier
 from looprules.rules.defaults import default_rules
 from looprules.rules.engine.rule import Context

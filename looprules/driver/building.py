@@ -16,15 +16,9 @@ from looprules.analysis.verify.call_bounds import SizeCheck
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
 from looprules.driver.index_check import IndexCheck
+from looprules.driver.options import Rules, TargetName, chosen_target, context_for
 from looprules.driver.program_cache import ProgramCache
-from looprules.driver.scheduling import (
-    Rules,
-    TargetName,
-    check_hand_schedule,
-    chosen_target,
-    collector_paused,
-    context_for,
-)
+from looprules.driver.scheduling import check_hand_schedule, collector_paused
 from looprules.driver.slow_kernels import slow_kernel_warnings
 from looprules.driver.specialization import CallClass, Classifier
 from looprules.errors import Error
@@ -146,9 +140,8 @@ class _Variants(Variants):
                 sch, decisions = apply_rules(self._func, self._rules, self._context)
             except NoRuleError:
                 raise declined from None
-        return emit_program(sch.func, self._context.target), dict(
-            slow_kernel_warnings(sch.func, decisions, self._context.target)
-        )
+        target = self._context.target
+        return emit_program(sch.func, target), dict(slow_kernel_warnings(sch.func, decisions, target))
 
     def check(self, key: CallClass | None, values: Mapping[Var, int | float]) -> None:
         if key not in self._checks:

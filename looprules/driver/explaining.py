@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.traffic import bytes_moved
 from looprules.cuda_emit.program import Size, as_size
-from looprules.driver.scheduling import Rules, TargetName, context_for
-from looprules.driver.slow_kernels import why_slow
+from looprules.driver.options import Rules, TargetName, context_for
+from looprules.driver.slow_kernels import launches_of, why_slow
 from looprules.primitives.trace.trace import Trace
 from looprules.rules.defaults import rule_list
 from looprules.rules.engine.apply import Decision, apply_rules
@@ -17,7 +17,6 @@ from looprules.rules.engine.rule import Rule
 from looprules.target import Target
 from looprules.tir.nodes import PrimFunc
 from looprules.tir.parser import Script, one_function
-from looprules.tir.visit import blocks
 
 
 @dataclass(frozen=True)
@@ -84,13 +83,10 @@ def explain(
     """For each kernel: its blocks, its rule and plan, the bytes it must move, and why earlier rules declined."""
     context = context_for(target, fast_math, tf32)
     sch, decisions = apply_rules(one_function(func), rule_list(rules), context)
-    made = {name: decision for decision in decisions for name in decision.launches}
-    kernels = []
-    for nest in sch.func.body:
-        names = tuple(block.name for block in blocks(nest))
-        read, written = map(as_size, bytes_moved(nest, function_facts(sch.func)))
-        decision = made.get(names[0]) if names else None
-        slow = why_slow(nest, decision, function_facts(sch.func), context.target, any_size=True)
+    kernels, facts = [], function_facts(sch.func)
+    for nest, names, decision in launches_of(sch.func, decisions):
+        read, written = map(as_size, bytes_moved(nest, facts))
+        slow = why_slow(nest, decision, facts, context.target, any_size=True)
         if decision:
             claim = decision.claim
             claimed = claim.blocks if len(decision.launches) == 1 else names

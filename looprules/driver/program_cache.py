@@ -34,10 +34,8 @@ def _source_digest() -> str:
     for folder, folders, files in os.walk(package):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for name in sorted(files):
-            with (
-                suppress(OSError),
-                open(f"{folder}/{name}", "rb") as file,
-            ):  # An editor's lock is a dead link.
+            # An editor's lock is a dead link.
+            with suppress(OSError), open(f"{folder}/{name}", "rb") as file:
                 digest.update(os.fsencode(file.name.removeprefix(str(package))) + b"\0" + file.read() + b"\0")
     return digest.hexdigest()
 

@@ -1,30 +1,24 @@
-"""`schedule` and `emit_cuda`, and the checks on the options that all entry points share."""
+"""`schedule` and `emit_cuda`."""
 
 from __future__ import annotations
 
 import gc
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias, overload
+from typing import overload
 
 from looprules.analysis.patterns.stage import is_bound
 from looprules.analysis.verify import verify_threads
 from looprules.cuda_emit.emit import emit_program
 from looprules.cuda_emit.program import Program
+from looprules.driver.options import Rules, TargetName, context_for
 from looprules.driver.program_cache import ProgramCache
-from looprules.errors import Error
 from looprules.rules.defaults import is_for_the_host, rule_list
 from looprules.rules.engine.apply import apply_rules
-from looprules.rules.engine.rule import Context, Rule
-from looprules.runtime.backends import present_target
-from looprules.target import DEFAULT_TARGET, Target, TvmTarget
 from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser import Script, one_function, parse
-
-Rules: TypeAlias = Iterable[Rule] | Rule | None
-TargetName: TypeAlias = Target | TvmTarget | str | None
 
 # The latest results of `schedule`, whose every binding was proved as it was made.
 _made_by_rules: deque[PrimFunc] = deque(maxlen=16)
@@ -100,18 +94,3 @@ def check_hand_schedule(func: PrimFunc) -> None:
         doubts = lambda: [str(claim) for claim in verify_threads(func).unknown if claim.kind == "races"]
         for doubt in ProgramCache(func).get(("races",), doubts):
             warnings.warn(f"`{func.name}` may be wrong on a GPU. It is {doubt}", stacklevel=3)
-
-
-def context_for(target: TargetName, fast_math: bool | None, tf32: bool = False) -> Context:
-    if not isinstance(tf32, bool):
-        raise Error(f"tf32 must be True or False, got {tf32!r}")
-    if not isinstance(fast_math, bool | None):
-        raise Error(f"fast_math must be None, True or False, got {fast_math!r}")
-    return Context(chosen_target(target) or present_target() or DEFAULT_TARGET, fast_math, tf32=tf32)
-
-
-def chosen_target(target: TargetName) -> Target | None:
-    """The target that the user named, here or in a `with`. None leaves it to the GPU."""
-    if target is None or (isinstance(target, str) and target == "cuda"):
-        return Target.current()
-    return target if isinstance(target, Target) else Target(target)

@@ -28,20 +28,24 @@ _AS_A_KNOWN_RECURRENCE = (
 )
 
 
+def launches_of(
+    func: PrimFunc, decisions: list[Decision]
+) -> Iterator[tuple[Stmt, tuple[str, ...], Decision | None]]:
+    """Each launch of a scheduled function, with the names of its blocks and the decision that made it."""
+    made = {name: decision for decision in decisions for name in decision.launches}
+    for nest in func.body:
+        names = tuple(block.name for block in blocks(nest))
+        yield nest, names, made.get(names[0]) if names else None
+
+
 def slow_kernel_warnings(
     func: PrimFunc, decisions: list[Decision], target: Target
 ) -> Iterator[tuple[str, str]]:
     """What `build` says: each slow kernel's name, and the message. They are cached with the program."""
-    made = {name: decision for decision in decisions for name in decision.launches}
-    for position, nest in enumerate(func.body):
-        names = [block.name for block in blocks(nest)]
-        decision = made.get(names[0]) if names else None
+    for position, (nest, names, decision) in enumerate(launches_of(func, decisions)):
         if why := why_slow(nest, decision, function_facts(func), target):
-            name = (
-                f"block `{(decision.claim.blocks if decision else names)[0]}`"
-                if names
-                else f"launch {position}"
-            )
+            names = decision.claim.blocks if decision else names
+            name = f"block `{names[0]}`" if names else f"launch {position}"
             yield name, f"{name} of `{func.name}` {why}"
 
 
@@ -68,13 +72,8 @@ def why_slow(
     faults += ["leaves most of the GPU idle"] * (threads < FEW_THREADS * target.multiprocessors)
     if not faults or not threads:
         return None
-    who = (
-        "one thread"
-        if threads == 1
-        else f"each of {threads:.0f} threads"
-        if threads < math.inf
-        else "each thread"
-    )
+    each = f"each of {threads:.0f} threads" if threads < math.inf else "each thread"
+    who = "one thread" if threads == 1 else each
     many = f"up to {steps:.0f}" if steps < math.inf else "any number of"
     cause, way_out = _diagnosis(longest.loop, longest.facts)
     lines = [f"{', and '.join(faults)}: {who} takes {many} steps in order.", f"Why: {cause}"]
@@ -164,7 +163,4 @@ def _diagnosis(loop: Loop | While, facts: Facts) -> tuple[str, str]:
             f"each step of {name} rounds `{verdict.element.buffer.name}` to 16 bits, so their order matters.",
             "accumulate in float32, and cast once at the end.",
         )
-    return (
-        f"{name} carries a dependence. {verdict.describe()}",
-        _AS_A_KNOWN_RECURRENCE,
-    )
+    return f"{name} carries a dependence. {verdict.describe()}", _AS_A_KNOWN_RECURRENCE

@@ -15,7 +15,7 @@ import numpy as np
 
 from looprules.cuda_emit.emit import emit_program
 from looprules.driver.building import build
-from looprules.driver.scheduling import Rules, TargetName, context_for
+from looprules.driver.options import Rules, TargetName, context_for
 from looprules.driver.specialization import Classifier
 from looprules.driver.tolerance import compare_outputs, tolerance_for
 from looprules.errors import BackendError, EmitError, Error, EvaluationError, ScheduleError

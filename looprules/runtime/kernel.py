@@ -15,8 +15,8 @@ from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError, EmitError, Error, ScheduleError
 from looprules.runtime.arrays.allocation import empty_like
 from looprules.runtime.arrays.autograd import mark_overwritten, needs_gradient
-from looprules.runtime.arrays.layouts import Layouts
-from looprules.runtime.arrays.view import Array, dense_strides, view
+from looprules.runtime.arrays.layouts import LayoutError, Layouts, choose_layouts
+from looprules.runtime.arrays.view import Array, as_spans, dense_strides, view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu.backend import GpuExecutable
 from looprules.runtime.gpu.cuda_driver import CudaContext
@@ -28,7 +28,6 @@ from looprules.runtime.memo import Memo
 from looprules.runtime.memory_checks import Given, memory_problems
 from looprules.runtime.sized_program import SizedProgram, size_program
 from looprules.runtime.variants import Variants
-from looprules.runtime.views import LayoutError, as_spans, choose_layouts, type_of
 from looprules.target import VECTOR_BYTES
 from looprules.tir.arguments import Parameters, check_assumptions
 from looprules.tir.dtypes import DType
@@ -89,7 +88,7 @@ class Kernel:
         self._written = [func.params.index(buffer) in self._parameters.written for buffer in self._buffers]
         self._compiled: dict[Hashable, _Variant] = {}
         self._prepared: Memo[Hashable, Prepared] = Memo()
-        self._repeats: LaunchCache | None = None  # the fast path, for calls like an earlier one
+        self._fast_path: LaunchCache | None = None  # for calls like an earlier one
 
     def __repr__(self) -> str:
         params = ", ".join(param.name for param in self.func.params)
@@ -104,7 +103,7 @@ class Kernel:
         return Kernel, (self.func, self._variants, self.backend.name, self._index_check)
 
     def __call__(self, *args: Any) -> Any:
-        if self._repeats is not None and (result := self._repeats.run(args)) is not MISS:
+        if self._fast_path is not None and (result := self._fast_path.run(args)) is not MISS:
             return result
         prepared, given = self._prepare(args)
         arrays = self._with_outputs(prepared, given)
@@ -121,7 +120,7 @@ class Kernel:
             mark_overwritten(list(compress(given, self._written)))
         kind = None if self._index_check else launch_cache_for(prepared.sized, arrays)
         if kind and isinstance(prepared.executable, GpuExecutable):
-            self._repeats = launches = self._repeats if isinstance(self._repeats, kind) else kind()
+            self._fast_path = launches = self._fast_path if isinstance(self._fast_path, kind) else kind()
             launches.remember(args, prepared.executable, prepared.sized, arrays, self._written)
         made = tuple(array.owner for array in arrays[len(given) :])
         return made[0] if len(made) == 1 else made or None
@@ -176,7 +175,9 @@ class Kernel:
             for position, array in enumerate(views)
             if array and array.start % VECTOR_BYTES and array.nbytes and array.on_gpu == self.backend.on_gpu
         )
-        given = [type_of(array) if array else argument for array, argument in zip(views, args, strict=True)]
+        given = [
+            array.strided_type if array else argument for array, argument in zip(views, args, strict=True)
+        ]
         arrays = [array for array in views if array]
         context = call_context(self.func, arrays[: len(self._buffers)]) if self.backend.on_gpu else None
         # Equal numbers can differ, as 1 does from 1.0 and 0.0 from -0.0.

@@ -139,9 +139,8 @@ def _size_launch(
 def _why_invalid(tensor_map: TensorMap) -> str | None:
     """The driver's rules, checked here so that the cpu back end refuses what a GPU would."""
     shape, strides, box = tensor_map.shape, tensor_map.strides, tensor_map.box
-    if (
-        tensor_map.edges
-    ):  # Its channels are the box's one side, and the matcher has proved its edges in range.
+    if tensor_map.edges:
+        # Its channels are the box's one side, and the matcher has proved its edges in range.
         box = (box[0], *(1 for _ in strides))
     if not 1 <= len(shape) == len(box) == len(tensor_map.element_strides) == len(strides) + 1 <= 5:
         return "it needs from 1 to 5 dimensions, each with a box size, and strides for all but the first"

@@ -169,6 +169,15 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return parts
 
 
+def summands(value: Expr) -> list[Expr]:
+    """The terms of a sum as it is written, without casts that only widen them."""
+    if isinstance(value, Cast) and value.dtype is DType.INT64 and value.value.dtype is DType.INT32:
+        return summands(value.value)
+    if isinstance(value, Binary) and value.op == "+":
+        return summands(value.a) + summands(value.b)
+    return [value]
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
     parts = list(dict.fromkeys(part for condition in conditions for part in conjuncts(condition)))
     if len(parts) == 1:
@@ -176,6 +185,11 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     if FALSE in parts:
         return FALSE
     return reduce(lambda a, b: operation("and", a, b), parts) if parts else TRUE
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    parts = list(conditions)
+    return TRUE if TRUE in parts else reduce(lambda a, b: binary("or", a, b), parts) if parts else FALSE
 
 
 def in_range(value: Expr, extent: Expr) -> Expr:

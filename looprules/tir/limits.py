@@ -1,11 +1,5 @@
 """How large a program may be. Each limit is far above real use, and passing it gives a quick refusal."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
-
-from looprules.tir.nodes import Expr
-
 MAX_TEXT = 4_000_000  # characters in a script
 MAX_BLOCKS = 10_000  # in one function
 MAX_RANK = 32
@@ -25,13 +19,3 @@ MAX_ITEMS = 10_000  # in a string, list, tuple or dict, nested ones included
 MAX_CALL_DEPTH = 32
 # Helpers and macros may expand a script by this many steps beyond what its length accounts for.
 MAX_EXPANSION = 200_000
-
-
-class Measure(NamedTuple):
-    depth: int
-    size: int
-
-
-def measure(expr: Expr) -> Measure:
-    """The depth and size of `expr` as a tree."""
-    return Measure(expr.summary.depth, expr.summary.size)

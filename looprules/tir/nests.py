@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from looprules.tir.build import product
-from looprules.tir.nodes import TRUE, Body, Expr, If, Loop, Stmt, Var
+from looprules.tir.build import all_of, eq, product
+from looprules.tir.nodes import TRUE, Block, BlockIter, Body, Expr, If, Loop, Stmt, Var
 
 
 def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
@@ -16,6 +16,13 @@ def loop_chain(nest: Stmt) -> tuple[list[Loop], Body]:
         loops.append(body[0])
         body = body[0].body
     return loops, body
+
+
+def lone_block(nest: Stmt) -> tuple[list[Loop], Block | None]:
+    """The loops of `nest`, and the block that stands alone in them, unless one of them has threads."""
+    loops, body = loop_chain(nest)
+    is_alone = len(body) == 1 and not any(loop.thread for loop in loops)
+    return loops, body[0] if is_alone and isinstance(body[0], Block) else None
 
 
 def wrap(loops: Sequence[Loop], body: Body) -> Body:
@@ -38,3 +45,8 @@ def ranges_of(loops: Iterable[Loop]) -> dict[Var, Expr]:
 def guarded(condition: Expr, body: Body) -> Body:
     """`body`, run only where `condition` holds."""
     return body if condition == TRUE else (If(condition, body),)
+
+
+def first_step(iters: Iterable[BlockIter]) -> Expr:
+    """The condition under which a block with these iterators runs its init."""
+    return all_of(eq(it.var, 0) for it in iters if it.kind == "reduce")

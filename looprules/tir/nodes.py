@@ -267,6 +267,14 @@ class Block:
     predicate: Expr = TRUE
     annotations: Attrs = field(default_factory=Attrs)
 
+    @property
+    def ranges(self) -> dict[Var, Expr]:
+        return {it.var: it.extent for it in self.iters}
+
+    @property
+    def bindings(self) -> dict[Var, Expr]:
+        return {it.var: it.value for it in self.iters}
+
 
 Stmt: TypeAlias = Store | Let | Alloc | Loop | If | While | Assert | Effect | Block
 Body: TypeAlias = tuple[Stmt, ...]

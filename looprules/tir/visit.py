@@ -263,6 +263,10 @@ def buffers_written(node: Stmt | Body) -> list[Buffer]:
     return list(dict.fromkeys(store.buffer for store in stores(node)))
 
 
+def buffers_allocated(node: Stmt | Body) -> set[Buffer]:
+    return {stmt.buffer for stmt in statements(node) if isinstance(stmt, Alloc)}
+
+
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
     """`expr` with variables replaced. Each replacement is cast to the type of its variable."""
     if type(expr) is Var:

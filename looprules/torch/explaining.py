@@ -12,7 +12,7 @@ import torch
 from functorch.compile import make_boxed_func
 
 from looprules.driver import explaining
-from looprules.driver.scheduling import TargetName
+from looprules.driver.options import TargetName
 from looprules.tir.host import host_int
 from looprules.tir.nodes import Buffer
 from looprules.tir.visit import blocks, buffers_read, buffers_written

@@ -11,9 +11,9 @@ import torch
 
 from looprules.driver.building import build
 from looprules.errors import Error
+from looprules.runtime.arrays.layouts import LayoutError
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.memo import Memo
-from looprules.runtime.views import LayoutError
 from looprules.tir.arguments import ArrayType, Parameters
 from looprules.tir.dtypes import DType
 from looprules.tir.host import shape_of

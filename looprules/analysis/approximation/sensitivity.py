@@ -147,9 +147,7 @@ class _Flow:
     def _add(self, expr: Expr, use: _Use, names: tuple[str, ...]) -> None:
         if isinstance(expr, Var | Load):
             self._sources[use.into].append((expr.buffer if isinstance(expr, Load) else expr, use))
-        elif (isinstance(expr, Binary | Call) and expr.op in ("/", "exp", "sigmoid")) or gate_of(
-            expr
-        ) is not None:
+        elif getattr(expr, "op", "") in ("/", "exp", "sigmoid") or gate_of(expr) is not None:
             for name in names:
                 self.operations[name].append((expr, use))
         if isinstance(expr, Select) and _compares_only(

@@ -81,11 +81,8 @@ def _maximum_at(top: Expr, definitions: Definitions) -> int | None:
 
 def _operand(top: Load, total: Buffer, definitions: Definitions) -> Expr | None:
     """What `top` is the maximum of, over the iterators of the sum `total`, if both take the same steps."""
-    at, stage, other = (
-        _maximum_at(top, definitions),
-        definitions.stages.get(top.buffer),
-        definitions.stages[total],
-    )
+    at = _maximum_at(top, definitions)
+    stage, other = definitions.stages.get(top.buffer), definitions.stages[total]
     if at is None or stage is None or stage.reduction is None or stage.reduction.init is None:
         return None
     x, start = stage.reduction.values[at], stage.reduction.init[at]

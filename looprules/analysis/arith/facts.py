@@ -107,7 +107,7 @@ class Facts:
             case Loop():
                 return self.with_loop(stmt.var, stmt.extent)
             case Block():
-                return self.assuming(stmt.predicate).with_loops({it.var: it.extent for it in stmt.iters})
+                return self.assuming(stmt.predicate).with_loops(stmt.ranges)
             case Let(var=var) if var.dtype.is_index and not self.is_index(stmt.value):
                 if var not in self._data:
                     return self._extensions.get((var, "data")) or self._extend((var, "data"), self._load(var))
@@ -159,6 +159,10 @@ class Facts:
             and at_least(case.ranges, poly, int(dtype.lowest))
             for case, poly in facts._cases(facts.poly(expr))
         )
+
+    def index_type(self, expr: Expr) -> DType:
+        """The narrower of int32 and int64 that is proved to hold `expr`."""
+        return DType.INT32 if self.fits(expr, DType.INT32) else DType.INT64
 
     def divides(self, k: Expr | int, expr: Expr | int) -> bool:
         """Whether `expr` is proved to be a multiple of `k`."""

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.isl_bridge import Inequality, eliminate, is_affine
-from looprules.tir.build import all_of, as_int, binary, cast, fold, in_range, index, negate
+from looprules.tir.build import all_of, any_of, as_int, cast, fold, in_range, index, negate
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import COMPARISONS, FALSE, TRUE, Binary, Call, Cast, Const, Expr, Var
+from looprules.tir.nodes import COMPARISONS, TRUE, Binary, Call, Cast, Const, Expr, Var
 from looprules.tir.visit import loads, map_operands, variables
 
 
@@ -23,11 +22,11 @@ class Shadow:
 
     @property
     def condition(self) -> Expr:
-        return _any_of([all_of(_holds(each) for each in piece) for piece in self.pieces])
+        return any_of(all_of(_holds(each) for each in piece) for piece in self.pieces)
 
     @property
     def complement(self) -> Expr:
-        return all_of(_any_of([_holds(each, False) for each in piece]) for piece in self.pieces)
+        return all_of(any_of(_holds(each, False) for each in piece) for piece in self.pieces)
 
     def spans(self, var: Var, extent: Expr, facts: Facts) -> list[tuple[Expr, Expr]]:
         """Where the values of `var` in each piece start and stop, within `range(extent)`. Some may be empty."""
@@ -130,9 +129,3 @@ def _holds(inequality: Inequality, truth: bool = True) -> Expr:
     above = _sum({term: n for term, n in terms.items() if n > 0}, max(constant, 0))
     below = _sum({term: -n for term, n in terms.items() if n < 0}, max(-constant, 0))
     return below <= above if truth else above < below
-
-
-def _any_of(conditions: list[Expr]) -> Expr:
-    if TRUE in conditions:
-        return TRUE
-    return reduce(lambda a, b: binary("or", a, b), conditions) if conditions else FALSE

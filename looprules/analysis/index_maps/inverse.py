@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.iter_map import invert
+from looprules.tir.build import as_int
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import TRUE, Expr, Var
 from looprules.tir.visit import loads, substitute, variables
@@ -40,6 +41,14 @@ def inverse_of(
 ) -> Inverse:
     """Inverts `indices` over `ranges`. The variables of `varying` are neither constant nor to be solved for."""
     return _inverse_of(tuple(indices), tuple(ranges.items()), facts, predicate, frozenset(varying))
+
+
+def tells_apart(
+    indices: Sequence[Expr], ranges: Mapping[Var, Expr], facts: Facts, among: Iterable[Var] | None = None
+) -> bool:
+    """Whether `indices` are injective: their values determine all of `ranges`, or just those `among`."""
+    moving = {var for var in (ranges if among is None else among) if as_int(ranges[var]) != 1}
+    return moving <= set(indices) or moving <= inverse_of(indices, ranges, facts).values.keys()
 
 
 @lru_cache(maxsize=4096)

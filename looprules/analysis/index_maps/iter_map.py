@@ -1,7 +1,7 @@
 """Questions about indices as a map from a nest of loops: is it one-to-one, is it onto, what is its inverse?
 
-`ranges` gives each loop variable's extent, outermost first; every other variable is a parameter. `solver.py`
-finds the inverse. That a map is onto is then checked by putting the inverse back in.
+`ranges` gives each loop variable's extent, outermost first; every other variable is a parameter.
+`mixed_radix.py` finds the inverse. That a map is onto is then checked by putting the inverse back in.
 """
 
 from __future__ import annotations

@@ -9,8 +9,9 @@ from math import inf
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memo import by_identity
-from looprules.tir.build import all_of, conjuncts, eq, negate
+from looprules.tir.build import all_of, conjuncts, negate
 from looprules.tir.limits import MAX_LOCAL_SIZE
+from looprules.tir.nests import first_step
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -177,14 +178,12 @@ def _define(context: AccessScope, var: Var, value: Expr, largest: float = inf) -
 
 def _in_block(block: Block, context: AccessScope, found: list[Access]) -> None:
     _in_expr(block.predicate, context, found)
-    local = {it.var: it.extent for it in block.iters}
-    context = context.under(block.predicate).but(blocks=(*context.blocks, block), local=local)
+    context = context.under(block.predicate).but(blocks=(*context.blocks, block), local=block.ranges)
     for it in block.iters:
         _in_expr(it.value, context, found)
         context = _define(context, it.var, it.value)
     if block.init:
-        first = all_of(eq(it.var, 0) for it in block.iters if it.kind == "reduce")
-        _in_body(block.init, context.under(first).but(in_init=True), found)
+        _in_body(block.init, context.under(first_step(block.iters)).but(in_init=True), found)
     _in_body(block.body, context, found)
 
 

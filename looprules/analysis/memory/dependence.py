@@ -1,7 +1,7 @@
 """Dependence analysis: loop iterations are proved independent, shown to conflict by a witness, or unknown.
 
-Each question first tries the cheap proof of `owners.py` on a whole buffer, and then asks isl about each pair
-of accesses. `facts` are those that hold just outside the statement that the accesses come from.
+Each question first tries the cheap proof of `ownership.py` on a whole buffer, and then asks isl about each
+pair of accesses. `facts` are those that hold just outside the statement that the accesses come from.
 """
 
 from __future__ import annotations

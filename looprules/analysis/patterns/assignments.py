@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from looprules.analysis.memo import by_identity
 from looprules.tir.build import all_of, cast
-from looprules.tir.limits import MAX_LOCAL_SIZE
+from looprules.tir.limits import MAX_EXPR_SIZE, MAX_LOCAL_SIZE
 from looprules.tir.nodes import TRUE, Body, Buffer, Expr, If, Let, Load, Select, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
@@ -17,9 +17,6 @@ from looprules.tir.visit import (
     substitute,
     substitute_body,
 )
-
-# Substituting locals can double an expression at each step, so past this many nodes we give up.
-MAX_NODES = 20_000
 
 
 class _Unreadable(Exception):
@@ -139,7 +136,8 @@ def _given(expr: Expr, condition: Expr, *, truth: bool) -> Expr:
 
 
 def _limited(expr: Expr) -> Expr:
-    if expr.summary.size > MAX_NODES:
+    """Substituting locals can double an expression at each step."""
+    if expr.summary.size > MAX_EXPR_SIZE:
         raise _Unreadable
     return expr
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.index_maps.inverse import tells_apart
 from looprules.analysis.patterns.assignments import net_updates, reads_any
 from looprules.analysis.patterns.match_argmax import Choice, is_nan, match_choice
 from looprules.analysis.patterns.match_statistics import match_best_two, match_moments
 from looprules.analysis.patterns.reducer import OPERATORS, Kind, Reducer, Slot
-from looprules.tir.build import as_int, binary, cast, const, index, select
+from looprules.tir.build import binary, cast, const, index, select
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import FALSE, TRUE, Binary, Block, Call, Cast, Const, Expr, Load, Select, Var
 from looprules.tir.visit import buffers_read, loads, substitute, variables
@@ -87,10 +87,7 @@ def is_accumulator(target: Load, block: Block, facts: Facts) -> bool:
     if len(loads(target)) > 1 or (used - sizes) & _reduce_variables(block):
         return False
     spatial = {it.var: it.extent for it in block.iters if it.kind == "spatial"}
-    wanted = [var for var, extent in spatial.items() if as_int(extent) != 1]
-    if all(var in target.indices for var in wanted):
-        return True
-    return set(wanted) <= set(inverse_of(target.indices, spatial, facts).values)
+    return tells_apart(target.indices, spatial, facts)
 
 
 def match_init(block: Block, targets: tuple[Load, ...], facts: Facts) -> tuple[Expr, ...] | None:

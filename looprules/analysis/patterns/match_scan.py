@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.index_maps.inverse import tells_apart
 from looprules.analysis.patterns.assignments import net_updates, reads_any
 from looprules.analysis.patterns.match_argmax import match_choice
 from looprules.analysis.patterns.match_reduction import (
@@ -18,7 +18,7 @@ from looprules.analysis.patterns.match_reduction import (
 )
 from looprules.analysis.patterns.merge import Extra, Merge, Role
 from looprules.analysis.patterns.reducer import OPERATORS
-from looprules.tir.build import all_of, as_int, binary, const, negate, select
+from looprules.tir.build import all_of, binary, const, negate, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import FALSE, TRUE, Binary, BinaryOp, Block, Call, Expr, Load, Select, Var
 from looprules.tir.visit import always_computed, loads, subexprs, swap
@@ -60,9 +60,7 @@ def match_scan(block: Block, facts: Facts) -> Scan | None:
 
 def _is_own(element: Load, block: Block, facts: Facts) -> bool:
     """Whether no two instances of the block have the same `element`."""
-    ranges = {it.var: it.extent for it in block.iters}
-    wanted = {var for var, extent in ranges.items() if as_int(extent) != 1}
-    return len(loads(element)) == 1 and wanted <= set(inverse_of(element.indices, ranges, facts).values)
+    return len(loads(element)) == 1 and tells_apart(element.indices, block.ranges, facts)
 
 
 def _only_selects(update: Expr, state: tuple[Load, ...]) -> bool:

@@ -24,7 +24,7 @@ class ReductionLoops:
 
     @property
     def bindings(self) -> dict[Var, Expr]:
-        return {it.var: it.value for it in self.block.iters}
+        return self.block.bindings
 
     @property
     def spatial_loops(self) -> list[Loop]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.index_maps.inverse import tells_apart
 from looprules.analysis.memo import by_identity
 from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, dependence_between
@@ -18,7 +18,7 @@ from looprules.analysis.patterns.match_reduction import Reduction, match_reducti
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.tir.build import as_int, cast, index
 from looprules.tir.distinct import without_promise
-from looprules.tir.nests import loop_chain, ranges_of
+from looprules.tir.nests import lone_block, ranges_of
 from looprules.tir.nodes import TRUE, Block, Body, Expr, If, Let, Load, Loop, Stmt, Store, Var
 from looprules.tir.strides import offset_of
 from looprules.tir.visit import loads, rewrite, statements, stores, substitute, variables
@@ -47,7 +47,7 @@ class Stage:
 
     @cached_property
     def ranges(self) -> dict[Var, Expr]:
-        return {it.var: it.extent for it in self.block.iters}
+        return self.block.ranges
 
     @cached_property
     def spatial(self) -> dict[Var, Expr]:
@@ -152,8 +152,8 @@ def _answers(nest: Stmt) -> dict[Facts, Stage | str]:
 
 
 def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
-    loops, body = loop_chain(nest)
-    if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
+    loops, block = lone_block(nest)
+    if block is None:
         return "it is not alone in a plain loop nest"
     if not all(isinstance(stmt, Store | Let | If) for stmt in statements(block.init + block.body)):
         return "it has loops, blocks or buffers of its own"
@@ -176,7 +176,8 @@ def _as_stage(nest: Stmt, facts: Facts) -> Stage | str:
         return "a subscript is too large to write out"
     for write in stage.writes:
         others = [e for e in (*stage.writes, *stage.reads) if e.buffer is write.buffer and e != write]
-        if (others or not _is_injective(write, stage)) and not _points_are_independent(nest, stage, facts):
+        is_own = not others and tells_apart(write.indices, stage.ranges, facts, among=stage.spatial)
+        if not is_own and not _points_are_independent(nest, stage, facts):
             return f"two of its points may touch one element of `{write.buffer.name}`"
     return stage if footprint(block).writes else "it stores nothing"
 
@@ -188,23 +189,11 @@ def _binds_plainly(block: Block, loops: list[Loop], facts: Facts) -> bool:
     if any(loads(extent) for extent in extents.values()):
         return False
     for it in block.iters:
-        extent = (
-            extents.pop(it.value, None)
-            if isinstance(it.value, Var)
-            else index(1)
-            if as_int(it.value) == 0
-            else None
-        )
+        unit = index(1) if as_int(it.value) == 0 else None
+        extent = extents.pop(it.value, None) if isinstance(it.value, Var) else unit
         if extent is None or not facts.equal(extent, it.extent):
             return False
     return all(as_int(extent) == 1 for extent in extents.values())
-
-
-def _is_injective(write: Load, stage: Stage) -> bool:
-    wanted = {var for var, extent in stage.spatial.items() if as_int(extent) != 1}
-    if wanted <= set(write.indices):
-        return True
-    return wanted <= set(inverse_of(write.indices, stage.ranges, stage.outside).values)
 
 
 def _points_are_independent(nest: Stmt, stage: Stage, facts: Facts) -> bool:

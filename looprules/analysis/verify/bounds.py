@@ -42,9 +42,8 @@ def hazards(events: Events) -> dict[str, list[Hazard]]:
         found[f"no index is divided by zero{in_block(division.frame)}"] += _zero_divisor(division)
     for buffer, group in events.by_buffer.items():
         for event in group:
-            found[f"accesses to `{buffer.name}`{in_block(event.frame)} are in bounds"] += _outside(
-                event, events
-            )
+            claim = f"accesses to `{buffer.name}`{in_block(event.frame)} are in bounds"
+            found[claim] += _outside(event, events)
     return found
 
 
@@ -102,10 +101,8 @@ def _is_checked(event: CheckedAccess, subscript: Expr, extent: Expr, events: Eve
         # A buffer that is written may change between the check and the use.
         return unknown if any(map(events.writes, buffers_read(expr))) else unknowns.setdefault(expr, unknown)
 
-    value, facts = (
-        abstract(without_promise(subscript)),
-        place.local_facts.assuming(all_of(map(abstract, place.data_guards))),
-    )
+    value = abstract(without_promise(subscript))
+    facts = place.local_facts.assuming(all_of(map(abstract, place.data_guards)))
     for expr, unknown in unknowns.items():
         if expr.dtype.is_integer and not expr.dtype.is_index and holds_exactly(DType.INT64, expr.dtype):
             facts = facts.assuming(within_type(unknown, expr.dtype))

@@ -1,7 +1,7 @@
 """Coverage check: a block's bindings stay inside its domain, and miss and repeat no point that matters.
 
 A block that only fills a temporary may skip points or compute them twice, as tiles that overlap do:
-`reads.py` checks that what is read has been written. Outputs, updates and reductions have no such freedom.
+`initialization.py` checks that what is read was written. Outputs, updates and reductions have no such freedom.
 """
 
 from __future__ import annotations
@@ -227,9 +227,8 @@ class _Domain:
         ]
         if given.facts.prove(all_of(needed)) and self._covers(iterators, loops, place):
             return
-        if (
-            may_be_padded
-        ):  # as a domain of whole tiles is: only the elements of its outputs have to be reached
+        if may_be_padded:
+            # As a domain of whole tiles is: only the elements of its outputs have to be reached.
             written = (buffer for buffer in buffers_written(frame.block) if buffer in self.events.func.params)
             gap = worst(gap_in(buffer, self.events) for buffer in written)
             if gap is None or gap.status == "unknown":

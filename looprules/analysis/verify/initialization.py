@@ -35,6 +35,8 @@ from looprules.tir.host import host_int
 from looprules.tir.nodes import Buffer, Expr, Let, Load, Loop, PrimFunc, Var
 from looprules.tir.signature import outputs
 
+_WHO_HAS_NOT = {"global": "nothing has", "shared": "its thread block has not", "local": "that thread has not"}
+
 
 def read_claims(events: Events, buffers: Iterable[Buffer], definitions: set[Buffer]) -> Iterator[Obligation]:
     """The elements of `definitions` have one value, whoever computes them."""
@@ -175,10 +177,7 @@ class _Read:
         for write in self.candidates:
             run = Instance.another(write.place, self.fresh_in)
             own.append(self._earlier(write, run).where(self._same_thread(write, run)))
-        scope = self.event.buffer.scope
-        who = {"global": "nothing has", "shared": "its thread block has not", "local": "that thread has not"}[
-            scope
-        ]
+        who = _WHO_HAS_NOT[self.event.buffer.scope]
         answer = search(valid_sizes(self.events.func), self.runs, own)
         doubt = doubt_about(self.event, *(write for write in self.writes if not self._is_certain(write)))
         return conclude(

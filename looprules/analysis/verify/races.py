@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
 
 from looprules.analysis.arith.isl_bridge import Point
-from looprules.analysis.patterns.indexed.match_scatter import is_atomic
+from looprules.analysis.patterns.indexed.match_atomic import is_atomic
 from looprules.analysis.verify.model.counterexamples import Instances, search, valid_sizes
 from looprules.analysis.verify.model.events import CheckedAccess, Events
 from looprules.analysis.verify.model.ownership import agreeing
@@ -25,7 +24,7 @@ from looprules.analysis.verify.model.witnesses import (
     show_indices,
 )
 from looprules.analysis.verify.report import Finding, Obligation, worst
-from looprules.tir.build import binary, index
+from looprules.tir.build import any_of, binary, index
 from looprules.tir.distinct import promised_by
 from looprules.tir.nodes import BLOCK_AXES, GRID_AXES, Buffer, Expr, Loop, ThreadAxis, Var
 
@@ -126,9 +125,7 @@ def _across_the_grid(
         return None
     first, second = Instance.at(write.place), Instance.another(other.place)
     theirs, any_of_theirs = threads_of(other, second, grid)
-    differ = reduce(
-        lambda a, b: binary("or", a, b), (binary("!=", ours[axis], theirs[axis]) for axis in ours)
-    )
+    differ = any_of(binary("!=", ours[axis], theirs[axis]) for axis in ours)
     return _collision(events, write, first, other, second, (any_of_ours & any_of_theirs).where(differ))
 
 
@@ -143,10 +140,8 @@ def _collision(
     both = (first.all() & second.all() & apart).where(same_element(write, first, other, second))
 
     def explain(point: Point) -> str:
-        element, verb = (
-            show_indices(write.buffer.name, write.indices, point),
-            "writes" if other.is_write else "reads",
-        )
+        element = show_indices(write.buffer.name, write.indices, point)
+        verb = "writes" if other.is_write else "reads"
         return (
             f"{write} writes {element} at {first.describe(point)}, "
             f"and {other} {verb} it at {second.describe(point)}"

@@ -47,11 +47,7 @@ class Obligation:
 
     @staticmethod
     def of(kind: ObligationKind, text: str, finding: Finding | None) -> Obligation:
-        return (
-            Obligation(kind, text)
-            if finding is None
-            else Obligation(kind, text, finding.status, finding.reason)
-        )
+        return Obligation(kind, text, finding.status, finding.reason) if finding else Obligation(kind, text)
 
     def __str__(self) -> str:
         return f"{self.status}: {self.text}" + (f"\n    {self.reason}" if self.reason else "")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import reduce
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.indexed.match_scatter import atomic_updates
+from looprules.analysis.patterns.indexed.match_atomic import atomic_updates
 from looprules.cuda_emit.kernel_ir import ATOMIC_PREFIX, KernelIR, effect, write_to
 from looprules.errors import EmitError
 from looprules.tir.annotations import ATOMIC

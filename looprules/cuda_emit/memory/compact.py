@@ -33,6 +33,7 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import (
+    buffers_allocated,
     loads,
     map_operands,
     map_own_exprs,
@@ -44,7 +45,7 @@ from looprules.tir.visit import (
 
 
 def compact(kernel: KernelIR) -> KernelIR:
-    declared = {stmt.buffer for stmt in statements(kernel.body) if isinstance(stmt, Alloc)}
+    declared = buffers_allocated(kernel.body)
     users: dict[Buffer, list[LoweredAccess]] = {}
     for touch in touches(kernel.body, kernel.facts):
         if touch.element.buffer.scope != "global" and touch.element.buffer not in declared:

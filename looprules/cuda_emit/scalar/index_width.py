@@ -37,10 +37,6 @@ def choose_widths(kernel: KernelIR) -> KernelIR:
     return replace(kernel, body=widths.body(kernel.body, facts), facts=facts, axes=axes, scalars=scalars)
 
 
-def _width(value: Expr, facts: Facts) -> DType:
-    return DType.INT32 if facts.fits(value, DType.INT32) else DType.INT64
-
-
 def _may_wrap(expr: Binary, facts: Facts) -> bool:
     """Whether an operand may be too large for the result to be sure to fit."""
     bits = expr.dtype.bits // 2 if expr.op == "*" else expr.dtype.bits - 1
@@ -60,7 +56,7 @@ class _Widths:
         self.vars: dict[Var, Var] = {}
 
     def declare(self, var: Var, reach: Expr, facts: Facts) -> Var:
-        self.vars[var] = Var(var.name, _width(reach, facts)) if var.dtype.is_index else var
+        self.vars[var] = Var(var.name, facts.index_type(reach)) if var.dtype.is_index else var
         return self.vars[var]
 
     def body(self, body: Body, facts: Facts) -> Body:
@@ -126,14 +122,14 @@ class _Widths:
     def _arithmetic(self, expr: Binary, a: Expr, b: Expr, facts: Facts) -> Expr:
         op, divisor = expr.op, as_int(b)
         if op in ("+", "-", "*"):
-            return binary(op, a if DType.INT64 in (a.dtype, b.dtype) else cast(_width(expr, facts), a), b)
+            return binary(op, a if DType.INT64 in (a.dtype, b.dtype) else cast(facts.index_type(expr), a), b)
         if op in ("min", "max"):
             return binary(op, a, b)
         if facts.prove(expr.a >= 0) and facts.prove(expr.b >= 0):
-            a = cast(_width(expr.a, facts), a) if a.dtype is DType.INT64 else a
+            a = cast(facts.index_type(expr.a), a) if a.dtype is DType.INT64 else a
             result = binary("truncdiv" if op == "//" else "truncmod", a, b)
         elif divisor is not None and divisor > 0 and divisor.bit_count() == 1:
             result = binary(">>", a, divisor.bit_length() - 1) if op == "//" else binary("&", a, divisor - 1)
         else:
             result = binary(op, a, b)
-        return cast(_width(expr, facts), result) if result.dtype is DType.INT64 else result
+        return cast(facts.index_type(expr), result) if result.dtype is DType.INT64 else result

@@ -71,7 +71,7 @@ class Member:
 
     @property
     def facts(self) -> Facts:
-        return function_facts(self.site.func).with_loops({it.var: it.extent for it in self.block.iters})
+        return function_facts(self.site.func).with_loops(self.block.ranges)
 
 
 def members_of(func: PrimFunc, loops: Sequence[Var]) -> list[Member]:

@@ -36,11 +36,11 @@ from looprules.tir.nodes import (
 )
 from looprules.tir.visit import (
     blocks,
+    buffers_allocated,
     buffers_read,
     declared_variables,
     loads,
     replace_variables,
-    statements,
     substitute_body,
     variables,
 )
@@ -70,9 +70,9 @@ def _passes(site: Site[Block]) -> tuple[Body, list[Buffer]]:
         or any(x.thread for x in loops)
     ):
         raise Obstacle("It is not alone in a plain nest, or has an init or a predicate.")
-    (nest,) = wrap(loops, substitute_body(block.body, {it.var: it.value for it in block.iters}))
+    (nest,) = wrap(loops, substitute_body(block.body, block.bindings))
     loops, body = loop_chain(padded(nest, facts))
-    carried = footprint(nest).writes - {stmt.buffer for stmt in statements(nest) if isinstance(stmt, Alloc)}
+    carried = footprint(nest).writes - buffers_allocated(nest)
     guard: Expr = TRUE
     while len(body) == 1 and isinstance(body[0], If) and not body[0].otherwise:
         guard, body = all_of([guard, body[0].condition]), body[0].then

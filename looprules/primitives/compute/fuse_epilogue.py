@@ -87,7 +87,7 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         # A predicate may only trim a domain's ends, so a test for one row or column goes into the body.
         picks = [part for part in conjuncts(fusion.guard) if isinstance(part, Binary) and part.op == "=="]
         trims = all_of(part for part in conjuncts(fusion.guard) if part not in picks)
-        guard = host.facts.simplify(substitute(trims, {it.var: it.value for it in host.stmt.iters}))
+        guard = host.facts.simplify(substitute(trims, host.stmt.bindings))
         lets = (stmt for stmt in before if isinstance(stmt, Let))
         body = without_unused_locals((*lets, *guarded(all_of(picks), moved)))
         part = replace(host.stmt, name=consumer, body=body, predicate=all_of([host.stmt.predicate, guard]))

@@ -83,7 +83,7 @@ def _formula(
     """The value of the element at any indices, in terms of variables that its consumers can see."""
     block = site.stmt
     hidden = set(declared_variables(window.stmts[:1]))
-    ranges = {it.var: it.extent for it in block.iters}
+    ranges = block.ranges
     inverse = inverse_of(target.indices, ranges, window.facts, varying=hidden - ranges.keys())
     units = {var: index(0) for var, extent in ranges.items() if as_int(extent) == 1}
     for var in variables(value):

@@ -55,7 +55,7 @@ def _reverse_inlined(site: Site[Block]) -> PrimFunc:
     uses = [load for part in parts for load in loads(part) if load.buffer is buffer]
     if len(set(uses)) != 1:
         raise Obstacle(f"It does not read `{buffer.name}` at exactly one place.")
-    load, ranges = uses[0], {it.var: it.extent for it in consumer.iters}
+    load, ranges = uses[0], consumer.ranges
     point = inverse_of(load.indices, ranges, window.facts).at(store.indices)
     if len(point) < len(ranges):
         raise Obstacle(f"Several of its instances may read one element of `{load}`.")

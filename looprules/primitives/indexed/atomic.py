@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.patterns.indexed.match_scatter import Atomic, atomic_updates, is_atomic
+from looprules.analysis.patterns.indexed.match_atomic import Atomic, atomic_updates, is_atomic
 from looprules.analysis.patterns.reducer import OPERATORS, Slot
 from looprules.primitives.indexed.new_stages import nest_of, store
 from looprules.primitives.support.names import new_block_name, new_buffer_name

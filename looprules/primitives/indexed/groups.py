@@ -11,7 +11,6 @@ from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.analysis.patterns.indexed.match_groups import Groups, as_groups
-from looprules.analysis.patterns.indexed.match_scatter import index_type
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
@@ -120,7 +119,7 @@ class _Flattener:
     def __init__(self, new: NewStages, groups: Groups, name: str) -> None:
         self.new, self.groups, self.name = new, groups, name
         self.count = new.facts.simplify_index(product(groups.groups.values()))
-        self.dtype = index_type(self.count + groups.size, new.facts)
+        self.dtype = new.facts.index_type(self.count + groups.size)
         self.in_order = Load(new.temp(f"{name}_in_order", [], DType.BOOL), ())
         group = Var("group", self.count.dtype)
         start, end = self.start(group), self.end(group)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.assignments import assign_together, common_guard, reads_any
-from looprules.analysis.patterns.indexed.match_scatter import Scatter, as_scatter, index_type
+from looprules.analysis.patterns.indexed.match_scatter import Scatter, as_scatter
 from looprules.analysis.patterns.match_scan import Scan
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.indexed.new_stages import NewStages, iteration, store
@@ -33,7 +33,7 @@ def keep_last_store(func: PrimFunc, block: str, pairwise: bool = False) -> tuple
         scatter = scatter_at(site)
         if not scatter.overwrites:
             raise Obstacle("It reads what it writes, so each of its items counts.")
-    new, dtype = NewStages(site.ancestor(0)), index_type(scatter.count, scatter.outside)
+    new, dtype = NewStages(site.ancestor(0)), scatter.outside.index_type(scatter.count)
     item, other = Var("item", scatter.count.dtype), Var("other", scatter.count.dtype)
     items, ours = {item: scatter.count}, iteration(scatter.items, item)
     key, guard, name = substitute(scatter.key, ours), substitute(scatter.guard, ours), f"{block}_last"
@@ -68,7 +68,7 @@ def _last_step(site: Site[Block], stage: Stage, scan: Scan) -> tuple[PrimFunc, l
         )
     new = NewStages(site.ancestor(0))
     count = new.facts.simplify_index(product(steps.values()))
-    dtype = next(iter(steps)).dtype if len(steps) == 1 else index_type(count, new.facts)
+    dtype = next(iter(steps)).dtype if len(steps) == 1 else new.facts.index_type(count)
     last = Load(new.temp(f"{stage.name}_last", list(stage.spatial.values()), dtype), tuple(stage.spatial))
     step = select(guard, cast(dtype, flat_index([*steps], [*steps.values()])), const(-1, dtype))
     search = (store(last, binary("max", last, step)),)

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.indexed.match_scatter import index_type
 from looprules.analysis.patterns.indexed.match_segments import Placement, Segments, as_segments
 from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
@@ -113,7 +112,7 @@ class _Pieces:
         self.rows, slots = product(segments.rows.values()), new.facts.simplify_index(placement.size // chunk)
         self.slot = Var("slot", slots.dtype)
         self.points = {self.slot: slots} | segments.columns
-        owners = new.temp(f"{self.name}_owner", [slots], index_type(self.rows, new.facts))
+        owners = new.temp(f"{self.name}_owner", [slots], new.facts.index_type(self.rows))
         self.owner = Load(owners, (self.slot,))
         # The search finds no earlier segment for a later slot, so one that has its first and last slots has all.
         row = flat_index(list(segments.rows), list(segments.rows.values()))

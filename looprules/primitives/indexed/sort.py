@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from looprules.analysis.patterns.assignments import assign_together
-from looprules.analysis.patterns.indexed.match_scatter import Scatter, index_type
+from looprules.analysis.patterns.indexed.match_scatter import Scatter
 from looprules.primitives.indexed.last_store import scatter_at
 from looprules.primitives.indexed.new_stages import NewStages, bits_of, count_leading, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
@@ -80,7 +80,7 @@ def sort_by_key(
 class _Sorter:
     def __init__(self, new: NewStages, scatter: Scatter) -> None:
         self.new, self.scatter, self.made = new, scatter, list[str]()
-        self.name, self.dtype = scatter.block.name, index_type(scatter.count, scatter.outside)
+        self.name, self.dtype = scatter.block.name, scatter.outside.index_type(scatter.count)
         self.item = Var("item", scatter.count.dtype)
         self.items = {self.item: scatter.count}
 
@@ -105,7 +105,7 @@ class _Sorter:
 
         def digit_of(item: Expr) -> Expr:
             return cast(
-                index_type(size, new.facts), binary("&", binary(">>", order.key(item), shift), digits - 1)
+                new.facts.index_type(size), binary("&", binary(">>", order.key(item), shift), digits - 1)
             )
 
         ranks = self._rank_in_tiles(digit_of, digits, tiles, counts)

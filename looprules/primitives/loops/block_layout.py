@@ -75,7 +75,7 @@ def transform_block_layout(func: PrimFunc, block: str, index_map: IndexFunction)
     old, nest = site.stmt, site.nest
     loops, facts = loops_below(site, nest), nest.facts
     indices = index_map_of(func, block, index_map).indices
-    ranges = {it.var: it.extent for it in old.iters}
+    ranges = old.ranges
     with refusing("transform the layout of", site):
         require_self_contained(site, loops)
         if not visits_domain(old.iters, loops, old.predicate, facts):
@@ -97,7 +97,7 @@ def transform_block_layout(func: PrimFunc, block: str, index_map: IndexFunction)
 
 
 def _iterators(block: Block, indices: Sequence[Expr], facts: Facts) -> tuple[BlockIter, ...]:
-    ranges = {it.var: it.extent for it in block.iters}
+    ranges = block.ranges
     iters = []
     for n, value in enumerate(indices):
         extent = index(1) if as_int(value) == 0 else ranges.get(value) if isinstance(value, Var) else None
@@ -126,5 +126,5 @@ def _require_order(site: Site[Block], indices: Sequence[Expr], iters: Sequence[B
     start = {it.var: index(0) for it in block.iters if it.kind == "reduce"}
     if block.init and not site.facts.inside(block).equal(substitute(position, start), 0):
         raise Obstacle("Its init would run elsewhere: the reduce iterators must still be 0 together.")
-    if not site.facts.equal(substitute(new, {it.var: it.value for it in block.iters}), old):
+    if not site.facts.equal(substitute(new, block.bindings), old):
         require_any_order(site, nest, position)

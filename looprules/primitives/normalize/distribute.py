@@ -20,7 +20,7 @@ def without_hints(stmt: Stmt) -> Body:
     if isinstance(stmt, Loop):
         return (replace(stmt, kind="serial", thread=None, annotations=Attrs()),)
     if isinstance(stmt, Block) and _only_groups(stmt):
-        return substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
+        return substitute_body(stmt.body, stmt.bindings)
     return (stmt,)
 
 

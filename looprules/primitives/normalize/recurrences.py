@@ -16,7 +16,7 @@ from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.names import fresh_nest, unique_name
 from looprules.primitives.support.reorder_checks import accesses_over_iterators
 from looprules.tir.build import all_of, as_int, const, eq, index, negate, product, select, within_shape
-from looprules.tir.nests import loop_chain, wrap
+from looprules.tir.nests import lone_block, loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
     Binary,
@@ -106,10 +106,10 @@ def state_in_temporaries(
 
 def _small_states(nest: Stmt, facts: Facts) -> list[Buffer]:
     """The buffers with a short vector for each row, which inner loops update by float arithmetic at each step."""
-    loops, body = loop_chain(nest)
-    if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
+    loops, block = lone_block(nest)
+    if block is None:
         return []
-    extents = {it.var: it.extent for it in block.iters}
+    extents = block.ranges
     updates = (store for stmt in block.body if isinstance(stmt, Loop) for store in stores(stmt))
     found = []
     for store in updates:

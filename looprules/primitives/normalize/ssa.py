@@ -9,9 +9,10 @@ from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import net_updates
 from looprules.primitives.support.cleanup import without_unused_locals
 from looprules.tir.dtypes import DType
-from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, measure
+from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE
 from looprules.tir.nodes import Alloc, Block, Body, Expr, If, Let, Load, Stmt, Store, Var
 from looprules.tir.visit import (
+    buffers_allocated,
     map_bodies,
     map_own_exprs,
     own_exprs,
@@ -79,8 +80,8 @@ def _is_safe(body: Body, dtype: DType, facts: Facts) -> bool:
         if isinstance(stmt, Let):
             values[stmt.var] = substitute(stmt.value, values)
         for expr in own_exprs(stmt):
-            depth, size = measure(substitute(expr, values))
-            if depth > MAX_EXPR_DEPTH // 2 or size > MAX_EXPR_SIZE:
+            whole = substitute(expr, values).summary
+            if whole.depth > MAX_EXPR_DEPTH // 2 or whole.size > MAX_EXPR_SIZE:
                 return False
     if not dtype.is_index and dtype is not DType.BOOL:
         return True
@@ -92,7 +93,7 @@ def _hides_half_sum(stmt: Stmt) -> bool:
     """A 16-bit sum that passes through a buffer rounds at each step, which it would not through a `Let`."""
     if not isinstance(stmt, Block) or all(it.kind != "reduce" for it in stmt.iters):
         return False
-    own = {inner.buffer for inner in statements(stmt) if isinstance(inner, Alloc)}
+    own = buffers_allocated(stmt)
     sums = {buffer for buffer in footprint(stmt).writes - own if buffer.dtype.is_half}
     copies = (footprint(inner) for inner in statements(stmt) if isinstance(inner, Let | Store))
     return any(sums & copy.reads - copy.writes for copy in copies)

@@ -128,7 +128,7 @@ def _rows_with_nan(func: PrimFunc, block: Block, nest: Stmt, top_k: TopK) -> tup
     body, init = (assign_together([flag], [value]) for value in (binary("or", flag, is_nan), FALSE))
     search = nest_of(new_block_name(func, flags.name), top_k.rows, body, top_k.steps, init)
 
-    (loops, inside), values = loop_chain(nest), {it.var: it.value for it in block.iters}
+    (loops, inside), values = loop_chain(nest), block.bindings
     own = substitute(flag, values)
     once = new_loop("once", select(own, index(1), index(0)))
     rows, steps = ([x for x in loops if (x.var in variables(own)) == is_row] for is_row in (True, False))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.patterns.assignments import assign_together, reads_any
-from looprules.analysis.patterns.indexed.match_scatter import index_type
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.recurrence.distribute_scan import layers_of
@@ -167,7 +166,7 @@ def _at_first_end(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None
         return None
 
     count = new.facts.simplify_index(product(steps.values()))
-    dtype = next(iter(steps)).dtype if len(steps) == 1 else index_type(count, new.facts)
+    dtype = next(iter(steps)).dtype if len(steps) == 1 else new.facts.index_type(count)
     first = Load(new.temp(f"{old.name}_end", list(rows.values()), dtype), tuple(rows))
     position = select(
         stop.ends, *(cast(first.dtype, n) for n in (flat_index([*steps], [*steps.values()]), count))

@@ -10,7 +10,7 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.support.refusals import Obstacle
 from looprules.tir.build import negate
-from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, measure
+from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE
 from looprules.tir.nodes import (
     Block,
     Body,
@@ -58,7 +58,7 @@ def replace_loads(
 
 def within_limits(expr: Expr) -> Expr:
     """Each inlining can double an expression, so it has to stop while the result can still be parsed."""
-    depth, size = measure(expr)
+    depth, size = expr.summary.depth, expr.summary.size
     if depth > MAX_EXPR_DEPTH or size > MAX_EXPR_SIZE:
         raise Obstacle(
             f"That would make an expression of {size} nodes and depth {depth}, which is too large."

@@ -12,8 +12,8 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.support.privatization import scratch
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_loop
-from looprules.tir.nodes import BLOCK_AXES, Alloc, Block, Buffer, Expr, If, Let, Loop, Stmt, Store, Var, While
-from looprules.tir.visit import bodies, buffers_read, own_exprs, statements, variables
+from looprules.tir.nodes import BLOCK_AXES, Block, Buffer, Expr, If, Let, Loop, Stmt, Store, Var, While
+from looprules.tir.visit import bodies, buffers_allocated, buffers_read, own_exprs, statements, variables
 
 
 def sharing_loops(producer: Block, target: Site[Loop]) -> list[Loop]:
@@ -39,7 +39,7 @@ def require_cooperative(site: Site[Loop], outer: Loop) -> None:
     if outer.thread not in BLOCK_AXES:
         raise Obstacle(f"{taken}.")
     taken += ", so its threads would have to share this loop."
-    own = {stmt.buffer for stmt in statements(loop) if isinstance(stmt, Alloc)}
+    own = buffers_allocated(loop)
     filled = sorted(footprint(loop).writes - own, key=lambda buffer: buffer.name)
     for buffer in filled:
         if buffer.scope != "shared":

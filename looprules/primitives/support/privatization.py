@@ -8,7 +8,7 @@ from looprules.analysis.memory.accesses import accesses, accesses_to
 from looprules.analysis.memory.dependence import starts_afresh
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.analysis.patterns.indexed.match_scatter import is_atomic
+from looprules.analysis.patterns.indexed.match_atomic import is_atomic
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.primitives.support.def_use import block_around, outside, readers, shared_depth, writers
 from looprules.primitives.support.refusals import Obstacle

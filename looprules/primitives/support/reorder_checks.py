@@ -61,7 +61,7 @@ def require_any_order(site: Site[Block], outer: Site[Stmt], reduce_position: Exp
         raise Obstacle(f"The order of its instances matters. {verdict.describe()}")
     if all(as_int(it.extent) == 1 for it in reducing):
         return
-    bindings = {it.var: it.value for it in block.iters}
+    bindings = block.bindings
     moving = {var for it in reducing for var in variables(it.value)}
     loops = [loop for loop in site.loops if loop.var in moving]
     old_position = flat_index([loop.var for loop in loops], [loop.extent for loop in loops])

@@ -127,7 +127,7 @@ def operands_in(sch: Schedule, block: BlockRef) -> list[tuple[Load, bool, bool]]
     site, (row, column, _) = find_block(sch.func, block.name), sch.get_loops(block)[-3:]
     terms, found = match_product(site.stmt, site.facts), []
     for operand in () if isinstance(terms, str) else operands_of(terms):
-        value = substitute(operand, {it.var: it.value for it in site.stmt.iters})
+        value = substitute(operand, site.stmt.bindings)
         load, is_left = principal_load(value), column.var not in variables(value)
         found.append((load, is_left, (row if is_left else column).var not in variables(load.indices[-1])))
     return found

@@ -15,7 +15,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import product
-from looprules.tir.limits import MAX_EXPR_DEPTH, measure
+from looprules.tir.limits import MAX_EXPR_DEPTH
 from looprules.tir.nodes import Binary, Buffer, Call, Const, Expr, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import blocks, loads, statements, stores, subexprs, variables
 
@@ -191,7 +191,7 @@ def _size(nest: Stmt) -> tuple[int, int]:
     for stmt in statements(nest):
         if isinstance(stmt, Let | Store):
             size = sum(sizes.get(expr, 1) if isinstance(expr, Var) else 1 for expr in subexprs(stmt.value))
-            depth += measure(stmt.value)[0]
+            depth += stmt.value.summary.depth
             if isinstance(stmt, Let):
                 sizes[stmt.var] = size
             else:

@@ -110,7 +110,7 @@ def _is_scattered(sch: Schedule, copy: BlockRef, column: LoopRef) -> bool:
     value = peel_zeros(stores(site.stmt)[0].value)[1]
     if not isinstance(value, Load):
         return False
-    address = substitute(offset_of(value), {it.var: it.value for it in site.stmt.iters})
+    address = substitute(offset_of(value), site.stmt.bindings)
     return any(
         term is not column.var and column.var in variables(term) for term in site.facts.terms(address)[0]
     )

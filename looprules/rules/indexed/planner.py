@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.patterns.indexed.match_scatter import Scatter, atomic_updates
+from looprules.analysis.patterns.indexed.match_atomic import atomic_updates
+from looprules.analysis.patterns.indexed.match_scatter import Scatter
 from looprules.analysis.patterns.indexed.match_segments import Segments
 from looprules.primitives.indexed.sort import MAX_DIGIT_BITS
 from looprules.rules.indexed.plan import ScatterPlan

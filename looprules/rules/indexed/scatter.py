@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.indexed import match_scatter
+from looprules.analysis.patterns.indexed.match_atomic import atomic_updates
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.indexed.sort import TILE
 from looprules.primitives.schedule import Schedule
@@ -89,7 +90,7 @@ class Scatter(Rule):
 
 
 def _why_unfit(plan: ScatterPlan, scatter: match_scatter.Scatter, target: Target) -> str | None:
-    atomics = match_scatter.atomic_updates(scatter.block)
+    atomics = atomic_updates(scatter.block)
     if plan.method in ("atomic", "shared") and isinstance(atomics, str):
         return atomics
     if plan.method == "shared" and not resident_copies(scatter, target):

@@ -10,7 +10,6 @@ from looprules.primitives.checks import why_not_move_before, why_not_reindex_cac
 from looprules.rules.engine.inlining import is_costly
 from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.plan import RowPlan
-from looprules.tir.limits import measure
 from looprules.tir.nodes import Call, Expr, Load
 from looprules.tir.visit import subexprs, variables
 
@@ -53,7 +52,7 @@ def _largest_shared(rows: AlignedGroup) -> dict[str, Expr]:
             if any(_is_slow(part) or (rows.column_sums and _is_arithmetic(part)) for part in work):
                 users.setdefault(common, {})[step.name] = value
     shared = [common for common, found in users.items() if len(found) > 1]
-    return users[max(shared, key=lambda value: measure(value).size)] if shared else {}
+    return users[max(shared, key=lambda value: value.summary.size)] if shared else {}
 
 
 def _is_slow(expr: Expr) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from looprules.errors import ArgumentError
 from looprules.runtime.arrays.view import Array
 from looprules.target import CACHE_LINE
 from looprules.tir.build import index
 from looprules.tir.dtypes import DType
+from looprules.tir.host import Values, host_int
 from looprules.tir.nodes import Buffer, Expr, Load, PrimFunc, Var
 from looprules.tir.signature import stride_symbols, symbols
 from looprules.tir.visit import replace_buffers, variables
@@ -41,7 +44,41 @@ class Layout:
 Layouts: TypeAlias = tuple[tuple[int, Layout], ...]
 
 
-def layout_of(array: Array, is_aligned: bool) -> tuple[Layout, list[int]]:
+class LayoutError(ArgumentError):
+    """A kernel cannot take this view, though it could take a dense copy."""
+
+
+def choose_layouts(
+    func: PrimFunc, views: Sequence[Array | None], misaligned: frozenset[int], values: Values
+) -> tuple[Layouts, list[int]]:
+    """And the strides that they leave open. The outputs that `views` lacks will be made dense."""
+    layouts, pitches = [], []
+    for position, param in enumerate(func.params):
+        array = views[position] if position < len(views) else None
+        if not isinstance(param, Buffer) or not (param.strides or (array and not array.is_dense)):
+            continue
+        layout, open_strides = Layout.dense(len(param.shape)), list[int]()
+        if array:
+            layout, open_strides = _layout_of(array, position not in misaligned)
+        is_plain = layout.is_row_major and layout.is_aligned
+        if not (array and is_plain and _lies_as_declared(func, param, array, values)):
+            layouts.append((position, layout))
+            pitches += open_strides
+    return tuple(layouts), pitches
+
+
+def _lies_as_declared(func: PrimFunc, param: Buffer, array: Array, values: Values) -> bool:
+    """Strides that have symbols of their own say less than a layout does, so they never count."""
+    symbols = stride_symbols(func)
+    if not (param.strides and array.nbytes) or any(
+        var in symbols for s in param.strides for var in variables(s)
+    ):
+        return False
+    axes = zip(array.type.shape, param.strides, array.element_strides, strict=True)
+    return all(extent == 1 or host_int(declared, values) == actual for extent, declared, actual in axes)
+
+
+def _layout_of(array: Array, is_aligned: bool) -> tuple[Layout, list[int]]:
     """And each stride that the layout leaves open, in units of its multiple."""
     shape = array.type.shape
     if array.is_dense or array.strides is None:
@@ -67,7 +104,7 @@ def layout_of(array: Array, is_aligned: bool) -> tuple[Layout, list[int]]:
 
 
 def with_layouts(func: PrimFunc, by_position: Layouts) -> tuple[PrimFunc, list[Var]]:
-    """And the new sizes, in the order of the layouts and of the strides that `layout_of` gives.
+    """And the new sizes, in the order of the layouts and of the strides that `_layout_of` gives.
 
     Each buffer gets its axes in the order of memory, so rules plan for a transposed view as for a transpose
     that was written out.

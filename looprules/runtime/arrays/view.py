@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import SimpleNamespace
@@ -52,9 +54,7 @@ class Array:
         reaches = [
             (extent - 1) * stride for extent, stride in zip(self.type.shape, self.strides, strict=True)
         ]
-        return sum(min(reach, 0) for reach in reaches), sum(
-            max(reach, 0) for reach in reaches
-        ) + self.itemsize
+        return sum(min(n, 0) for n in reaches), sum(max(n, 0) for n in reaches) + self.itemsize
 
     @property
     def is_dense(self) -> bool:
@@ -78,6 +78,10 @@ class Array:
         if self.strides is None:
             return dense_strides(self.type.shape, 1)
         return tuple(stride // self.itemsize for stride in self.strides)
+
+    @property
+    def strided_type(self) -> ArrayType:
+        return self.type if self.is_dense else replace(self.type, strides=self.element_strides)
 
     def as_span(self) -> Array:
         return replace(
@@ -113,6 +117,25 @@ class Array:
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@contextmanager
+def as_spans(arrays: Sequence[Array], written: Sequence[bool]) -> Iterator[list[Array]]:
+    """Each view as all the bytes from its lowest to its highest, which is what a back end passes or copies.
+
+    A back end copies a host array back whole, and the gaps may hold another output. So it gets a scratch copy.
+    """
+    spans, scratch = list(arrays), []
+    for position, (array, is_written) in enumerate(zip(arrays, written, strict=True)):
+        if not array.is_dense:
+            spans[position] = span = array.as_span()
+            if is_written and not array.on_gpu:
+                span.owner = np.array(span.host_memory())
+                span.address = span.owner.ctypes.data
+                scratch.append((array, span))
+    yield spans
+    for array, span in scratch:
+        array.laid_over(array.start)[...] = array.laid_over(span.address)
 
 
 def view(argument: Any) -> Array | None:

@@ -80,10 +80,8 @@ class DeviceProcess:
     def call(
         self, library: Binary, buffers: Sequence[DeviceBuffer], launches: Sequence[SizedLaunch], reverse: bool
     ) -> None:
-        requests, replies = (
-            cast(BufferedWriter, self._process.stdin),
-            cast(BufferedReader, self._process.stdout),
-        )
+        requests = cast(BufferedWriter, self._process.stdin)
+        replies = cast(BufferedReader, self._process.stdout)
         if library.code not in self._libraries:
             path = self._folder / f"{len(self._libraries)}.so"
             path.write_bytes(library.code)

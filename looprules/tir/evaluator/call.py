@@ -21,6 +21,7 @@ from looprules.tir.host import shape_of
 from looprules.tir.nodes import Buffer, PrimFunc
 from looprules.tir.parser import Script, one_function
 from looprules.tir.semantics import Array
+from looprules.tir.signature import outputs
 
 
 def evaluate(func: Script, *args: Any) -> Any:
@@ -34,20 +35,19 @@ def evaluate(func: Script, *args: Any) -> Any:
     arrays = {p: arg for p, arg in zip(func.params, args, strict=False) if isinstance(p, Buffer)}
     for buffer in (*match.missing, *func.temps):
         arrays[buffer] = poisoned(buffer, shape_of(buffer, match.values))
-    outputs = [param for i, param in enumerate(func.params) if i in parameters.written]
     with np.errstate(all="ignore"):
-        _run(parameters, match, arrays, [output for output in outputs if isinstance(output, Buffer)])
+        _run(parameters, match, arrays)
     made = tuple(arrays[buffer] for buffer in match.missing)
     return made[0] if len(made) == 1 else made or None
 
 
 def _match(parameters: Parameters, func: PrimFunc, args: tuple[Any, ...]) -> Match:
     for param, argument in zip(func.params, args, strict=False):
-        if isinstance(param, Buffer) and not _is_array(argument) and hasattr(argument, "shape"):
+        if isinstance(param, Buffer) and not isinstance(argument, np.ndarray) and hasattr(argument, "shape"):
             raise parameters.error(
                 param, f"must be a NumPy array for evaluate, got {type(argument).__name__}"
             )
-    match = parameters.match([_type_of(a) if _is_array(a) else a for a in args])
+    match = parameters.match([_type_of(a) if isinstance(a, np.ndarray) else a for a in args])
     for position, argument in enumerate(args):
         if position in parameters.written and not argument.flags.writeable:
             raise parameters.error(func.params[position], "is an output, but the array is read-only")
@@ -65,12 +65,8 @@ def _type_of(array: Array) -> ArrayType:
     return ArrayType(array.shape, str(array.dtype), strides)
 
 
-def _is_array(argument: object) -> bool:
-    return isinstance(argument, np.ndarray)
-
-
-def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outputs: list[Buffer]) -> None:
-    body = parameters.func.body
+def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array]) -> None:
+    body, written = parameters.func.body, outputs(parameters.func)
     body, storage = with_float32_sums(with_empty_inits(body, find_reductions(body)))
     memories = {}
     for buffer, array in arrays.items():
@@ -81,7 +77,7 @@ def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outp
     copied = [b for b in arrays if not np.may_share_memory(memories[storage.get(b, b)].data, arrays[b])]
 
     overlaps = [
-        (a, b) for a in outputs for b in arrays if a is not b and np.shares_memory(arrays[a], arrays[b])
+        (a, b) for a in written for b in arrays if a is not b and np.shares_memory(arrays[a], arrays[b])
     ]
     for a, b in overlaps:
         if a in copied or b in copied:
@@ -94,6 +90,6 @@ def _run(parameters: Parameters, match: Match, arrays: dict[Buffer, Array], outp
     # Each buffer has its own record of accesses, so a dependence through an overlap would go unseen.
     Machine(memories, in_order=bool(overlaps)).run(widener.body(body), instances)
 
-    for buffer in outputs:
+    for buffer in written:
         if buffer in copied:
             arrays[buffer][...] = memories[storage.get(buffer, buffer)].data.reshape(arrays[buffer].shape)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from operator import itemgetter
 
 import numpy as np
@@ -20,7 +19,7 @@ from looprules.tir.evaluator.expressions import Expressions, as_select
 from looprules.tir.evaluator.instances import Instances
 from looprules.tir.nodes import DIVISIONS, Binary, Body, Call, Cast, Expr, If, Let, Load, Select, Store, Var
 from looprules.tir.semantics import Value, as_fold, operation
-from looprules.tir.visit import loads, map_operands, operands, rewrite, statements, stores, subexprs
+from looprules.tir.visit import loads, map_operands, operands, rewrite, statements, stores
 
 # Substituting locals can double an expression with each one.
 MAX_NODES = 1000
@@ -49,7 +48,7 @@ def as_recurrence(body: Body) -> Recurrence | None:
 
     def resolve(expr: Expr) -> Expr:
         expr = local.get(expr, expr) if isinstance(expr, Var) else map_operands(expr, resolve)
-        if next(islice(subexprs(expr), MAX_NODES, None), None) is not None:
+        if expr.summary.size > MAX_NODES:
             raise _NoRecurrence
         return expr
 

@@ -13,7 +13,7 @@ from typing import Any, overload
 from looprules.errors import ParseError
 from looprules.tir.nodes import IRModule, PrimFunc
 from looprules.tir.parser.expressions.vocabulary import BUILTINS
-from looprules.tir.parser.function.header import read_function
+from looprules.tir.parser.function.prim_func import read_function
 from looprules.tir.parser.scope import Budget, Helper, Scope
 from looprules.tir.parser.source import Source
 

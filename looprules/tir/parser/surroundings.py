@@ -11,7 +11,7 @@ from looprules.tir.nodes import PrimFunc, Var
 from looprules.tir.parser.expressions.interpreter import Interpreter, augmented, parameter_defaults
 from looprules.tir.parser.expressions.values import Value
 from looprules.tir.parser.expressions.vocabulary import MODULES, Namespace
-from looprules.tir.parser.function.header import read_function
+from looprules.tir.parser.function.prim_func import read_function
 from looprules.tir.parser.scope import Deferred, Scope, decorator_named, define_helper
 from looprules.tir.parser.source import Refusal
 

@@ -28,7 +28,7 @@ from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.tir.build import binary, cast, const
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import Binary, Call, Cast, Const, Expr, Load, Var
-from looprules.tir.visit import buffers_read, loads, map_operands, subexprs, swap, variables
+from looprules.tir.visit import buffers_read, loads, map_operands, operands, subexprs, swap, variables
 
 MAXIMA = ("max", "nan_max")
 
@@ -203,8 +203,8 @@ def _relates(expr: Expr, op: str, x: Expr, r: Var) -> bool:
     return isinstance(expr, Binary) and expr.op == op and unwiden(expr.a) == x and uncast(expr.b) is r
 
 
-def _is_ratio(expr: Expr, operands: tuple[Expr, ...], r: Var) -> bool:
-    return any(_relates(as_written(expr), "/", x, r) for x in operands)
+def _is_ratio(expr: Expr, dividends: tuple[Expr, ...], r: Var) -> bool:
+    return any(_relates(as_written(expr), "/", x, r) for x in dividends)
 
 
 def _common_factors(expr: Expr) -> Expr:
@@ -219,14 +219,7 @@ def _shifts(expr: Expr, leader: Leader, target: Expr) -> list[Expr]:
     """The parts of `expr` that stand for the leader's result."""
     if _is_shift(expr, leader, target):
         return [expr]
-    found: list[Expr] = []
-
-    def look(operand: Expr) -> Expr:
-        found.extend(_shifts(operand, leader, target))
-        return operand
-
-    map_operands(expr, look)
-    return found
+    return [shift for part in operands(expr) for shift in _shifts(part, leader, target)]
 
 
 def _is_shift(expr: Expr, leader: Leader, target: Expr) -> bool:

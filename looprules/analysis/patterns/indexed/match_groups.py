@@ -14,16 +14,16 @@ from looprules.analysis.patterns.indexed.match_segments import Placement, in_row
 from looprules.analysis.patterns.match_reduction import match_updates
 from looprules.tir.build import cast, within_shape
 from looprules.tir.nests import guarded, loop_chain, ranges_of, wrap
-from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, Load, Loop, Stmt, Var
+from looprules.tir.nodes import Block, Body, Buffer, Expr, Load, Loop, Stmt, Var
 from looprules.tir.visit import (
     blocks,
+    buffers_allocated,
     buffers_read,
     buffers_written,
     declared_variables,
     loads,
     map_exprs,
     rewrite_stmts,
-    statements,
     stores,
     substitute,
     substitute_body,
@@ -67,7 +67,7 @@ def as_groups(nest: Stmt, facts: Facts) -> Groups | str:
         return "it is no plain nest with one loaded extent"
     groups = {var: n for var, n in ranges_of(loops).items() if var in variables(loaded.extent)}
     body, step = rewrite_stmts(body, partial(_with_inner_iterators, loaded.var)), loaded.var
-    own = {stmt.buffer for stmt in statements(body) if isinstance(stmt, Alloc)}
+    own = buffers_allocated(body)
     targets = [store.target for store in stores(body) if store.buffer not in own]
     written = {target.buffer for target in targets}
     touched = list(dict.fromkeys(e for e in (*targets, *loads(body)) if e.buffer in written))

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.index_maps.inverse import inverse_of
+from looprules.analysis.index_maps.inverse import tells_apart
 from looprules.analysis.patterns.assignments import net_updates
-from looprules.analysis.patterns.indexed.match_scatter import summands
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
-from looprules.tir.build import as_int, flat_index, index, or_zero, product, within_shape
-from looprules.tir.nests import loop_chain, ranges_of
+from looprules.tir.build import as_int, flat_index, index, or_zero, product, summands, within_shape
+from looprules.tir.nests import lone_block, ranges_of
 from looprules.tir.nodes import TRUE, Binary, Block, Body, Const, Expr, Load, Loop, Select, Stmt, Var
 from looprules.tir.visit import (
     always_computed,
@@ -110,12 +109,12 @@ def in_rows(subscript: Expr, extent: Expr, step: Var) -> tuple[Expr, Expr]:
 
 def as_segments(nest: Stmt, facts: Facts) -> Segments | str:
     """The top-level `nest` as segments, or why it is none."""
-    loops, body = loop_chain(nest)
-    if len(body) != 1 or not isinstance(block := body[0], Block) or any(loop.thread for loop in loops):
+    loops, block = lone_block(nest)
+    if block is None:
         return "it is not alone in a plain loop nest"
     if isinstance(loaded := loaded_loop(loops, facts), str):
         return loaded
-    bindings = {it.var: it.value for it in block.iters}
+    bindings = block.bindings
     body = substitute_body(block.body, bindings)
     updates = net_updates(body)
     is_skipped = isinstance(loaded.extent, Select) and loaded.extent == or_zero(
@@ -136,7 +135,7 @@ def as_segments(nest: Stmt, facts: Facts) -> Segments | str:
     moving = {var for var, n in points.items() if as_int(n) != 1}
     for target in updates:
         exists = not any(map(loads, target.indices)) and facts.with_loops(points).prove(within_shape(target))
-        if not exists or not moving <= set(inverse_of(target.indices, points, facts).values):
+        if not exists or not tells_apart(target.indices, points, facts):
             return f"its points are not proved to have an element of `{target.buffer.name}` each"
 
     reducing = [it.value for it in block.iters if it.kind == "reduce"]

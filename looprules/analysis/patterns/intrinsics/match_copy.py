@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.merge_dimensions import Dimension, dimensions, separate_dimensions
+from looprules.analysis.numerics.float_terms import with_safe_loads
 from looprules.analysis.patterns.contraction.match_contraction import peel_zeros
 from looprules.analysis.patterns.intrinsics.match_im2col import Side, match_walk
-from looprules.analysis.patterns.intrinsics.nest import Mismatch, Nest, address
-from looprules.tir.build import all_of, as_int, conjuncts, index, negate, or_zero, within_shape
+from looprules.analysis.patterns.intrinsics.nest import Mismatch, Nest
+from looprules.tir.build import all_of, as_int, conjuncts, index, negate
 from looprules.tir.nodes import (
     TRUE,
     Binary,
@@ -20,10 +21,9 @@ from looprules.tir.nodes import (
     Select,
     Var,
 )
-from looprules.tir.strides import strides_of
+from looprules.tir.strides import offset_of, strides_of
 from looprules.tir.visit import (
     loads,
-    rewrite,
     substitute,
     swap,
     variables,
@@ -88,11 +88,8 @@ def match_copy(nest: Nest, is_box: bool) -> Copy:
     nest.value = nest.facts.simplify(swap(nest.value, names))
     copy = _match_box(nest) if is_box else _match_vector(nest)
 
-    def if_it_exists(expr: Expr) -> Expr:
-        return or_zero(nest.outside.simplify(within_shape(expr)), expr) if isinstance(expr, Load) else expr
-
     # The instruction works out an address even where it copies zeros.
-    safe = {name: rewrite(load, if_it_exists) for load, name in names.items()}
+    safe = {name: with_safe_loads(load, nest.outside) for load, name in names.items()}
 
     def restore(source: VectorSource | BoxSource) -> VectorSource | BoxSource:
         first = Load(source.first.buffer, tuple(swap(i, safe) for i in source.first.indices))
@@ -157,7 +154,7 @@ def _match_vector(nest: Nest) -> Copy:
 def _is_aligned(element: Load, count: int, facts: Facts) -> bool:
     """Dimension by dimension too: where `i` is known to be even, `i // 2 * 10` is `i * 5`, which looks odd."""
     axes = zip(element.indices, strides_of(element.buffer), strict=True)
-    return facts.divides(count, address(element)) or all(
+    return facts.divides(count, offset_of(element)) or all(
         facts.divides(count, stride) or facts.divides(count, i * stride) for i, stride in axes
     )
 
@@ -175,7 +172,7 @@ def _whole_tile(nest: Nest, target: Load) -> Load:
     first = nest.first(target)
     whole = len(tile) == 2 and math.prod(tile) == count and tile[1] == nest.extents[loops[-1]]
     if not (
-        whole and nest.is_dense(target, nest.position(loops)) and nest.facts.divides(count, address(first))
+        whole and nest.is_dense(target, nest.position(loops)) and nest.facts.divides(count, offset_of(first))
     ):
         raise Mismatch("it must fill the last two dimensions of its buffer, in order")
     return first

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import inverse_of
-from looprules.analysis.memory.accesses import Access, accesses
+from looprules.analysis.memory.accesses import Access, accesses_to
 from looprules.target import WARP
 from looprules.tir.build import as_int, index
 from looprules.tir.dtypes import DType
@@ -65,7 +65,7 @@ def own_columns(operand: DType) -> int:
 
 def why_not_in_registers(operand: Buffer, product: Loop, launch: Stmt, facts: Facts) -> str | None:
     """None if only `product`, and the lanes that give it each element, touch its left `operand`."""
-    found = [access for access in accesses(launch) if access.buffer is operand]
+    found = accesses_to(operand, launch)
     reads = [access for access in found if product.var in access.ranges]
     ours = warps_of(threads_in(reads[0].context.loops))
     if ours is None or len(set(access.indices for access in reads)) > 1:

@@ -128,9 +128,10 @@ def left_operand(loop: Loop, launch: Stmt, facts: Facts, outside: Facts, threads
 
 def _only(loop: Loop, buffer: Buffer) -> Stmt:
     """`loop` without its stores to other buffers."""
-    return rewrite_stmts((loop,), lambda s: () if isinstance(s, Store) and s.buffer is not buffer else (s,))[
-        0
-    ]
+    (nest,) = rewrite_stmts(
+        (loop,), lambda s: () if isinstance(s, Store) and s.buffer is not buffer else (s,)
+    )
+    return nest
 
 
 def _factors(nest: Nest) -> tuple[Load, Load]:
@@ -160,10 +161,8 @@ def _match_product(nest: Nest, warps: Warps | None, group: int, from_registers: 
 
     spatial = [var for var in nest.extents if var in variables(nest.target)]
     summed = [var for var in nest.extents if var not in spatial]
-    registers, register, k = (
-        math.prod(map(nest.extents.__getitem__, spatial)),
-        *map(nest.position, (spatial, summed)),
-    )
+    registers = math.prod(nest.extents[var] for var in spatial)
+    register, k = nest.position(spatial), nest.position(summed)
     row, column = fragment_position(register, warps.lane)
     is_dense = nest.is_dense(nest.target, register)
     if math.prod(nest.extents.values()) != registers * types.depth or not (

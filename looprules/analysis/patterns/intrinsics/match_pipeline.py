@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from looprules.analysis.arith.facts import Facts
-from looprules.analysis.memory.accesses import accesses
+from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.dependence import Independent, dependence_between
-from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_COPY, BULK_STORE
 from looprules.tir.annotations import PERSISTENT, STAGES, TENSORIZE
 from looprules.tir.build import as_int
@@ -31,7 +31,7 @@ def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
         return "Only a pipeline of bulk copies can hold another, or be persistent."
     ahead = footprint(Loop(loop.var, loop.extent, body[:count]))
     behind = footprint(Loop(loop.var, loop.extent, body[count:]))
-    written = {buffer for stmt in launch for buffer in footprint(stmt).writes}
+    written = joint_footprint(launch).writes
     for buffer in sorted(ahead.reads | ahead.writes | behind.reads | behind.writes, key=lambda b: b.name):
         if buffer in ahead.writes:
             if buffer.scope == "shared":
@@ -50,7 +50,7 @@ def why_not_pipelined(loop: Loop, launch: Body) -> str | None:
 def why_not_stored_late(loop: Loop, launch: Body, facts: Facts) -> str | None:
     """None if the stores of `loop` may land at any time before the end of `launch`."""
     for buffer in footprint(loop).writes:
-        uses = [access for stmt in launch for access in accesses(stmt) if access.buffer is buffer]
+        uses = [access for stmt in launch for access in accesses_to(buffer, stmt)]
         if len(uses) > 1 or not isinstance(
             dependence_between(uses, uses, list(uses[0].ranges), facts), Independent
         ):
@@ -86,6 +86,6 @@ def _filling(body: Body) -> int:
 
 def is_fresh(buffer: Buffer, loop: Loop, launch: Body) -> bool:
     """Whether one dimension of `buffer` is always indexed by `loop`."""
-    every = [access.indices for stmt in launch for access in accesses(stmt) if access.buffer is buffer]
+    every = [access.indices for stmt in launch for access in accesses_to(buffer, stmt)]
     owned = (all(indices[n] is loop.var for indices in every) for n in range(len(buffer.shape)))
     return as_int(loop.extent) == 1 or any(owned)

@@ -43,7 +43,7 @@ class Nest:
                     guards, body = [*guards, branch.condition], branch.then
                 case (Block(init=()) as block,):
                     guards.append(block.predicate)
-                    body = substitute_body(block.body, {it.var: it.value for it in block.iters})
+                    body = substitute_body(block.body, block.bindings)
                 case _:
                     raise Mismatch("it must be unbound loops of constant extents around a single store")
         self.guard = facts.simplify(all_of(guards))
@@ -78,7 +78,7 @@ class Nest:
 
     def is_dense(self, element: Load, position: Expr) -> bool:
         """Whether `element` lies `position` elements past the first."""
-        return self.facts.equal(address(element), address(self.first(element)) + position)
+        return self.facts.equal(offset_of(element), offset_of(self.first(element)) + position)
 
     def uniform(self, condition: Expr) -> Expr | None:
         """`condition` without the loops, if it is the same in all their iterations."""
@@ -89,7 +89,3 @@ class Nest:
         ):
             return start
         return None
-
-
-def address(element: Load) -> Expr:
-    return offset_of(element)

@@ -22,7 +22,6 @@ from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nodes import (
     COMPARISONS,
     TRUE,
-    Alloc,
     Binary,
     Block,
     Body,
@@ -37,11 +36,11 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import (
+    buffers_allocated,
     buffers_read,
     buffers_written,
     map_exprs,
     rewrite,
-    statements,
     substitute,
     variables,
 )
@@ -52,7 +51,7 @@ MAX_GUARDS = 3
 
 def match_insertion(block: Block, earlier: Body, facts: Facts) -> TopK | None:
     """`block`, whose iterators are its loops in their order, as a top-k. `earlier` are the nests before it."""
-    private = {stmt.buffer for stmt in statements(block) if isinstance(stmt, Alloc)}
+    private = buffers_allocated(block)
     state = [buffer for buffer in buffers_written(block.body) if buffer not in private]
     body = map_exprs(block.body, lambda expr: rewrite(expr, partial(_as_choice, state)))
     step = _Step(body, facts.inside(block), {*state, *private}, state)

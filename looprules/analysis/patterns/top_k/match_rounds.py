@@ -26,7 +26,6 @@ from looprules.tir.nodes import (
     COMPARISONS,
     FALSE,
     TRUE,
-    Alloc,
     Binary,
     Block,
     Body,
@@ -42,11 +41,11 @@ from looprules.tir.nodes import (
     Var,
 )
 from looprules.tir.visit import (
+    buffers_allocated,
     buffers_written,
     declared_variables,
     loads,
     map_exprs,
-    statements,
     stores,
     subexprs,
     substitute,
@@ -139,11 +138,11 @@ def _opened(body: Body) -> Iterator[Stmt]:
     for stmt in body:
         match stmt:
             case Block(init=()) if stmt.predicate == TRUE:
-                yield from _opened(substitute_body(stmt.body, {it.var: it.value for it in stmt.iters}))
+                yield from _opened(substitute_body(stmt.body, stmt.bindings))
             case Loop(body=(Block(init=(_, *_)) as inner,)) if inner.predicate == TRUE and [
                 it.value for it in inner.iters if it.kind == "reduce"
             ] == [stmt.var]:
-                bindings = {it.var: it.value for it in inner.iters}
+                bindings = inner.bindings
                 init = substitute_body(inner.init, bindings)
                 yield from (
                     (stmt,)
@@ -225,7 +224,7 @@ class _Rounds(Machine):
         """Runs the statements around the search, and in its place takes symbols for what it finds."""
         memory = dict(self.memory)
         self.run(before)
-        own = {stmt.buffer for stmt in statements(self.search) if isinstance(stmt, Alloc)}
+        own = buffers_allocated(self.search)
         targets = list(
             dict.fromkeys(store.target for store in stores(self.search) if store.buffer not in own)
         )
@@ -284,15 +283,7 @@ def _loaded_type(value: Expr) -> DType:
 def _exclusion(rounds: Sequence[_Round], machine: _Rounds) -> Exclusion:
     """Raises `NotFollowed` unless each round is the first one, without the winners before it."""
     first, second = rounds[:2]
-    if (
-        len(
-            {
-                (each.floor, each.floorless, each.choice.largest, each.choice.last, each.choice.index)
-                for each in rounds
-            }
-        )
-        > 1
-    ):
+    if len({(r.floor, r.floorless, r.choice.largest, r.choice.last, r.choice.index) for r in rounds}) > 1:
         raise NotFollowed
     step, any_order = machine.search.var, (-1, 1)
 

@@ -11,7 +11,8 @@ from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.analysis.patterns.match_scan import Scan, match_scan
 from looprules.analysis.verify.model.context import Place, covers_once, mentions
-from looprules.tir.build import all_of, eq, in_range, index
+from looprules.tir.build import all_of, in_range, index
+from looprules.tir.nests import first_step
 from looprules.tir.nodes import GRID_AXES, Block, BlockIter, Buffer, Expr, Loop, Var
 from looprules.tir.visit import buffers_read, buffers_written, variables
 
@@ -148,7 +149,7 @@ class Frame:
 
     def first_step_place(self) -> Place:
         """Where the init runs, word for word."""
-        return self.body_place().under(all_of(eq(var, 0) for var in self.reduce))
+        return self.body_place().under(first_step(self.block.iters))
 
     def init_place(self) -> Place:
         """Where the init runs, once for each spatial point."""

@@ -15,13 +15,10 @@ def definitions(events: Events) -> set[Buffer]:
         block, written = frame.block, buffers_written(frame.block)
         if all(buffer.scope == "global" for buffer in written):
             continue
-        if frame.direct_loops or not frame.place.opaque.difference(events.func.params).isdisjoint(
-            variables(block)
-        ):
+        data = frame.place.opaque.difference(events.func.params)
+        if frame.direct_loops or not data.isdisjoint(variables(block)):
             continue
-        inputs = set(buffers_read(block.body)) - set(buffers_written(block.init)) | set(
-            buffers_read(block.init)
-        )
+        inputs = {*buffers_read(block.body)} - {*buffers_written(block.init)} | {*buffers_read(block.init)}
         if any(w.launch == frame.launch for buffer in inputs - found for w in events.writes(buffer)):
             continue
         writes = [write for buffer in written for write in events.writes(buffer)]

@@ -11,8 +11,7 @@ from itertools import product as combinations
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import local_values
-from looprules.analysis.patterns.indexed.match_scatter import summands
-from looprules.tir.build import all_of, as_int, index, negate, or_zero
+from looprules.tir.build import all_of, as_int, index, negate, or_zero, summands
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int
 from looprules.tir.nests import guarded, loop_chain, wrap
@@ -183,7 +182,7 @@ class _Place:
     def _block(self, block: Block) -> Body:
         reducing = {var for it in block.iters if it.kind == "reduce" for var in variables(it.value)}
         if not (block.init or reducing or any(map(loads, own_exprs(block)))) and _has_loops(block.body):
-            opened = substitute_body(block.body, {it.var: it.value for it in block.iters})
+            opened = substitute_body(block.body, block.bindings)
             return self.body(_written_out(guarded(block.predicate, opened), every=True))
         if not self.guards:
             return (block,)
@@ -209,7 +208,7 @@ class _Place:
 
     def _may_mask_steps(self, loop: Loop, block: Block) -> bool:
         """Whether `loop` is a reduce axis of `block`, which then stores its init whether or not it has steps."""
-        bindings = {it.var: it.value for it in block.iters}
+        bindings = block.bindings
         extents = [
             substitute(it.extent, bindings)
             for it in block.iters
@@ -276,7 +275,7 @@ class _Place:
             if isinstance(stmt, Loop) and facts.prove(stmt.extent >= 1):
                 yield from self._by_accesses(step, stmt.body, facts.inside(stmt))
             elif isinstance(stmt, Block) and stmt.predicate == TRUE:
-                opened = substitute_body(stmt.body, {it.var: it.value for it in stmt.iters})
+                opened = substitute_body(stmt.body, stmt.bindings)
                 yield from self._by_accesses(step, opened, facts)
 
 

@@ -126,4 +126,4 @@ def _opened(stmt: Stmt) -> Body:
     """A block that reduces nothing means only its statements."""
     if not isinstance(stmt, Block) or any(loads(it.value) for it in stmt.iters):
         return (stmt,)
-    return guarded(stmt.predicate, substitute_body(stmt.body, {it.var: it.value for it in stmt.iters}))
+    return guarded(stmt.predicate, substitute_body(stmt.body, stmt.bindings))

@@ -67,7 +67,7 @@ class Interpreter:
     def eval(self, node: ast.expr) -> Any:
         try:
             result = self._eval(node)
-            size = result.measure.size if isinstance(result, Value) else arithmetic.weigh(result)
+            size = result.size if isinstance(result, Value) else arithmetic.weigh(result)
             self.budget.spend(1 + size // ITEMS_PER_STEP)
         except MISTAKES as error:
             raise self.source.error(node, str(error)) from error.__cause__

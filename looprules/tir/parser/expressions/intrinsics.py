@@ -57,9 +57,7 @@ class ScalarType:
         if isinstance(x, str) and self.dtype.is_float:
             x = float(x)
         if self.dtype is DType.BFLOAT16 and isinstance(x, float) and abs(x) == DType.FLOAT32.highest:
-            x = (
-                self.dtype.highest if x > 0 else self.dtype.lowest
-            )  # TVM gives bfloat16 the limits of float32.
+            x = math.copysign(self.dtype.highest, x)  # TVM gives bfloat16 the limits of float32.
         number = operand(x)
         if isinstance(number, Number) and not fits(number, self.dtype):
             raise Refusal(f"the number {number} does not fit in {self.dtype}")
@@ -82,9 +80,9 @@ def _float_function(name: str, arity: int) -> Callable[..., Value]:
         exprs = computable(unify([operand(arg) for arg in args]))
         if not exprs[0].dtype.is_float:
             if name in ROUNDINGS:
-                return Value(exprs[0], *args)
+                return Value(exprs[0])
             exprs = tuple(build.cast(DType.FLOAT32, expr) for expr in exprs)
-        return Value(Call(name, exprs, DType.BOOL if name in FLOAT_TESTS else exprs[0].dtype), *args)
+        return Value(Call(name, exprs, DType.BOOL if name in FLOAT_TESTS else exprs[0].dtype))
 
     return call
 
@@ -92,7 +90,7 @@ def _float_function(name: str, arity: int) -> Callable[..., Value]:
 def _integer_function(name: str) -> Callable[..., Value]:
     def call(x: object, *, dtype: object = None) -> Value:
         expr = integer(x, f"the operand of T.{name}").expr
-        return Value(Call(name, (expr,), expr.dtype), x)
+        return Value(Call(name, (expr,), expr.dtype))
 
     return call
 
@@ -105,7 +103,7 @@ def _clz(x: object, *, dtype: object = None) -> Value:
 
 def _abs(x: object, *, dtype: object = None) -> Value:
     (expr,) = computable([value(x).expr])
-    return Value(expr if expr.dtype is DType.BOOL else Call("abs", (expr,), expr.dtype), x)
+    return Value(expr if expr.dtype is DType.BOOL else Call("abs", (expr,), expr.dtype))
 
 
 def _divide(a: object, b: object) -> Value:
@@ -118,16 +116,14 @@ def _ceildiv(a: object, b: object) -> Value:
 
 
 def logical_not(x: object) -> Value:
-    test = condition(x)
-    return Value(Call("not", (test.expr,), DType.BOOL), test)
+    return Value(Call("not", (condition(x).expr,), DType.BOOL))
 
 
 def select(test: object, then: object, otherwise: object, *, dtype: object = None) -> Value:
     arms = unify([operand(then), operand(otherwise)])
     if isinstance(test, Number):
-        return Value(arms[0 if test else 1], then, otherwise)
-    test = condition(test)
-    return Value(Select(test.expr, *arms), test, then, otherwise)
+        return Value(arms[0 if test else 1])
+    return Value(Select(condition(test).expr, *arms))
 
 
 def _reinterpret(*args: object, dtype: object = None) -> Value:
@@ -135,7 +131,7 @@ def _reinterpret(*args: object, dtype: object = None) -> Value:
     target, expr = dtype_of(name), value(x).expr
     if target.bits != expr.dtype.bits:
         raise Refusal(f"T.reinterpret needs types of one width, not {expr.dtype} and {target}")
-    return Value(expr if target is expr.dtype else Call("reinterpret", (expr,), target), x)
+    return Value(expr if target is expr.dtype else Call("reinterpret", (expr,), target))
 
 
 def _infinity(dtype: object) -> Value:

@@ -14,7 +14,7 @@ import numpy as np
 
 from looprules.tir import build
 from looprules.tir.dtypes import DType
-from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE, Measure, measure
+from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE
 from looprules.tir.literals import Number, bit_operand, computable, convert, literal, unify
 from looprules.tir.nodes import COMPARISONS, Binary, BinaryOp, Buffer, Call, Const, Expr, Load, Var
 from looprules.tir.operators import Operators
@@ -36,19 +36,22 @@ def _reflected(op: BinaryOp) -> Callable[[Value, object], Value]:
 class Value:
     """An expression whose value is known only when the function runs. It is always within the limits."""
 
-    __slots__ = ("expr", "measure")
+    __slots__ = ("expr",)
     __array_ufunc__ = None  # so that `np.float32(2) * value` comes here
 
-    def __init__(self, expr: Expr, *parts: object) -> None:
+    def __init__(self, expr: Expr) -> None:
         self.expr: Expr = expr
-        self.measure: Measure = measure(expr)
-        if self.measure.depth > MAX_EXPR_DEPTH:
+        if expr.summary.depth > MAX_EXPR_DEPTH:
             raise Refusal(f"this expression is nested past the limit of {MAX_EXPR_DEPTH} levels: use a loop")
-        if self.measure.size > MAX_EXPR_SIZE:
+        if self.size > MAX_EXPR_SIZE:
             raise Refusal(
                 f"this expression expands past the limit of {MAX_EXPR_SIZE:,} nodes: "
                 "assign the parts that it repeats to locals"
             )
+
+    @property
+    def size(self) -> int:
+        return self.expr.summary.size
 
     @property
     def dtype(self) -> str:
@@ -89,7 +92,7 @@ class Value:
         if self.expr.dtype.is_float:
             raise Refusal(f"`~` needs an integer, not a {self.dtype}")
         op = "not" if self.expr.dtype is DType.BOOL else "bitwise_not"
-        return Value(Call(op, (self.expr,), self.expr.dtype), self)
+        return Value(Call(op, (self.expr,), self.expr.dtype))
 
     def __abs__(self) -> NoReturn:
         raise Refusal("Python's `abs` is for constants: use T.abs")
@@ -151,7 +154,7 @@ class View:
         if any(isinstance(part, slice) for part in keys):
             return Region(self, tuple(keys))
         indices = self.place([integer(part, "an index") for part in keys])
-        return Value(Load(self.buffer, tuple(index.expr for index in indices)), *indices)
+        return Value(Load(self.buffer, tuple(index.expr for index in indices)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,7 +259,7 @@ def dtype_of(thing: object) -> DType:
 
 
 def cast(dtype: object, thing: object) -> Value:
-    return Value(convert(dtype_of(dtype), operand(thing)), thing)
+    return Value(convert(dtype_of(dtype), operand(thing)))
 
 
 def binary(op: BinaryOp, a: object, b: object, fold: bool = True) -> Value:
@@ -273,8 +276,8 @@ def binary(op: BinaryOp, a: object, b: object, fold: bool = True) -> Value:
     elif op == "/" and not x.dtype.is_float:
         raise Refusal("`/` on two integers is ambiguous: use `//`, or cast one to a float type")
     elif op == "truncmod" and x.dtype.is_float:
-        return Value(Call("fmod", (x, y), x.dtype), a, b)
+        return Value(Call("fmod", (x, y), x.dtype))
     elif op in INTEGERS_ONLY and x.dtype.is_float:
         hint = {"//": ": use T.floor(a / b)", "%": ": use T.fmod"}.get(op, "")
         raise Refusal(f"`{op}` needs integers, not {x.dtype}{hint}")
-    return Value(build.fold(op, x, y) if fold else Binary(op, x, y), a, b)
+    return Value(build.fold(op, x, y) if fold else Binary(op, x, y))

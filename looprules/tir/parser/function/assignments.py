@@ -70,7 +70,7 @@ def snapshot(body: BodyDraft, name: str, thing: object) -> object:
     """`thing` as it is now, whatever is stored later."""
     if not isinstance(thing, Value):
         return thing
-    body.python.budget.spend(thing.measure.size)
+    body.python.budget.spend(thing.size)
     return _let(body, name, thing) if loads(thing.expr) else thing
 
 
@@ -136,7 +136,7 @@ def _is_constant(body: BodyDraft, thing: Value | int | float) -> bool:
     """Whether `thing` is the same throughout a call, so that shapes and extents can hold it as it is."""
     if not isinstance(thing, Value) or isinstance(thing.expr, Const):
         return True
-    if not body.is_top_level or thing.measure.size > MAX_ALIAS_SIZE:
+    if not body.is_top_level or thing.size > MAX_ALIAS_SIZE:
         return False
     return not loads(thing.expr) and not any(var in body.definitions for var in variables(thing.expr))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -80,10 +81,7 @@ def make_buffer(name: str, spec: BufferSpec, shape: list[Expr]) -> Buffer:
     for extent in shape:
         if (as_int(extent) or 0) < 0:
             raise Refusal(f"`{name}` cannot have the negative extent {extent}")
-    elements = 1
-    for extent in shape:
-        elements *= as_int(extent) or 1
-    if elements > MAX_ELEMENTS:
+    if math.prod(as_int(extent) or 1 for extent in shape) > MAX_ELEMENTS:
         raise Refusal(f"`{name}` has more elements than an int64 can count")
     if spec.strides and len(spec.strides) != len(shape):
         raise Refusal(f"`{name}` has rank {len(shape)}, but {len(spec.strides)} strides")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from looprules.tir.attrs import AttrValue
 from looprules.tir.limits import MAX_NESTING
@@ -57,13 +57,9 @@ class BodyDraft:
             self.function, python, block, depth=self.depth + 1, in_thread_loop=self.in_thread_loop
         )
 
-    def read_by(self, python: Interpreter) -> BodyDraft:
-        """The same body, for a macro to add statements to."""
-        return replace(self, python=python)
-
     def emit(self, stmt: Stmt) -> None:
         for expr in own_exprs(stmt):
-            self.python.budget.spend(Value(expr).measure.size)
+            self.python.budget.spend(Value(expr).size)
         if isinstance(stmt, Let):
             self.definitions[stmt.var] = substitute(stmt.value, self.definitions)
         self.stmts.append(stmt)
@@ -73,7 +69,7 @@ class BodyDraft:
         if not self.definitions:
             return expr
         result = Value(substitute(expr, self.definitions))
-        self.python.budget.spend(result.measure.size)
+        self.python.budget.spend(result.size)
         return result.expr
 
     def enclosing_block(self, construct: str) -> BlockDraft:

@@ -296,7 +296,7 @@ def _expression(body: BodyDraft, node: ast.expr) -> Launch | None:
                 body.function.macros.add(callee.node)
                 body.function.reassigned |= reassigned_locals(callee.node.body)
             with python.budget:
-                _add_statements(body.read_by(inside), callee.node.body)
+                _add_statements(replace(body, python=inside), callee.node.body)
             return None
     match result := python.eval(node):
         case Where():
