@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts, facts_in_body
+from looprules.analysis.arith.normal_form import is_index_or_condition
 from looprules.tir.attrs import Attrs
 from looprules.tir.build import all_of, binary, cast, const, in_range, negate, or_zero, select
 from looprules.tir.distinct import without_promise
@@ -83,7 +84,7 @@ def _code(position: Expr, extent: Expr) -> Expr:
 
 def index_checker(func: PrimFunc) -> IndexChecker | None:
     """None if data decides no index."""
-    guards = _Guards(records=True)
+    guards = _Guards(func, records=True)
     plain = map_exprs(with_empty_inits(func.body, find_reductions(func.body)), without_promise)
     body = guards.body(plain, Facts.of(func), is_decided_by_data=False)
     if not guards.results:
@@ -102,7 +103,7 @@ def index_checker(func: PrimFunc) -> IndexChecker | None:
     checker = PrimFunc(f"{func.name}_indices", params, body, tuple(own), func.assumptions)
     # Two kernels may round floats differently, and then the check does not speak for the function.
     if any(expr.dtype.is_float for expr in subexprs(sliced)):
-        func = replace(func, body=_Guards(records=False).body(func.body, Facts.of(func), False))
+        func = replace(func, body=_Guards(func, records=False).body(func.body, Facts.of(func), False))
     return IndexChecker(checker, tuple(guards.results), func)
 
 
@@ -132,10 +133,10 @@ def _by_row(nest: Stmt, results: set[Buffer], temps: list[Buffer]) -> Body:
 class _Guards:
     """Makes an access that data may send out of bounds read 0 or write nothing there, and `records` it."""
 
-    def __init__(self, records: bool) -> None:
+    def __init__(self, func: PrimFunc, records: bool) -> None:
         self._records = records
         self.results: dict[tuple[Buffer, int], Buffer] = {}
-        self._from_data: set[Var] = set()
+        self._from_data = {p for p in func.params if isinstance(p, Var) and not p.dtype.is_index}
         self._stops: list[Buffer] = []  # for each `while` around, whether an index in it was bad
 
     def body(self, body: Body, facts: Facts, is_decided_by_data: bool) -> Body:
@@ -200,7 +201,8 @@ class _Guards:
         yield from (*before, stmt)
 
     def _is_data(self, expr: Expr) -> bool:
-        return bool(loads(expr)) or not self._from_data.isdisjoint(variables(expr))
+        """Whatever the check of sizes cannot follow: loads, floats, and all else that is no index arithmetic."""
+        return not is_index_or_condition(expr, self._from_data)
 
     def _record(self, buffer: Buffer, axis: int, code: Expr) -> Iterator[Stmt]:
         if self._records:

@@ -90,6 +90,23 @@ def test_good_and_bad_indices(name, backend):
     np.testing.assert_equal(got, expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "index"),
+    [("float32", "T.int32(i * s)"), ("int8", "i + s"), ("float32", "i + (4 if s > 1 else 0)")],
+)
+def test_an_index_that_floats_or_narrow_scalars_decide(dtype, index):
+    text = f"""
+    @T.prim_func
+    def main(X: T.Buffer((5,)), s: T.{dtype}, Y: T.Buffer((4,))):
+        for i in range(4):
+            Y[i] = X[{index}]
+    """
+    kernel = lr.build(text, backend="cpu", check_indices=True)
+    np.testing.assert_equal(kernel(X[0, :5], 1), lr.evaluate(text, X[0, :5], 1))
+    with pytest.raises(lr.EvaluationError, match="on axis 0 of `X`"):
+        kernel(X[0, :5], 2)
+
+
 def test_only_the_indices_are_computed_twice():
     gather = function(PROGRAMS["gather"][0])
     checker = index_checker(gather)
