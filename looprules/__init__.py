@@ -1,4 +1,8 @@
-"""Loop-level schedule rules that turn TVMScript into readable, fast CUDA."""
+"""Loop-level schedule rules that turn TVMScript into readable, fast CUDA.
+
+Read `tir`, `analysis`, `primitives`, `rules`, `cuda_emit`, `runtime` and `driver`, in that order. The docstring of
+each says where to start.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

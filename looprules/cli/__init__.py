@@ -1,4 +1,8 @@
-"""The command line. This file turns whatever goes wrong into a message and an exit status."""
+"""The command line. This file turns whatever goes wrong into a message and an exit status.
+
+The `options` give a `job` to one of the `commands`, which runs on random `inputs` or on `array_files`, and shows
+its `output`.
+"""
 
 from __future__ import annotations
 

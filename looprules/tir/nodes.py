@@ -54,7 +54,7 @@ def _summarised_when_unpickled(kind: type[Tree]) -> type[Tree]:
 class Buffer:
     """An array whose first element lies at a multiple of `align` bytes.
 
-    It is dense and row-major unless it has `strides`, in elements, which only a parameter may.
+    It is dense and row-major unless it has `strides`, in elements. A temporary's may only pad its rows.
     """
 
     name: str

@@ -1,1 +1,1 @@
-"""What rounding and integer overflow allow."""
+"""What rounding and integer overflow allow. Read `float_terms` before `repair`."""

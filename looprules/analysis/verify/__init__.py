@@ -2,6 +2,8 @@
 
 It walks a function with its own `events`, not with the `accesses` that primitives go by, so that one mistake
 cannot both make a wrong schedule and pass it.
+
+Read `report` and `model/`, then the checks: `bounds` with `call_bounds`, `coverage`, `races` and `initialization`.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Arrays of any library: viewing, allocating and copying them."""
+"""Arrays of any library. Start at `view`; `layouts` serves those that are not dense, and `allocation` makes more."""

@@ -1,4 +1,7 @@
-"""The `cpu` back end: the emitted CUDA itself, run on a simulated GPU that is built to show mistakes."""
+"""The `cpu` back end: the emitted CUDA itself, run on a simulated GPU that is built to show mistakes.
+
+`compiler` builds a kernel against `include/`, and `process` sends each call to the program in `simulator/`.
+"""
 
 from __future__ import annotations
 

@@ -1,8 +1,7 @@
 """TVMScript to IR. The text is read as a Python syntax tree and interpreted, never executed.
 
-From the outside in: `files` and `surroundings` find the prim funcs of a `source`, `function` reads a
-signature, `statements` and `assignments` a body, and `interpreter` an expression. What `T.name` means is
-in `vocabulary`.
+`text` becomes a `source`, whose names live in a `scope`. `expressions/` evaluates an expression there, and
+`function/` reads a prim func. `files` with `surroundings` finds those in a file, and `decorators` in a live program.
 """
 
 from looprules.tir.parser.files import Script, one_function, parse

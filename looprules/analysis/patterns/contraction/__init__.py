@@ -1,1 +1,1 @@
-"""Recognises matrix products and their kin, with the types that tensor cores can take."""
+"""Recognises matrix products and their kin. Read `match_contraction`, `operand_types` and `match_quantized`."""

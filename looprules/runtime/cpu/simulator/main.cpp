@@ -1,6 +1,6 @@
 // The simulated GPU. It is a process of its own, so that a faulty kernel cannot harm the caller.
 //
-// It serves calls from its standard input, in the form that cpu_process.py writes. A fault is described on
+// It serves calls from its standard input, in the form that ../process.py writes. A fault is described on
 // the standard error, and ends the process.
 #include <dlfcn.h>
 #include <signal.h>

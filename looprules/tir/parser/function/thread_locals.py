@@ -54,7 +54,7 @@ class _Place:
 
 
 def index_by_thread(func: PrimFunc) -> PrimFunc:
-    """Any buffer that this should change and misses, `verify` refutes.
+    """`func` with the thread as a first index of such buffers. One that this misses, `verify` refutes.
 
     Printed IR must stay as it is, and there threads may store the same value to one element. So it takes two
     different values to show that a function was written with a copy for each thread in mind.
