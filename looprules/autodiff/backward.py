@@ -59,8 +59,8 @@ def grad(func: Script, wrt: str | Iterable[str] | None = None) -> PrimFunc:
         *adjoints(forward, seeds, gradients, saved, facts),
     ]
     equations = with_short_cycles(inlined(equations, roots, facts, only_moves), facts)
-    for should in (is_cheap, is_cheap):
-        equations = inlined(equations, roots, facts, should)
+    for _ in range(2):  # Inlining one equation can leave an earlier one with a single use.
+        equations = inlined(equations, roots, facts, is_cheap)
     body, temps = _written_in_place(equations, roots, facts)
 
     shapes = [extent for buffer in (*temps, *roots) for extent in buffer.shape]

@@ -17,9 +17,10 @@ from looprules.analysis.numerics.float_terms import peel_mask
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.analysis.patterns.reducer import Kind, Slot
 from looprules.autodiff.equations import Equation, Fold, Verbatim, instantiate, new_axes, new_tensor
-from looprules.autodiff.opening import as_accumulation, from_positions, opened
+from looprules.autodiff.opening import as_accumulation, opened
 from looprules.autodiff.preimage import preimage
 from looprules.autodiff.scopes import Scope
+from looprules.autodiff.selections import from_positions
 from looprules.primitives.support.refusals import Obstacle
 from looprules.tir.build import all_of, cast, const, eq, in_range, negate, select
 from looprules.tir.distinct import without_promise

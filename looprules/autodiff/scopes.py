@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.primitives.normalize.storage import largest
 from looprules.primitives.support.refusals import Obstacle
-from looprules.tir.build import all_of, conjuncts, index, or_zero
-from looprules.tir.dtypes import holds_exactly
-from looprules.tir.nodes import TRUE, Binary, Body, Cast, Expr, Let, Load, Loop, Store, Var
-from looprules.tir.visit import always_computed, declared_variables, loads, variables
+from looprules.primitives.support.speculation import certain_subscripts
+from looprules.tir.build import all_of, conjuncts, index, or_zero, summands
+from looprules.tir.nodes import TRUE, Expr, Loop, Var
+from looprules.tir.visit import declared_variables, loads, variables
 
 
 @dataclass(frozen=True)
@@ -85,28 +85,7 @@ class Scope:
     def _room(self, loop: Loop) -> Expr | None:
         """The length of an axis along which every iteration takes one step. A longer loop would leave it."""
         inner = set(declared_variables((loop,)))
-        for access in _certain_accesses(loop.body, self.facts):
-            for subscript, length in zip(access.indices, access.buffer.shape, strict=True):
-                if [term for term in _addends(subscript) if inner.intersection(variables(term))] == [
-                    loop.var
-                ]:
-                    return length
+        for subscript, length, _ in certain_subscripts(loop.body, self.facts):
+            if [term for term in summands(subscript) if inner.intersection(variables(term))] == [loop.var]:
+                return length
         return None
-
-
-def _addends(subscript: Expr) -> list[Expr]:
-    match subscript:
-        case Binary("+", a, b):
-            return _addends(a) + _addends(b)
-        case Cast(dtype, value) if holds_exactly(dtype, value.dtype):
-            return _addends(value)
-    return [subscript]
-
-
-def _certain_accesses(body: Body, facts: Facts) -> Iterator[Load]:
-    for stmt in body:
-        if isinstance(stmt, Loop) and facts.prove(stmt.extent > 0):
-            yield from _certain_accesses(stmt.body, facts)
-        elif isinstance(stmt, Store | Let):
-            for expr in (stmt.target, stmt.value) if isinstance(stmt, Store) else (stmt.value,):
-                yield from (part for part in always_computed(expr) if isinstance(part, Load))

@@ -17,9 +17,8 @@ from looprules.autodiff.equations import (
     instantiate,
     new_tensor,
 )
-from looprules.autodiff.preimage import Preimage, preimage
+from looprules.autodiff.preimage import Preimage, Windows, preimage
 from looprules.autodiff.simplify import tidy
-from looprules.autodiff.windows import Windows
 from looprules.tir.build import (
     all_of,
     binary,

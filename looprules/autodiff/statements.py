@@ -21,6 +21,7 @@ from looprules.autodiff.equations import (
     plain_extent,
 )
 from looprules.autodiff.simplify import operations, tidy
+from looprules.primitives.support.names import fresh_copy
 from looprules.tir.build import binary, const
 from looprules.tir.nests import guarded, wrap
 from looprules.tir.nodes import (
@@ -43,10 +44,8 @@ from looprules.tir.nodes import (
 )
 from looprules.tir.visit import (
     always_computed,
-    declared_variables,
     loads,
     map_exprs,
-    replace_variables,
     rewrite,
     subexprs,
     swap,
@@ -108,10 +107,9 @@ class _Writer:
 
         if isinstance(equation.update, Verbatim):
             self.buffers += equation.update.scratch
-            own = {var: Var(var.name, var.dtype) for var in declared_variables(equation.update.body)}
             around = {axis: ranges[axis] for axis in equation.axes[len(given) : len(equation.scope)]}
             body = map_exprs(equation.update.body, lambda expr: instantiate(expr, given))
-            return _nest(None, around, {}, (), replace_variables(body, own))
+            return _nest(None, around, {}, (), fresh_copy(body))
         if fold is None:
             return nest(ranges, _with_locals(Store(equation.buffer, equation.axes, equation.value)), {})
         start, step = self._fold(equation, fold)

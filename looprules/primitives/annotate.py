@@ -7,20 +7,18 @@ from dataclasses import replace
 from numbers import Integral
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.analysis.memory.read_write_sets import footprint
 from looprules.errors import ScheduleError
-from looprules.primitives.support.def_use import BufferArg, buffer_of, require_scope
+from looprules.primitives.support.def_use import BufferArg, buffer_of, replace_temp, require_scope
 from looprules.primitives.support.names import new_buffer_name
-from looprules.primitives.support.outline import candidates
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.attrs import Attrs, AttrValue
 from looprules.tir.build import negate
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, Buffer, Expr, Loop, PrimFunc, Scope, Var
+from looprules.tir.nodes import Block, Expr, Loop, PrimFunc, Scope, Var
 from looprules.tir.operators import Operators
 from looprules.tir.signature import symbols
-from looprules.tir.visit import loads, replace_buffers, variables
+from looprules.tir.visit import loads, variables
 
 
 def annotate(func: PrimFunc, target: str | Var, key: str, value: object) -> PrimFunc:
@@ -67,12 +65,7 @@ def set_scope(func: PrimFunc, block: str, buffer: BufferArg, scope: Scope) -> Pr
     if old.scope == scope:
         return func
     name = new_buffer_name(func, f"{old.name.removesuffix(f'_{old.scope}')}_{scope}")
-    change: dict[Buffer, Buffer] = {old: replace(old, name=name, scope=scope, strides=())}
-    body = list(func.body)
-    for position in candidates(func.body, old):
-        if footprint(body[position]).touches(old):
-            (body[position],) = replace_buffers((body[position],), change)
-    return replace(func, body=tuple(body), temps=tuple(map(change.get, func.temps, func.temps)))
+    return replace_temp(func, old, replace(old, name=name, scope=scope, strides=()))
 
 
 def assume(func: PrimFunc, condition: Expr) -> PrimFunc:

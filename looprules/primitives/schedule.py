@@ -28,9 +28,10 @@ from looprules.primitives.chain.gather_by_sum import gather_by_sum
 from looprules.primitives.chain.hoist import hoist_factor
 from looprules.primitives.chain.rfactor_chain import rfactor_chain
 from looprules.primitives.chain.roll import roll
-from looprules.primitives.chain.scores import harden_mask, hoist_scale, round_weights, unmask_product
+from looprules.primitives.chain.scores import harden_mask, hoist_scale, round_weights
 from looprules.primitives.chain.split_passes import split_passes
 from looprules.primitives.chain.tile_rows import pad_axis, tile_rows
+from looprules.primitives.chain.unmask_product import unmask_product
 from looprules.primitives.compute import horizontal_fusion, inline
 from looprules.primitives.compute.compute_at import compute_at
 from looprules.primitives.compute.fuse_epilogue import fuse_epilogue

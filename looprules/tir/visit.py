@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from operator import is_
 from typing import TypeAlias, TypeVar, assert_never
@@ -280,7 +280,26 @@ def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
 
 
 def substitute_body(body: Body, values: Mapping[Var, Expr]) -> Body:
-    return map_exprs(body, lambda expr: substitute(expr, values))
+    """The buffers that `body` declares follow, if their shapes use one of the variables."""
+    allocs: list[Alloc] = []
+
+    def mapped(stmts: Body) -> Body:
+        allocs.extend([stmt for stmt in stmts if type(stmt) is Alloc])
+        return tuple([map_own_exprs(s if type(s) is Store else map_bodies(s, mapped), change) for s in stmts])
+
+    def change(expr: Expr) -> Expr:
+        return substitute(expr, values)
+
+    body = mapped(body)
+    return resized(body, allocs, values) if allocs else body
+
+
+def resized(body: Body, stmts: Iterable[Stmt], values: Mapping[Var, Expr]) -> Body:
+    """`body` with `values` in the shapes of the buffers that those of `stmts` declare."""
+    shapes = {
+        s.buffer: tuple(substitute(n, values) for n in s.buffer.shape) for s in stmts if type(s) is Alloc
+    }
+    return replace_buffers(body, {b: replace(b, shape=new) for b, new in shapes.items() if new != b.shape})
 
 
 def map_accesses(body: Body, change: Callable[[Load], Load]) -> Body:
@@ -355,9 +374,4 @@ def replace_variables(body: Body, new: Mapping[Var, Var]) -> Body:
             return (replace(stmt, iters=tuple(replace(i, var=new.get(i.var, i.var)) for i in stmt.iters)),)
         return (stmt,)
 
-    shapes = {
-        stmt.buffer: replace(stmt.buffer, shape=tuple(substitute(n, new) for n in stmt.buffer.shape))
-        for stmt in statements(body)
-        if isinstance(stmt, Alloc) and any(var in new for n in stmt.buffer.shape for var in variables(n))
-    }
-    return rewrite_stmts(substitute_body(replace_buffers(body, shapes), new), declare) if new else body
+    return rewrite_stmts(substitute_body(body, new), declare) if new else body

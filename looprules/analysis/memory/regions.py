@@ -11,7 +11,7 @@ from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.accesses import Access
 from looprules.tir.build import binary, index
 from looprules.tir.nodes import Binary, Cast, Expr, Var
-from looprules.tir.visit import variables
+from looprules.tir.visit import divisors, variables
 
 # The lowest and the highest value, both included.
 Interval: TypeAlias = tuple[Expr, Expr]
@@ -41,6 +41,9 @@ def span_of(values: Iterable[tuple[Expr, Access]], limit: Expr, facts: Facts, lo
     if hull is None:
         return whole
     low, high = hull
+    # The start is computed in every iteration, also where a condition kept the access from dividing by zero.
+    if any(not set(loops).isdisjoint(variables(n)) and not facts.prove(n > 0) for n in divisors(low)):
+        return whole
     extent = facts.simplify_index(high - low + 1)
     if not set(loops).isdisjoint(variables(extent)):
         most = facts.bounds(extent)[1]

@@ -14,6 +14,7 @@ from looprules.primitives.cache.cache import Cache, read_through
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.speculation import hides_a_division
 from looprules.tir.build import all_of, index, or_zero
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
@@ -166,6 +167,8 @@ class AtLoop:
         for load in dict.fromkeys(loads(body)):
             is_indirect = not all(map(is_index, load.indices)) or named & set(variables(load))
             if load.buffer.scope != source or load.buffer in changing or is_indirect:
+                continue
+            if hides_a_division(self.site.stmt, load, self.facts.inside(self.site.stmt)):
                 continue
             casts = [use for use in uses if isinstance(use, Cast) and use.value == load]
             is_narrowed = (

@@ -17,13 +17,13 @@ from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.primitives.support import def_use
 from looprules.primitives.support.build_nest import loops_below
 from looprules.primitives.support.cleanup import block_facts, replace_loads
-from looprules.primitives.support.def_use import Window, outside, readers, writers
+from looprules.primitives.support.def_use import Window, outside, readers, require_no_locals_of, writers
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.nodes import Block, BlockIter, Body, Buffer, Expr, If, Load, PrimFunc, Scope, Stmt, Store
 from looprules.tir.signature import symbols
-from looprules.tir.visit import blocks, buffers_read, loads, map_accesses, variables
+from looprules.tir.visit import blocks, buffers_read, loads, map_accesses, statements, variables
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ def read_through(
     func = replace(func, body=place.replace(*fills, place.stmt).body)
     for fill in fills:
         sites = [find_block(func, block.name) for block in (blocks(fill)[0], *consumers)]
-        Window.between(sites[0], sites[1:]).require_unchanged(buffers_read(fill))
+        window = Window.between(sites[0], sites[1:])
+        require_no_locals_of(fill, statements(window.stmts[1:]))
+        window.require_unchanged(buffers_read(fill))
     for block in consumers:
         func = find_block(func, block.name).replace(block)
     return func

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from looprules.analysis.arith.facts import Facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.contraction.match_contraction import as_stored
@@ -15,7 +16,16 @@ from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import all_of, as_int, index, or_zero
 from looprules.tir.nodes import Expr, Let, Load, PrimFunc, Store, Var
-from looprules.tir.visit import divisors, loads, map_exprs, operands, rewrite, swap, variables
+from looprules.tir.visit import (
+    always_computed,
+    divisors,
+    loads,
+    map_exprs,
+    operands,
+    rewrite,
+    swap,
+    variables,
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +55,7 @@ def cache_invariants(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, t
         outer, fills, names = at.loops[: at.depth + 1], [], []
         for found in invariants(at):
             place = new_loop("place", index(found.count))
-            value, facts = swap(found.value, {PLACE: place.var}), at.facts_at(at.depth).inside(place)
-            value = or_zero(all_of(exists(x, facts) for x in dict.fromkeys(loads(value))), value)
+            value = _guarded(swap(found.value, {PLACE: place.var}), at.facts_at(at.depth).inside(place))
             cache = at.declare(loads(value)[0].buffer.name, "shared", [*outer, place], value)
             fills.append(nest_like([place], cache.fill()))
             names.append(cache.name)
@@ -57,6 +66,13 @@ def cache_invariants(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, t
         served = replace(block_on_loops(block, at.loops, body, old.predicate), annotations=old.annotations)
         nest = find_block(at.func, block).ancestor(at.depth + 1)
         return read_through(at.func, nest, fills, [served]), tuple(names)
+
+
+def _guarded(value: Expr, facts: Facts) -> Expr:
+    """0 at the places that no instance has. One that lacks only an element under a condition is still needed."""
+    certain = dict.fromkeys(x for x in always_computed(value) if isinstance(x, Load))
+    hidden = {x: or_zero(exists(x, facts), x) for x in loads(value) if x not in certain}
+    return or_zero(all_of(exists(x, facts) for x in certain), swap(value, dict[Expr, Expr](hidden.items())))
 
 
 def invariants(at: AtLoop) -> list[Invariant]:

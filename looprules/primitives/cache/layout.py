@@ -7,13 +7,11 @@ from dataclasses import replace
 
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import is_bound
-from looprules.primitives.support.def_use import BufferArg, buffer_of
-from looprules.primitives.support.outline import candidates
+from looprules.primitives.support.def_use import BufferArg, buffer_of, replace_temp
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.nodes import PrimFunc
 from looprules.tir.strides import PITCH_MULTIPLES, padded_strides
-from looprules.tir.visit import replace_buffers
 
 
 def set_layout(
@@ -28,19 +26,16 @@ def set_layout(
         old = buffer_of(site.stmt, buffer, "write")
         if old not in func.temps:
             raise Obstacle(f"`{old.name}` is not a temporary. Use cache_read or cache_write.")
+        if old.scope != "global" and multiple != 1:
+            raise Obstacle(f"`{old.name}` is {old.scope}, and only global memory keeps padded rows.")
         if not all(type(axis) is int for axis in order) or sorted(order) != list(range(len(old.shape))):
             raise Obstacle(
                 f"The order must list each of the {len(old.shape)} dimensions of `{old.name}` once."
             )
         if multiple not in PITCH_MULTIPLES:
             raise Obstacle(f"The multiple must be a power of two, up to {PITCH_MULTIPLES[-1]}.")
-        users = [n for n in candidates(func.body, old) if footprint(func.body[n]).touches(old)]
-        if any(is_bound(func.body[n]) for n in users):
+        if any(is_bound(nest) and footprint(nest).touches(old) for nest in func.body):
             raise Obstacle(f"A nest that already has threads uses `{old.name}`, and may rely on its layout.")
     shape = tuple(old.shape[axis] for axis in order)
-    new, body = replace(old, shape=shape, strides=padded_strides(shape, multiple)), list(func.body)
-    for n in users:
-        (body[n],) = replace_buffers(
-            (body[n],), {old: new}, lambda x: tuple(x.indices[axis] for axis in order)
-        )
-    return replace(func, body=tuple(body), temps=tuple(new if temp is old else temp for temp in func.temps))
+    new = replace(old, shape=shape, strides=padded_strides(shape, multiple))
+    return replace_temp(func, old, new, lambda element: tuple(element.indices[axis] for axis in order))

@@ -22,6 +22,7 @@ from looprules.primitives.cache.sliding import over_spans, span_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
+from looprules.primitives.support.speculation import divides_safely, is_safe, loads_safely
 from looprules.tir.build import (
     all_of,
     as_int,
@@ -35,12 +36,11 @@ from looprules.tir.build import (
     product,
     select,
     widened,
-    within_shape,
 )
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import TRUE, Block, Buffer, Expr, Load, PrimFunc, Scope, Store, Var
-from looprules.tir.visit import buffers_read, divisors, loads, substitute, swap, variables
+from looprules.tir.visit import buffers_read, substitute, swap, variables
 
 
 def cache_operands(
@@ -122,7 +122,7 @@ def _cache_operand(
         facts = facts.with_loops(ranges_of(span.loop for span in spans.values()))
         value = over_spans(or_zero(all_of(tail), at.in_loops(operand)), list(spans.values()), facts)
         # An element of a span serves several outputs or none, so only the tensor's bounds can guard it.
-        if not _divides_safely(value, facts):
+        if not divides_safely(value, facts):
             raise Obstacle(f"`{operand}` divides by an integer that may be zero.")
         conditions, value = peel_zeros(facts.simplify(with_safe_loads(value, facts)))
         whole = or_zero(all_of(conditions), value)
@@ -134,7 +134,7 @@ def _cache_operand(
 def padded(value: Expr, edge: list[Expr], tail: list[Expr], facts: Facts) -> Expr:
     """An operand with zeros past the `tail` of the sum, and safe to compute past the `edge` of the output."""
     conditions, load = peel_zeros(value)
-    needs_edge = not all(facts.prove(within_shape(x)) for x in loads(all_of(conditions)))
+    needs_edge = not loads_safely(all_of(conditions), facts)
     if edge and not needs_edge and isinstance(load, Load) and all(map(is_index, load.indices)):
         # What no output needs may be anything, so the tensor's own bounds will do.
         edge, value = [*conditions, exists(load, facts)], load
@@ -145,10 +145,9 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     """Sums products in registers over `loop`, which must be their outermost reduce loop.
 
     Returns the block before `loop` that clears the registers, and the block after it that stores the result.
-    16-bit sums are kept in float32, and float32 sums of few enough products of 8-bit integers in int32.
-    Sums past the edge of the output are made too, of zeros where their
-    operands may not exist, and only the store keeps that part of the predicate. A mask that is the same for
-    all the terms of a sum moves to the store likewise.
+    16-bit sums are kept in float32, and float32 sums of few enough products of 8-bit integers in int32. Sums past
+    the edge of the output are made too, of zeros where their operands may not exist, and only the store keeps that
+    part of the predicate. A mask that is the same for all the terms of a sum moves to the store likewise.
     """
     site = find_block(func, block)
     with refusing("cache the accumulator of", site):
@@ -178,7 +177,7 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
             split_scale(value),
         )
         zero = const(0, wide)
-        scale = None if scale is None or not _divides_safely(scale, at.facts) else scale
+        scale = None if scale is None or not divides_safely(scale, at.facts) else scale
         if scale is not None:
             value = binary("*", cast(value.dtype, core), with_safe_loads(scale, at.facts))
         elif value == cast(wide, core) and at.facts.prove(count <= EXACT_TERMS):
@@ -186,9 +185,7 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
         total = at.declare(term.target.buffer.name, "local", spatial, zero).at([each.var for each in spatial])
         clears.append(Store(total.buffer, total.indices, zero))
         value = or_zero(all_of(conditions), widened(value, zero.dtype))
-        value = (
-            value if _is_safe(value if scale is None else core, at.facts) else or_zero(all_of(edge), value)
-        )
+        value = value if is_safe(value if scale is None else core, at.facts) else or_zero(all_of(edge), value)
         updates.append(Store(total.buffer, total.indices, binary("+", total, value)))
         start, gained = cast(wide, at.resolve(term.init)), cast(wide, total)
         result = cast(term.target.dtype, gained if start == const(0, wide) else binary("+", start, gained))
@@ -202,15 +199,6 @@ def cache_accumulator(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, 
     before = nest_like(inner, block_on_loops(names[0], spatial, tuple(clears)))
     after = nest_like(inner, block_on_loops(names[1], spatial, tuple(results), all_of(edge)))
     return place.replace(before, place.stmt, after), names
-
-
-def _is_safe(value: Expr, facts: Facts) -> bool:
-    """Whether `value` stays in bounds and divides by no zero. `facts` must hold past the edge of the output too."""
-    return all(facts.prove(within_shape(load)) for load in loads(value)) and _divides_safely(value, facts)
-
-
-def _divides_safely(value: Expr, facts: Facts) -> bool:
-    return all(as_int(divisor) or facts.prove(divisor > 0) for divisor in divisors(value))
 
 
 def _resolve_term(at: AtLoop, expr: Expr, operands: Mapping[Expr, Expr]) -> Expr:

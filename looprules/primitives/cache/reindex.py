@@ -27,6 +27,7 @@ from looprules.primitives.support.cleanup import block_facts, tidy_block
 from looprules.primitives.support.def_use import BufferArg, Window, buffer_of, drop_unused, readers
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.speculation import hides_a_division
 from looprules.tir.build import all_of, as_int, conjuncts, index, or_zero, within_shape
 from looprules.tir.nodes import Block, BlockIter, Buffer, Expr, Let, Load, PrimFunc, Scope, Store, Var
 from looprules.tir.signature import symbols
@@ -59,6 +60,8 @@ def reindex_cache_read(
             raise Obstacle(
                 f"{load!r} is not a load. Pass one of the block's own, as `visit.loads` lists them."
             )
+        if hides_a_division(site.stmt, load, block_facts(site.stmt, func)):
+            raise Obstacle(f"`{load}` may divide by zero where the block does not make it.")
         load, iters = without_locals(site.stmt, load) if isinstance(load, Load) else load, site.stmt.iters
         used = variables(load)
         for var in (var for var in used if var not in (*(it.var for it in iters), *symbols(func))):

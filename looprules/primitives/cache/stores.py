@@ -10,7 +10,7 @@ from looprules.primitives.cache.at_loop import AtLoop, block_on_loops, nest_like
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.nodes import Let, Load, PrimFunc, Scope, Stmt, Store, Var
-from looprules.tir.visit import blocks, loads, map_exprs, stores, variables
+from looprules.tir.visit import loads, map_exprs, stores, variables
 
 
 def cache_stores(func: PrimFunc, block: str, loop: Var, scope: Scope) -> tuple[PrimFunc, tuple[str, ...]]:
@@ -29,7 +29,7 @@ def cache_stores(func: PrimFunc, block: str, loop: Var, scope: Scope) -> tuple[P
             )
         if scope not in ("shared", "local"):
             raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
-        if len(blocks(site.ancestor(at.depth + 1).stmt)) > 1:
+        if any(len(each.body) > 1 for each in at.inner):
             raise Obstacle(f"It must be alone in its loops inside `{loop.name}`.")
         read, named = footprint(old).reads, {stmt.var for stmt in old.body if isinstance(stmt, Let)}
         written = [store.buffer for store in stores(old)]

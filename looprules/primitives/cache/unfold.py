@@ -9,13 +9,14 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.contraction.match_contraction import Term, match_product, peel_zeros
-from looprules.analysis.patterns.stage import Stage, as_stage, is_bound
+from looprules.analysis.patterns.stage import Stage, is_bound
 from looprules.primitives.cache.cache import Cache, read_through
 from looprules.primitives.support.build_nest import new_iterator, plain_nest
 from looprules.primitives.support.cleanup import block_facts, tidy_block
-from looprules.primitives.support.def_use import BufferArg, buffer_of
+from looprules.primitives.support.def_use import BufferArg, buffer_of, replace_temp
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.stages import stage_at
 from looprules.tir.build import all_of, binary, ceildiv, conjuncts, index, or_zero, within_shape
 from looprules.tir.nodes import Block, Buffer, Expr, Load, PrimFunc, Store, Var
 from looprules.tir.visit import (
@@ -23,7 +24,6 @@ from looprules.tir.visit import (
     loads,
     map_exprs,
     map_operands,
-    replace_buffers,
     subexprs,
     substitute,
     swap,
@@ -112,16 +112,11 @@ def pad_einsum(func: PrimFunc, block: str, padding: Sequence[int]) -> PrimFunc:
     value = swap(term.masked, {x: or_zero(tail, x) for x in (term.a, term.b)})
     total = binary("+", term.target, _existing(value, block_facts(padded, func)))
     func = site.nest.replace(plain_nest(replace(padded, body=(Store(old, term.target.indices, total),))))
-    if new is old:
-        return func
-    body = replace_buffers(func.body, {old: new}, lambda element: element.indices)
-    return replace(func, body=body, temps=tuple(new if temp is old else temp for temp in func.temps))
+    return func if new is old else replace_temp(func, old, new)
 
 
 def _stage(site: Site[Block]) -> Stage:
-    stage = as_stage(site.ancestor(0).stmt, function_facts(site.func))
-    if isinstance(stage, str):
-        raise Obstacle(f"It must be a plain stage, but {stage}.")
+    stage = stage_at(site)
     if not all(isinstance(stmt, Store) for stmt in site.stmt.body):
         raise Obstacle("Its body must be stores. Use normalize first.")
     return stage

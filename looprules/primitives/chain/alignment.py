@@ -15,7 +15,8 @@ from looprules.analysis.patterns.chain.match_follower import MAXIMA, Leader
 from looprules.primitives.chain.roll_match import Roll, Rolled
 from looprules.primitives.chain.shared_axis import Member
 from looprules.primitives.support.refusals import Obstacle
-from looprules.tir.build import binary, cast, fold, within_shape
+from looprules.primitives.support.speculation import is_safe
+from looprules.tir.build import binary, cast, fold
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import Binary, Cast, Expr, Var
 from looprules.tir.visit import buffers_read, buffers_written, loads, subexprs, variables
@@ -57,8 +58,8 @@ def _limits(member: Member) -> Iterator[tuple[Expr, tuple[Expr, bool]]]:
     for test in subexprs(member.block.body):
         if isinstance(test, Binary) and test.op in _MIRRORED:
             for op, ours, other in ((test.op, test.a, test.b), (_MIRRORED[test.op], test.b, test.a)):
-                is_safe = all(member.facts.prove(within_shape(element)) for element in loads(other))
-                if _is_key(ours, key) and loads(other) and own.isdisjoint(variables(other)) and is_safe:
+                is_shared = loads(other) and own.isdisjoint(variables(other))
+                if _is_key(ours, key) and is_shared and is_safe(other, member.facts):
                     at = canonical(cast(DType.INT64, other), member.facts)
                     yield test, (at + 1 if op in ("<=", ">") else at, op in ("<", "<="))
 

@@ -12,6 +12,7 @@ from looprules.primitives.support.cleanup import block_facts
 from looprules.primitives.support.def_use import outside, readers, writers
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_loop
+from looprules.primitives.support.speculation import is_safe, loads_safely
 from looprules.tir.build import (
     all_of,
     as_int,
@@ -22,7 +23,6 @@ from looprules.tir.build import (
     index,
     negate,
     select,
-    within_shape,
 )
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
@@ -82,7 +82,7 @@ def _bounded(site: Site[Loop]) -> PrimFunc:
         actual = actual if actual is loop.var else fold("min", actual, loop.extent - 1)
     count = cast(loop.var.dtype, facts.simplify_index(count))
     actual = facts.with_loop(loop.var, count).simplify_index(actual)
-    if not (_loads_safely(count, facts) and _loads_safely(actual, facts)):
+    if not (loads_safely(count, facts) and loads_safely(actual, facts)):
         raise Obstacle("Its bounds would load elements that the mask loads only under a condition.")
 
     def rebound(nest: Stmt) -> Stmt:
@@ -170,10 +170,6 @@ def _spans(site: Site[Loop], mask: Mask) -> list[Span]:
     return live.spans(loop.var, loop.extent, site.facts)
 
 
-def _loads_safely(expr: Expr, facts: Facts) -> bool:
-    return all(facts.prove(within_shape(element)) for element in loads(expr))
-
-
 def _in_order(spans: list[Span], facts: Facts) -> list[Span]:
     """Spans that hold all of `spans`, and start in order. Two that start together, or in no known order, are joined."""
     ordered: list[Span] = []
@@ -219,7 +215,7 @@ def unmask_interior(func: PrimFunc, loop: Var) -> PrimFunc:
                 steady = (
                     inner.keys().isdisjoint(variables(e)) and e.buffer not in written for e in loads(part)
                 )
-                return all(steady) and _loads_safely(part, facts)
+                return all(steady) and is_safe(part, facts)
 
             tests = all_of(part for part in conjuncts(mask) if is_known(part))
             if inner.keys().isdisjoint(variables(tests)):

@@ -99,8 +99,7 @@ class Cut:
             part = map_exprs(part, partial(swap, replacements=self._passed))
             return substitute_body(map_accesses(part, place), {self.key.var: self._key})
 
-        body, init = convert(body), convert(init)
-        return tidy_nest(self.func, name, outer, own, body, init)
+        return tidy_nest(self.func, name, outer, own, convert(body), convert(init))
 
     def finish(self, stmts: Body) -> PrimFunc:
         """The function with `stmts` for the members."""

@@ -8,12 +8,13 @@ from functools import partial
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.primitives.chain.new_nests import iterator, new_nest, temporary_like
-from looprules.primitives.chain.softmax_weights import stage_of
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
-from looprules.tir.build import binary, const, eq, or_zero, within_shape
+from looprules.primitives.support.speculation import is_safe
+from looprules.primitives.support.stages import stage_at
+from looprules.tir.build import binary, const, eq, or_zero
 from looprules.tir.nodes import Load, PrimFunc, Stmt
 from looprules.tir.visit import buffers_read, loads, map_exprs, swap
 
@@ -26,7 +27,7 @@ def gather_by_sum(func: PrimFunc, block: str, buffer: BufferArg) -> PrimFunc:
     """
     site = find_block(func, block)
     with refusing("gather by a sum in", site):
-        stage, source = stage_of(site), buffer_of(site.stmt, buffer, "read")
+        stage, source = stage_at(site), buffer_of(site.stmt, buffer, "read")
         if not source.dtype.is_float or not source.shape:
             raise Obstacle(f"`{source.name}` is no array of floats.")
         picks = [load for load in stage.reads if load.buffer is source]
@@ -34,8 +35,12 @@ def gather_by_sum(func: PrimFunc, block: str, buffer: BufferArg) -> PrimFunc:
         facts = stage.facts.with_loop(key.var, key.extent)
         for pick in picks:
             element = Load(source, (*pick.indices[:-1], key.var))
-            is_safe = all(facts.prove(within_shape(load)) for load in (element, *loads(pick)[1:]))
-            if not is_safe or not written.isdisjoint(buffers_read(pick)) or pick not in loads(site.stmt.body):
+            is_there = is_safe(element, facts) and is_safe(pick.indices[-1], facts)
+            if (
+                not is_there
+                or not written.isdisjoint(buffers_read(pick))
+                or pick not in loads(site.stmt.body)
+            ):
                 raise Obstacle(f"`{pick}` is not proved to be safe to look for before the block runs.")
     stmts: list[Stmt] = []
     body, points = site.stmt.body, [replace(it, kind="spatial") for it in site.stmt.iters]

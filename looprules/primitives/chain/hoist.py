@@ -14,15 +14,17 @@ from looprules.analysis.numerics.float_terms import (
     peel_mask,
     uncast,
     under_casts,
+    with_safe_loads,
 )
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.chain.new_nests import new_nest, temporary_like
-from looprules.primitives.chain.softmax_weights import is_bounded_weight, stage_of
+from looprules.primitives.chain.softmax_weights import is_bounded_weight
 from looprules.primitives.support.def_use import BufferArg, buffer_of
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.stages import stage_at
 from looprules.tir.build import all_of, as_int, binary, cast, const
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import FALSE, Binary, Block, Call, Cast, Expr, PrimFunc, Stmt
@@ -104,7 +106,7 @@ def _less_logarithm(exponent: Expr, is_hoisted: Callable[[Expr], bool]) -> tuple
 
 
 def _hoisted(site: Site[Block], which: BufferArg | None) -> tuple[PrimFunc, str]:
-    func, block, stage = site.func, site.stmt, stage_of(site)
+    func, block, stage = site.func, site.stmt, stage_at(site)
     buffer, reduction = None if which is None else buffer_of(block, which, "read"), stage.reduction
     if reduction is None or reduction.reducer.kinds != ("sum",) or not reduction.targets[0].dtype.is_float:
         raise Obstacle("It is not a lone sum of floats.")
@@ -136,14 +138,17 @@ def _hoisted(site: Site[Block], which: BufferArg | None) -> tuple[PrimFunc, str]
         assign_together([total], [const(0, dtype)]),
     )
     stmts: list[Stmt] = [new_nest(block.name, (), block.iters, body, init)]
+    # The conditions that stay may have kept these from loading what does not exist.
+    factors.conditions = [with_safe_loads(part, stage.facts) for part in factors.conditions]
     if factors.above or factors.below:
         func, has_terms = _has_terms(func, stage, factors, stmts)
         factors.conditions.insert(0, has_terms)
 
     result: Expr = total
-    for op, operands in (("*", factors.above), ("/", factors.below)):
-        for factor in operands:
-            result = binary("*" if op == "*" else "/", result, cast(dtype, factor))
+    for factor in factors.above:
+        result = binary("*", result, cast(dtype, factor))
+    for factor in factors.below:
+        result = binary("/", result, cast(dtype, factor))
     result = masked(factors.conditions, result, 0)
     start = target if reduction.init is None else reduction.init[0]
     result = result if is_literal(start, 0) else binary("+", start, result)
@@ -170,7 +175,7 @@ def _has_terms(func: PrimFunc, stage: Stage, factors: _Factors, stmts: list[Stmt
     while spatial and spatial[-1].var not in used and as_int(spatial[-1].extent) != 1:
         spatial.pop()
     func, flag = temporary_like(func, stage.writes[0], "any", spatial, DType.BOOL)
-    iters = [*spatial, *(replace(it) for it in stage.block.iters if it.kind == "reduce")]
+    iters = [*spatial, *(it for it in stage.block.iters if it.kind == "reduce")]
     body, init = assign_together([flag], [binary("or", flag, counts)]), assign_together([flag], [FALSE])
     stmts.append(new_nest(new_block_name(func, f"{stage.name}_any"), (), iters, body, init))
     return func, flag

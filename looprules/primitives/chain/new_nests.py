@@ -8,8 +8,7 @@ from functools import partial
 
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.cleanup import block_facts, tidy_block
-from looprules.primitives.support.def_use import with_temp
-from looprules.primitives.support.names import new_buffer_name
+from looprules.primitives.support.def_use import new_temp
 from looprules.tir.build import binary, index
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import wrap
@@ -94,6 +93,4 @@ def temporary_like(
     func: PrimFunc, like: Load, suffix: str, iters: Sequence[BlockIter], dtype: DType
 ) -> tuple[PrimFunc, Load]:
     """A new temporary in the scope of `like`, with an element for each point of `iters`."""
-    name = new_buffer_name(func, f"{stem_of(like.buffer)}_{suffix}")
-    buffer = Buffer(name, tuple(it.extent for it in iters), dtype, like.buffer.scope)
-    return with_temp(func, buffer), Load(buffer, tuple(it.var for it in iters))
+    return new_temp(func, f"{stem_of(like.buffer)}_{suffix}", iters, dtype, like.buffer.scope)

@@ -14,22 +14,22 @@ from looprules.analysis.numerics.float_terms import (
     masked,
     peel_mask,
     unwiden,
-    with_safe_loads,
 )
 from looprules.analysis.numerics.repair import scaled
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.chain.match_follower import Leader, is_weight, split_weight
 from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.chain.new_nests import new_nest, temporary_like
-from looprules.primitives.chain.softmax_weights import is_bounded_weight, softmax_of, stage_of, with_term
+from looprules.primitives.chain.softmax_weights import is_bounded_weight, softmax_of, with_term
 from looprules.primitives.support.def_use import drop_unused, readers
 from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
-from looprules.tir.build import all_of, as_int, binary, cast, const, negate, select, within_shape
+from looprules.primitives.support.stages import stage_at
+from looprules.tir.build import all_of, binary, cast, const, negate, select
 from looprules.tir.nodes import Binary, Block, Call, Cast, Const, Expr, Load, PrimFunc, Select
-from looprules.tir.visit import divisors, loads, subexprs, substitute, swap, variables
+from looprules.tir.visit import subexprs, substitute, swap
 
 # A fill this low is meant to hide: it is about the lowest float16, and weighs nothing beside any likely score.
 HIDING_FILL = -6e4
@@ -160,7 +160,7 @@ def round_weights(func: PrimFunc, block: str) -> PrimFunc:
     """
     site = find_block(func, block)
     with refusing("round the weights of", site):
-        stage = stage_of(site)
+        stage = stage_at(site)
         if stage.reduction is None or stage.reduction.reducer.kinds != ("sum",) or not stage.spatial:
             raise Obstacle("It is not a lone sum.")
         term = split_weight(canonical(stage.reduction.values[0], stage.facts), list(stage.spatial)[-1:])
@@ -172,44 +172,3 @@ def round_weights(func: PrimFunc, block: str) -> PrimFunc:
             raise Obstacle(f"`{term.weight}` is not proved to be a softmax's weight before its division.")
     weight = masked(term.own, cast(term.value.dtype, term.weight), 0)
     return with_term(func, stage, masked(term.guards, term.of(weight), 0))
-
-
-def unmask_product(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
-    """Computes a sum even where a mask that no reduce iterator changes hides all its terms.
-
-    It goes to a temporary, and a new block, which is returned, applies the mask. Loads that may be out of bounds
-    there are guarded. Legal unless a term divides by an integer.
-    """
-    site = find_block(func, block)
-    with refusing("unmask", site):
-        stage = stage_of(site)
-        reduction = stage.reduction
-        if reduction is None or reduction.reducer.kinds != ("sum",) or reduction.init is None:
-            raise Obstacle("It is not a lone sum with an init.")
-        (target,), (start,) = reduction.targets, reduction.init
-        conditions, term = peel_mask(reduction.values[0], 0)
-        mask = [c for c in conditions if stage.reduce.keys().isdisjoint(variables(c))]
-        if not mask or mask != conditions[: len(mask)] or not isinstance(start, Const):
-            raise Obstacle("It has no mask outside its terms, or does not start from a constant.")
-        if not all(map(as_int, divisors(term))):
-            raise Obstacle("Its terms divide by an integer that may be 0 where they are hidden.")
-
-    def safe(part: Expr) -> Expr:
-        if not isinstance(part, Load):
-            return part
-        if part.buffer in func.params and stage.facts.prove(within_shape(part)):
-            return part
-        is_own = {*variables(all_of(mask))} & stage.ranges.keys() <= {*variables(part)}
-        if is_own or part.buffer not in func.params:  # a temporary may be unwritten where the mask fails
-            return masked(mask, part, 0)
-        return with_safe_loads(part, stage.facts)
-
-    spatial = [it for it in site.stmt.iters if it.kind == "spatial"]
-    func, total = temporary_like(func, target, "unmasked", spatial, target.dtype)
-    term = masked(conditions[len(mask) :], term, 0)
-    term = swap(term, {load: safe(load) for load in loads(term)})
-    body, init = accumulate(reduction.reducer, [total], [term]), assign_together([total], [start])
-    name, site = new_block_name(func, f"{block}_mask"), find_block(func, block)
-    masking = new_nest(name, (), spatial, assign_together([target], [select(all_of(mask), total, start)]))
-    nest = find_block(site.replace(replace(site.stmt, body=body, init=init)), block).ancestor(0)
-    return nest.replace(nest.stmt, masking), name

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from looprules.analysis.arith.facts import Facts, function_facts
-from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
+from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.errors import ScheduleError
+from looprules.primitives.loops.merge import make_way
 from looprules.primitives.support.build_nest import loops_below
 from looprules.primitives.support.def_use import readers, writers
 from looprules.primitives.support.refusals import Obstacle
@@ -206,8 +207,10 @@ def guard_loads(expr: Expr, member: Member, inside: Expr, private: Iterable[Buff
 
 
 def reshaped(buffer: Buffer, place: int, count: int, extents: Sequence[Expr]) -> Buffer:
-    """`buffer` with `extents` for `count` dimensions from `place` on."""
-    return replace(buffer, shape=(*buffer.shape[:place], *extents, *buffer.shape[place + count :]))
+    """`buffer`, dense, with `extents` for `count` dimensions from `place` on."""
+    return replace(
+        buffer, shape=(*buffer.shape[:place], *extents, *buffer.shape[place + count :]), strides=()
+    )
 
 
 def with_buffers(func: PrimFunc, moved: Mapping[Buffer, Buffer]) -> PrimFunc:
@@ -216,24 +219,5 @@ def with_buffers(func: PrimFunc, moved: Mapping[Buffer, Buffer]) -> PrimFunc:
 
 def gather(members: Sequence[Member], stmts: Body) -> PrimFunc:
     """The function with `stmts` for the nests of `members`. What stood between those goes before or after."""
-    first, positions = members[0].nest, {member.nest.position for member in members}
-    body = first.siblings
-    taken: list[Stmt] = []
-    before: list[Stmt] = []
-    after: list[Stmt] = []
-    for position in range(first.position, max(positions) + 1):
-        stmt = body[position]
-        if not isinstance(stmt, Loop | Block):
-            raise Obstacle("Something other than a nest stands between the blocks.")
-        if position not in positions:
-            follows = any(footprint(stmt).clashes(footprint(other)) for other in (*taken, *after))
-            (after if follows else before).append(stmt)
-        elif shared := footprint(stmt).clashes(joint_footprint(after)):
-            raise Obstacle(
-                f"Code between the blocks uses `{shared[0].name}`, and cannot make way. Inline it."
-            )
-        else:
-            taken.append(stmt)
-    return first.with_siblings(
-        (*body[: first.position], *before, *stmts, *after, *body[max(positions) + 1 :])
-    )
+    before, after = make_way([member.nest for member in members])
+    return members[0].nest.with_siblings((*before, *stmts, *after))

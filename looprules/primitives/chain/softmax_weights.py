@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.numerics.float_terms import canonical, masked, peel_mask
 from looprules.analysis.patterns.assignments import assign_together
@@ -20,19 +19,13 @@ from looprules.analysis.patterns.chain.match_follower import (
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.stages import stage_at
 from looprules.tir.build import binary, cast
 from looprules.tir.nodes import Block, Const, Expr, Load, PrimFunc, Var
 from looprules.tir.visit import buffers_read, substitute
 
 # A maximum that starts this low is taken to be that of its scores: masks fill with -1e4 or less.
 LOW_START = -1e4
-
-
-def stage_of(site: Site[Block]) -> Stage:
-    stage = as_stage(site.ancestor(0).stmt, function_facts(site.func))
-    if isinstance(stage, str):
-        raise Obstacle(f"It is no plain stage: {stage}.")
-    return stage
 
 
 def _pairs(maximum: Stage, stage: Stage) -> dict[Var, Var] | None:
@@ -104,7 +97,7 @@ def with_term(func: PrimFunc, stage: Stage, term: Expr) -> PrimFunc:
 
 def softmax_of(site: Site[Block]) -> tuple[Stage, Leader, list[WeightedSum]]:
     """The maximum at `site`, and the reductions that read it. Each must be a sum of its weights."""
-    func, maximum = site.func, stage_of(site)
+    func, maximum = site.func, stage_at(site)
     leader = Leader.of(maximum.reduction, maximum.facts) if maximum.reduction else None
     if leader is None or leader.kind not in MAXIMA:
         raise Obstacle("It is not a lone maximum of floats, with an init.")

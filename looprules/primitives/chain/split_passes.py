@@ -12,11 +12,12 @@ from looprules.analysis.patterns.chain.match_online import is_running_maximum, r
 from looprules.primitives.normalize import normalize
 from looprules.primitives.normalize.spellings.uneven import padded
 from looprules.primitives.normalize.storage import expand_locals
-from looprules.primitives.support.fills import last_fill
+from looprules.primitives.support.names import fresh_copy
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.stages import last_fill
 from looprules.tir.build import all_of, binary
-from looprules.tir.nests import loop_chain, wrap
+from looprules.tir.nests import guarded, loop_chain, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -32,7 +33,6 @@ from looprules.tir.nodes import (
     Select,
     Stmt,
     Store,
-    Var,
 )
 from looprules.tir.visit import (
     blocks,
@@ -40,7 +40,6 @@ from looprules.tir.visit import (
     buffers_read,
     declared_variables,
     loads,
-    replace_variables,
     substitute_body,
     variables,
 )
@@ -124,17 +123,11 @@ def _passes(site: Site[Block]) -> tuple[Body, list[Buffer]]:
         passes.append(Store(target.buffer, target.indices, binary("+", target, term)))
         done |= {} if target.buffer in features else {update: target}
 
-    def fresh(around: list[Loop], condition: Expr, stmts: Body) -> Stmt:
-        (nest,) = wrap(around, stmts if condition == TRUE else (If(condition, stmts),))
-        return replace_variables(
-            (nest,), {var: Var(var.name, var.dtype) for var in declared_variables((nest,))}
-        )[0]
-
-    nests = [fresh(loops, guard, head)] if head else []
+    nests = fresh_copy(wrap(loops, guarded(guard, head))) if head else ()
     for store in passes:
         extra = [features[store.buffer]] if store.buffer in features else []
-        nests.append(fresh([*loops[:-1], *extra, loops[-1]], mask, (store,)))
-    return tuple(nests), made
+        nests += fresh_copy(wrap([*loops[:-1], *extra, loops[-1]], guarded(mask, (store,))))
+    return nests, made
 
 
 def _flattened(body: Body, features: dict[Buffer, Loop]) -> Body:

@@ -20,6 +20,7 @@ from looprules.primitives.support.def_use import (
     name_of,
     outside,
     readers,
+    require_no_locals_of,
     require_same_iteration,
     require_sole_writer,
     shared_depth,
@@ -34,7 +35,7 @@ from looprules.primitives.support.reorder_checks import (
 from looprules.primitives.support.sites import Site, find_block, find_loop
 from looprules.tir.build import all_of, conjuncts, flat_index, within_shape
 from looprules.tir.nests import wrap
-from looprules.tir.nodes import Block, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Var
+from looprules.tir.nodes import Block, Buffer, Expr, Load, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import buffers_read, statements, variables
 
 
@@ -105,11 +106,8 @@ def require_free_to_move(site: Site[Block], target: Site[Loop]) -> None:
     require_self_contained(site, site.loops)
     start = site.ancestor(depth)
     nearby = start.siblings[min(start.position, target.route[depth][1]) :]
-    used = variables(site.stmt)
     inner = {id(stmt) for stmt in statements(site.stmt)}
-    for stmt in (*nearby, *statements(start.stmt)):
-        if isinstance(stmt, Let) and stmt.var in used and id(stmt) not in inner:
-            raise Obstacle(f"It uses the local `{stmt.var.name}`, which may not be defined there.")
+    require_no_locals_of(site.stmt, (s for s in (*nearby, *statements(start.stmt)) if id(s) not in inner))
 
 
 def _require_from_scratch(site: Site[Block], written: Sequence[Buffer], window: Window) -> None:

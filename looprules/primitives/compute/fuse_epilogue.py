@@ -9,12 +9,13 @@ from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.index_maps.iter_map import covers, invert
 from looprules.analysis.memory.accesses import accesses
-from looprules.analysis.memory.dependence import Independent, dependence_between
+from looprules.analysis.memory.dependence import Independent, dependence_between, reads_before_writes
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.numerics.integer_overflow import as_loaded
 from looprules.primitives.support.cleanup import without_unused_locals
-from looprules.primitives.support.def_use import drop_unused
+from looprules.primitives.support.def_use import drop_unused, require_no_locals_of
+from looprules.primitives.support.names import fresh_copy
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, as_int, conjuncts, eq, in_range, index
@@ -22,10 +23,8 @@ from looprules.tir.nests import guarded, ranges_of
 from looprules.tir.nodes import TRUE, Binary, Block, Buffer, Expr, If, Let, Load, PrimFunc, Stmt, Store, Var
 from looprules.tir.visit import (
     buffers_read,
-    declared_variables,
     loads,
     map_exprs,
-    replace_variables,
     rewrite_stmts,
     statements,
     stores,
@@ -92,8 +91,7 @@ def fuse_epilogue(func: PrimFunc, block: str, consumer: str) -> tuple[PrimFunc, 
         body = without_unused_locals((*lets, *guarded(all_of(picks), moved)))
         part = replace(host.stmt, name=consumer, body=body, predicate=all_of([host.stmt.predicate, guard]))
         nest = rewrite_stmts((host.nest.stmt,), lambda stmt: (part if isinstance(stmt, Block) else stmt,))
-        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(nest)}
-        func, holder = host.nest.replace(host.nest.stmt, *replace_variables(nest, fresh)), consumer
+        func, holder = host.nest.replace(host.nest.stmt, *fresh_copy(nest)), consumer
     return _drop_unread(func, block, {load.buffer for load in fusion.feeds}), holder
 
 
@@ -132,6 +130,9 @@ def _check(host: Site[Block], guest: Site[Block]) -> _Fusion:
         if store.buffer in fed and store is not consumer.body[-1]:
             raise Obstacle(f"It goes on after overwriting `{store.buffer.name}`.")
 
+        if store.buffer in fed and not reads_before_writes(func.body[start], store.buffer, facts):
+            raise Obstacle(f"It overwrites `{store.buffer.name}`, which the producer's nest reads back.")
+    require_no_locals_of(consumer, func.body[start:end])
     _require_elementwise(guest)
     _require_supplied(host, guest, fed)
     ranges = {it.var: it.extent for it in consumer.iters if as_int(it.extent) != 1}

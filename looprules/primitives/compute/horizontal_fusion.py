@@ -10,7 +10,7 @@ from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.contraction.match_contraction import Term, match_product
 from looprules.errors import ScheduleError
-from looprules.primitives.support.def_use import with_temp
+from looprules.primitives.support.def_use import require_no_locals_of, with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.primitives.support.sites import Site, find_block
@@ -152,6 +152,7 @@ def _branches(func: PrimFunc, blocks: Sequence[str]) -> list[_Branch]:
                 raise Obstacle(
                     f"`{block.name}` cannot run as early as `{blocks[0]}`, because of `{clashes[0].name}`."
                 )
+        require_no_locals_of(block, func.body[places[0] : place])
         terms.append(found[0])
     for common in (terms[0].a, terms[0].b):
         branches = [

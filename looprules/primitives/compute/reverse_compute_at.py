@@ -55,9 +55,6 @@ def _moved(site: Site[Block], target: Site[Loop], preserve_unit_loops: bool) -> 
     if not producing:
         raise Obstacle("Nothing that it reads is written under that loop.")
     position = producing[-1] + 1
-    obstacle = Obstacle(
-        "The regions produced in that loop are not proved to take it through its domain once."
-    )
     for spans in _tilings(block, target, facts):
         nest = nest_over(block, spans, facts, preserve_unit_loops)
         func = target.replace(replace(target.stmt, body=(*body[:position], nest, *body[position:])))
@@ -69,7 +66,7 @@ def _moved(site: Site[Block], target: Site[Loop], preserve_unit_loops: bool) -> 
                 )
         if _runs_once(moved):
             return func
-    raise obstacle
+    raise Obstacle("The regions produced in that loop are not proved to take it through its domain once.")
 
 
 def _scope(site: Site[Block]) -> Site[Stmt]:

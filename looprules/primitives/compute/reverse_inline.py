@@ -19,6 +19,7 @@ from looprules.primitives.support.def_use import (
     name_of,
     outside,
     readers,
+    require_no_locals_of,
     require_sole_writer,
     writers,
 )
@@ -31,7 +32,7 @@ from looprules.primitives.support.reorder_checks import (
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, eq, in_range, index, within_shape
 from looprules.tir.nodes import TRUE, Block, Buffer, Expr, If, Let, Load, PrimFunc, Store, Var
-from looprules.tir.visit import loads, substitute, swap, variables
+from looprules.tir.visit import loads, substitute, swap
 
 
 def reverse_compute_inline(func: PrimFunc, block: str) -> PrimFunc:
@@ -91,10 +92,7 @@ def _require_movable(site: Site[Block], window: Window, buffer: Buffer) -> None:
     if not visits_domain(block.iters, loops, block.predicate, window.facts):
         raise Obstacle("Its own loops are not proved to visit its whole domain once.")
     require_any_order(site, nest, index(0))
-    used = variables(nest.stmt)
-    for stmt in window.stmts[:-1]:
-        if isinstance(stmt, Let) and stmt.var in used:
-            raise Obstacle(f"It uses `{stmt.var.name}`, which is defined after its producer.")
+    require_no_locals_of(nest.stmt, window.stmts[:-1])
     for other in footprint(block).clashes(joint_footprint(window.stmts[:-1])):
         if other is not buffer:
             raise Obstacle(

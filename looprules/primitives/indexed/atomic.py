@@ -51,7 +51,7 @@ def cache_atomics(func: PrimFunc, block: str, loop: Var) -> tuple[PrimFunc, list
         if outer.facts.bounds(size := outer.facts.simplify_index(product(buffer.shape)))[1] is None:
             raise Obstacle(f"The size of `{buffer.name}` has no constant bound.")
 
-    copy = replace(buffer, name=new_buffer_name(func, f"{buffer.name}_shared"), scope="shared")
+    copy = replace(buffer, name=new_buffer_name(func, f"{buffer.name}_shared"), scope="shared", strides=())
     at, identity = Var("element", size.dtype), Slot(atomic.kind, buffer.dtype).identity
     own, whole = (Load(each, tuple(unflatten(at, buffer.shape))) for each in (copy, buffer))
     names = [new_block_name(func, f"{block}_{part}") for part in ("clear", "flush")]

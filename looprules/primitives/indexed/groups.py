@@ -11,8 +11,9 @@ from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.read_write_sets import joint_footprint
 from looprules.analysis.patterns.indexed.match_groups import Groups, as_groups
-from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
-from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.indexed.binary_search import count_leading
+from looprules.primitives.indexed.new_stages import NewStages, iteration, store
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import (
     all_of,
@@ -75,8 +76,7 @@ def flatten_groups(func: PrimFunc, block: str, tile: int = 1) -> tuple[PrimFunc,
     with refusing("flatten the groups of", site):
         if isinstance(groups := as_groups(top.stmt, facts), str):
             raise Obstacle(f"It has no groups of rows: {groups}.")
-        if type(tile) is not int or tile < 1:
-            raise Obstacle(f"`tile` must be a positive integer, got {tile!r}.")
+        require_positive(tile=tile)
         if tile > 1 and (why := why_not_tiles(groups, facts)):
             raise Obstacle(why)
     new = NewStages(top)

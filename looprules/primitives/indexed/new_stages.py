@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from looprules.analysis.arith.facts import Facts, function_facts
+from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.primitives.normalize.as_blocks import as_blocks
 from looprules.primitives.normalize.recurrences import expose_scans
 from looprules.primitives.normalize.reduction_init import fold_starts
 from looprules.primitives.normalize.single_assignment import fill_whole
 from looprules.primitives.support.build_nest import new_loop
-from looprules.primitives.support.fills import last_fill
-from looprules.primitives.support.names import unique_name
+from looprules.primitives.support.names import fresh_copy, unique_name
 from looprules.primitives.support.sites import Site, block_names
-from looprules.tir.build import binary, cast, const, index
+from looprules.primitives.support.stages import last_fill
+from looprules.tir.build import cast, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nests import guarded, unflatten, wrap
+from looprules.tir.nests import unflatten, wrap
 from looprules.tir.nodes import (
     TRUE,
     Alloc,
@@ -27,7 +27,6 @@ from looprules.tir.nodes import (
     Buffer,
     Expr,
     IterKind,
-    Let,
     Load,
     Loop,
     PrimFunc,
@@ -38,19 +37,12 @@ from looprules.tir.nodes import (
 )
 from looprules.tir.visit import (
     blocks,
-    declared_variables,
     replace_buffers,
-    replace_variables,
     rewrite_stmts,
     statements,
     substitute,
     substitute_body,
 )
-
-# No array has more elements than this many bits can count.
-MAX_SIZE_BITS = 44
-# A search settles this many bits with loads that are all in flight together.
-SEARCH_BITS = 3
 
 
 class NewStages:
@@ -100,12 +92,8 @@ class NewStages:
                 self._blocks.add((stmt := replace(stmt, name=unique_name(stmt.name, self._blocks))).name)
             return (stmt,)
 
-        fresh = {var: Var(var.name, var.dtype) for var in declared_variables((nest,))}
         local = {s.buffer: replace(s.buffer) for s in statements(nest) if isinstance(s, Alloc)}
-        body, made = (
-            replace_variables(replace_buffers(rewrite_stmts((nest,), renamed), local), fresh),
-            list[Buffer](),
-        )
+        body, made = fresh_copy(replace_buffers(rewrite_stmts((nest,), renamed), local)), list[Buffer]()
         nests = tuple(as_blocks(body, made, self._blocks, self.facts))
         nests = expose_scans(
             fill_whole(nests, [*self._temps, *made], self.facts), made, self._blocks, self.facts
@@ -161,36 +149,6 @@ def store(target: Load, value: Expr | int) -> Store:
     return Store(target.buffer, target.indices, cast(target.dtype, index(value)))
 
 
-def bits_of(count: Expr, facts: Facts) -> int:
-    """How many bits hold every number from 0 to `count`."""
-    most = facts.bounds(count)[1]
-    return min(MAX_SIZE_BITS if most is None else max(most, 1).bit_length(), MAX_SIZE_BITS)
-
-
 def iteration(ranges: Mapping[Var, Expr], position: Expr) -> dict[Var, Expr]:
     """The values of nested loops in the iteration that runs at `position`."""
     return dict(zip(ranges, unflatten(position, list(ranges.values())), strict=True))
-
-
-def count_leading(count: Expr, holds: Callable[[Expr], Expr], facts: Facts) -> tuple[Body, Load]:
-    """Binary search, a few levels at a time: how many of `range(count)` satisfy `holds`, if those all come first.
-
-    Whatever the data, the result is at most `count`, and no smaller for a condition that holds of more.
-    """
-    levels = -(-bits_of(count, facts) // SEARCH_BITS)
-    dtype = DType.INT32 if levels * SEARCH_BITS < DType.INT32.bits - 1 else DType.INT64
-    found, passed = (Load(Buffer(name, (), dtype, "local"), ()) for name in ("found", "passed"))
-    level, probe, stride = Var("level"), Var("probe"), Var("stride", dtype)
-    at = binary("min", found + (probe + 1) * stride, count) - 1
-    probes = Loop(
-        probe, index((1 << SEARCH_BITS) - 1), (store(passed, passed + cast(dtype, holds(at))),), "unroll"
-    )
-    descend = (
-        Let(stride, binary("<<", const(1, dtype), (levels - 1 - level) * SEARCH_BITS)),
-        Alloc(passed.buffer),
-        store(passed, 0),
-        probes,
-        store(found, binary("min", found + passed * stride, count)),
-    )
-    search = guarded(facts.simplify(count > 0), (Loop(level, index(levels), descend),))
-    return (Alloc(found.buffer), store(found, 0), *search), found

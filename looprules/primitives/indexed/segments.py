@@ -8,9 +8,10 @@ from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.indexed.match_segments import Placement, Segments, as_segments
 from looprules.analysis.patterns.match_reduction import Reduction
-from looprules.primitives.indexed.new_stages import NewStages, count_leading, iteration, store
+from looprules.primitives.indexed.binary_search import count_leading
+from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.support.reduction_nest import accumulate
-from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, binary, cast, ceildiv, eq, flat_index, index, or_zero, product, select
 from looprules.tir.dtypes import DType
@@ -30,8 +31,7 @@ def rfactor_segments(func: PrimFunc, block: str, ways: int = 1) -> tuple[PrimFun
     site = find_block(func, block)
     with refusing("factor the segments of", site):
         segments = segments_at(site)
-        if type(ways) is not int or ways < 1:
-            raise Obstacle(f"`ways` must be a positive integer, got {ways!r}.")
+        require_positive(ways=ways)
         if ways > 1 and not segments.reduction:
             raise Obstacle(ORDERED)
     new, points, way = NewStages(site.ancestor(0)), segments.points, Var("way")

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.indexed.match_scatter import Scatter
+from looprules.primitives.indexed.binary_search import bits_of, count_leading
 from looprules.primitives.indexed.last_store import scatter_at
-from looprules.primitives.indexed.new_stages import NewStages, bits_of, count_leading, iteration, store
+from looprules.primitives.indexed.new_stages import NewStages, iteration, store
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, ceildiv, const, index, select

@@ -1,1 +1,1 @@
-"""Loop transformations: split, fuse, reorder, loop fusion and thread binding."""
+"""Loop transformations. Read `split_fuse_reorder`, `bind`, `merge` (loop fusion) and `block_layout`."""

@@ -45,13 +45,10 @@ def _merged(found: list[Site[Loop]]) -> PrimFunc:
         parts.append(
             replace(first, body=rebind(site, [first], other.stmt.body, {other.stmt.var: first.var}, TRUE))
         )
-    before, after = _make_way(found)
+    before, after = make_way(found)
     _require_independent(parts, site)
     merged = replace(first, body=tuple(stmt for part in parts for stmt in part.body))
-    body = site.siblings
-    return site.with_siblings(
-        (*body[: site.position], *before, merged, *after, *body[found[-1].position + 1 :])
-    )
+    return site.with_siblings((*before, merged, *after))
 
 
 def _require_alike(site: Site[Loop], other: Site[Loop]) -> None:
@@ -66,14 +63,13 @@ def _require_alike(site: Site[Loop], other: Site[Loop]) -> None:
         raise Obstacle(f"The extents of {names}, {a.extent} and {b.extent}, are not proved equal.")
 
 
-def _make_way(found: list[Site[Loop]]) -> tuple[list[Stmt], list[Stmt]]:
-    """Sorts the statements between the loops into those that go before them and those that go after."""
-    positions = {site.position for site in found}
+def make_way(found: Sequence[Site[Stmt]]) -> tuple[list[Stmt], list[Stmt]]:
+    """Sorts the other siblings of statements that are to come together into those before and those after."""
+    body, positions = found[0].siblings, {site.position for site in found}
     merging: list[Stmt] = []
-    before: list[Stmt] = []
-    after: list[Stmt] = []
-    for position in range(found[0].position, found[-1].position + 1):
-        stmt = found[0].siblings[position]
+    before, after = list(body[: min(positions)]), list[Stmt]()
+    for position in range(min(positions), max(positions) + 1):
+        stmt = body[position]
         if position in positions:
             for blocker in after:
                 if (why := _must_follow(blocker, stmt)) is not None:
@@ -84,7 +80,7 @@ def _make_way(found: list[Site[Loop]]) -> tuple[list[Stmt], list[Stmt]]:
         else:
             stays = any(_must_follow(earlier, stmt) is not None for earlier in (*merging, *after))
             (after if stays else before).append(stmt)
-    return before, after
+    return before, [*after, *body[max(positions) + 1 :]]
 
 
 def _must_follow(earlier: Stmt, later: Stmt) -> str | None:

@@ -1,4 +1,10 @@
-"""Rewrites loosely written loops into the shape that rules recognise: each block alone in a nest of its own."""
+"""Rewrites loosely written loops into the shape that rules recognise: each block alone in a nest of its own.
+
+In the order in which they run: `storage` and `ssa` settle where locals live. `as_blocks` drives `distribute`,
+`fission` and `iterators`, asks `recognise` whether that was enough, and otherwise tries the `spellings`. Then
+`single_assignment`, `recurrences`, `reduction_init` and `plain_stage` finish the stages, and `sink_conditions` puts
+back a condition that stood around them.
+"""
 
 from __future__ import annotations
 

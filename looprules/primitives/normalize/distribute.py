@@ -9,9 +9,10 @@ from looprules.analysis.memory.accesses import accesses
 from looprules.analysis.memory.dependence import Independent, carried_dependence, dependence_between
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.primitives.normalize.storage import expand_locals
+from looprules.primitives.support.names import fresh_copy
 from looprules.tir.attrs import Attrs
 from looprules.tir.nests import loop_chain, wrap
-from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store, Var
+from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Let, Loop, Stmt, Store
 from looprules.tir.visit import blocks, declared_variables, loads, stores, substitute_body, variables
 
 
@@ -54,9 +55,7 @@ def distribute(body: Body, outer: tuple[Loop, ...], temps: list[Buffer], facts: 
         is_plain = not any(isinstance(inner, Let | Alloc) for inner in expanded)
         verdict = is_plain and carried_dependence(replace(loop, body=expanded), facts, _scattered(expanded))
         if isinstance(verdict, Independent):
-            for inner in expanded:
-                var = Var(loop.var.name, loop.var.dtype)
-                result.append(Loop(var, loop.extent, substitute_body((inner,), {loop.var: var})))
+            result += (fresh_copy((Loop(loop.var, loop.extent, (inner,)),))[0] for inner in expanded)
             temps += made
         else:
             result.append(loop)

@@ -11,6 +11,7 @@ from looprules.analysis.patterns.stage import Stage
 from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.recognise import is_scatter, stage_of
 from looprules.primitives.normalize.storage import expand_locals
+from looprules.primitives.support.names import fresh_copy
 from looprules.tir.build import eq, index, within_shape
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import Alloc, Body, Buffer, If, Let, Loop, Stmt, Store, Var
@@ -21,7 +22,6 @@ from looprules.tir.visit import (
     declared_variables,
     loads,
     own_exprs,
-    replace_variables,
     statements,
     substitute_body,
     variables,
@@ -55,8 +55,7 @@ def _stages(nest: Stmt, made: list[Buffer], facts: Facts) -> Body | None:
         head, tail, passed = _cut(body, position, loops)
         if _may_go_first(head, tail, loops, facts) and _keeps_reductions(head, tail, passed):
             made += passed
-            fresh = {loop.var: Var(loop.var.name, loop.var.dtype) for loop in loops}
-            first = _stages(replace_variables(wrap(loops, head), fresh)[0], made, facts) if head else ()
+            first = _stages(fresh_copy(wrap(loops, head))[0], made, facts) if head else ()
             rest = None if first is None else _stages(wrap(loops, tail)[0], made, facts)
             return None if first is None or rest is None else first + rest
     return None

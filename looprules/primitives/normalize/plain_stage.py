@@ -38,6 +38,9 @@ def _forwarded(body: Body, stage: Stage) -> Body:
         is_steady = not any(map(loads, stmt.indices))
         if not is_steady or any(store.target != stmt.target or store not in rest for store in again):
             continue
+        # The first of two stores goes, so no load at other subscripts may turn out to be of its element.
+        if again and any(load.buffer is stmt.buffer and load != stmt.target for load in loads(rest)):
+            continue
         end = next((n + 1 for n, other in enumerate(rest) if again and other is again[0]), len(rest))
         value = as_loaded(stmt.value, stmt.buffer, rest, stage.facts)
         named = Let(Var(stmt.buffer.name.lower(), value.dtype), value)

@@ -8,13 +8,14 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.dependence import Independent, dependence_between
-from looprules.analysis.patterns.assignments import always_stored, written_out
+from looprules.analysis.patterns.assignments import always_stored
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.iterators import with_block
 from looprules.primitives.normalize.recognise import stage_of
-from looprules.primitives.support.fills import last_fill
+from looprules.primitives.support.cleanup import with_indices_written_out
 from looprules.primitives.support.names import fresh_nest, unique_name
 from looprules.primitives.support.reorder_checks import accesses_over_iterators
+from looprules.primitives.support.stages import last_fill
 from looprules.tir.build import all_of, as_int, const, eq, index, negate, product, select, within_shape
 from looprules.tir.nests import lone_block, loop_chain, wrap
 from looprules.tir.nodes import (
@@ -138,10 +139,7 @@ def _is_plain(block: Block, loops: list[Loop]) -> bool:
 
 
 def _in_loop_order(block: Block, loops: list[Loop], facts: Facts) -> Block:
-    """Also writes out the locals that name indices, so that subscripts can be compared."""
-    body, inside = written_out(block.body, loaded=False), facts.inside(block)
-    used = set(variables(body))
-    body = rewrite_stmts(body, lambda s: () if isinstance(s, Let) and s.var not in used else (s,))
+    body, inside = with_indices_written_out(block.body), facts.inside(block)
     body = map_accesses(body, lambda element: _at(element, {}, inside))
     iters = {it.value: it for it in block.iters}
     return replace(block, iters=tuple(iters[loop.var] for loop in loops), body=body)

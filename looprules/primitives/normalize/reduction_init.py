@@ -8,10 +8,11 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.recognise import stage_of
-from looprules.primitives.support.fills import last_fill
+from looprules.primitives.support.names import fresh_copy
+from looprules.primitives.support.stages import last_fill
 from looprules.tir.nests import loop_chain, wrap
-from looprules.tir.nodes import Block, Body, Const, Expr, Load, Stmt, Store, Var
-from looprules.tir.visit import loads, replace_variables, rewrite_stmts
+from looprules.tir.nodes import Block, Body, Const, Expr, Load, Stmt, Store
+from looprules.tir.visit import loads, rewrite_stmts
 
 
 def fold_starts(nests: Body, facts: Facts) -> Body:
@@ -36,10 +37,7 @@ def fills_apart(nest: Stmt) -> Body:
     literals = [stmt for stmt in body if isinstance(stmt, Store) and isinstance(stmt.value, Const)]
     if not 1 < len(body) == len({store.buffer for store in literals}) or loads(nest):
         return ()
-    fresh = ({loop.var: Var(loop.var.name, loop.var.dtype) for loop in loops} for _ in body)
-    return tuple(
-        replace_variables(wrap(loops, (store,)), names)[0] for store, names in zip(body, fresh, strict=True)
-    )
+    return tuple(nest for store in body for nest in fresh_copy(wrap(loops, (store,))))
 
 
 def _start(target: Load, stage: Stage, earlier: list[Stmt], facts: Facts) -> tuple[int, Expr] | None:

@@ -27,13 +27,8 @@ def fill_whole(nests: Body, fresh: Collection[Buffer], facts: Facts) -> Body:
             if (stage.block.init or not stage.reduce) and target in loads(value):
                 whole = _without(value, target)
                 if target not in loads(whole):
-                    part = "init" if stage.block.init else "body"
-                    stores = (Store(target.buffer, target.indices, whole),)
-                    block = (
-                        replace(stage.block, init=stores)
-                        if part == "init"
-                        else replace(stage.block, body=stores)
-                    )
+                    block, stores = stage.block, (Store(target.buffer, target.indices, whole),)
+                    block = replace(block, init=stores) if block.init else replace(block, body=stores)
                     done[n] = _with_block(nest, block)
         unwritten -= footprint(nest).writes
     return tuple(done)

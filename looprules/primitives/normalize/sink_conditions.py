@@ -11,9 +11,9 @@ from looprules.analysis.patterns.match_reduction import Reduction
 from looprules.analysis.patterns.stage import Stage, is_bound
 from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.normalize.storage import expand_locals
-from looprules.primitives.support.build_nest import plain_nest
-from looprules.primitives.support.names import unique_name
-from looprules.tir.build import all_of, as_int, negate, or_zero, within_shape
+from looprules.primitives.support.names import fresh_nest, unique_name
+from looprules.primitives.support.speculation import is_total
+from looprules.tir.build import all_of, negate, or_zero, within_shape
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
     Alloc,
@@ -27,14 +27,11 @@ from looprules.tir.nodes import (
     Loop,
     Stmt,
     Store,
-    Var,
 )
 from looprules.tir.visit import (
-    divisors,
     loads,
     own_exprs,
     replace_buffers,
-    replace_variables,
     statements,
     variables,
 )
@@ -74,8 +71,7 @@ def _can_always_exist(buffer: Buffer, facts: Facts) -> bool:
 
 def _is_harmless(extent: Expr, facts: Facts) -> bool:
     """Whether `extent` needs no condition: it is made of sizes and loops, and cannot divide by zero."""
-    is_sized = all(facts.prove(var >= 0) for var in variables(extent))
-    return is_sized and not loads(extent) and all(map(as_int, divisors(extent)))
+    return is_total(extent) and all(facts.prove(var >= 0) for var in variables(extent))
 
 
 def under(
@@ -130,5 +126,4 @@ def _reducing_aside(
     iters = tuple(it for it in block.iters if it.kind == "spatial")
     copy = Block(unique_name(f"{block.name}_store", names), iters, results)
     names.add(copy.name)
-    (nest,) = replace_variables((plain_nest(copy),), {var: Var(var.name, var.dtype) for var in point})
-    return replace(block, init=init, body=body), nest
+    return replace(block, init=init, body=body), fresh_nest(copy)

@@ -63,7 +63,7 @@ def privatize_scratch(func: PrimFunc) -> PrimFunc:
         own = [buffer for buffer in scratch(site, site.stmt.var) if not others.touches(buffer)]
         verdicts = (carried_dependence(site.stmt, site.facts, ignored) for ignored in ((), own))
         if own and [isinstance(verdict, Independent) for verdict in verdicts] == [False, True]:
-            private = {buffer: replace(buffer, scope="local") for buffer in own}
+            private = {buffer: replace(buffer, scope="local", strides=()) for buffer in own}
             body = (*map(Alloc, private.values()), *replace_buffers(body, private))
             func = site.replace(replace(site.stmt, body=body))
             func = replace(func, temps=tuple(temp for temp in func.temps if temp not in private))

@@ -9,10 +9,11 @@ from looprules.analysis.patterns.assignments import assign_together, reads_any
 from looprules.analysis.patterns.match_scan import Scan, find_merge
 from looprules.analysis.patterns.merge import Merge
 from looprules.primitives.recurrence.scan_stage import given_state, scan_at
-from looprules.primitives.support.names import fresh_nest, new_block_name, new_buffer_name
+from looprules.primitives.support.def_use import new_temp
+from looprules.primitives.support.names import fresh_nest, new_block_name
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
-from looprules.tir.nodes import Block, Buffer, Expr, Load, PrimFunc
+from looprules.tir.nodes import Block, Expr, Load, PrimFunc
 
 
 def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
@@ -36,10 +37,7 @@ def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
 
     kept: dict[Load, Load] = {}
     for target in leading:
-        name = new_buffer_name(func, f"{target.buffer.name}_before")
-        buffer = Buffer(name, tuple(it.extent for it in old.iters), target.dtype)
-        func = replace(func, temps=(*func.temps, buffer))
-        kept[target] = Load(buffer, tuple(it.var for it in old.iters))
+        func, kept[target] = new_temp(func, f"{target.buffer.name}_before", old.iters, target.dtype)
     keep = assign_together(list(kept.values()), list(leading))
 
     def init_of(*, leads: bool) -> tuple[list[Load], list[Expr]]:

@@ -11,7 +11,7 @@ from looprules.analysis.patterns.assignments import assign_together, common_guar
 from looprules.analysis.patterns.match_scan import Scan
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.recurrence.scan_stage import given_state, scan_at
-from looprules.primitives.support.names import new_buffer_name
+from looprules.primitives.support.def_use import new_temp
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, const, flat_index, select
@@ -19,14 +19,12 @@ from looprules.tir.nodes import (
     TRUE,
     Binary,
     Block,
-    Buffer,
     Call,
     Const,
     Expr,
     Let,
     Load,
     PrimFunc,
-    Store,
     Var,
 )
 from looprules.tir.visit import loads, subexprs, variables
@@ -51,11 +49,8 @@ def merge_moments(func: PrimFunc, block: str) -> PrimFunc:
     init, counter = old.init, count.before
     if not isinstance(counter, Load):
         rows = [it for it in old.iters if it.kind != "reduce"]
-        buffer = Buffer(new_buffer_name(func, "count"), tuple(it.extent for it in rows), counter.dtype)
-        counter = Load(buffer, tuple(it.var for it in rows))
-        init += (Store(buffer, counter.indices, const(0, buffer.dtype)),)
-        func = replace(func, temps=(*func.temps, buffer))
-
+        func, counter = new_temp(func, "count", rows, counter.dtype)
+        init += assign_together([counter], [const(0, counter.dtype)])
     zeros = {target: const(0, target.dtype) for target in (counter, *means)}
     terms = [Let(Var("x", x.dtype), select(count.guard, x, zeros[mean])) for mean, x in means.items()]
     slots = {counter: Slot("sum", counter.dtype), **{mean: Slot("mean", mean.dtype) for mean in means}}

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from looprules.analysis.patterns.match_scan import Scan
-from looprules.analysis.patterns.stage import as_stage
 from looprules.primitives.normalize.ssa import with_named_values
 from looprules.primitives.support.cleanup import without_unused_locals
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site
+from looprules.primitives.support.stages import stage_at
 from looprules.tir.nests import loop_chain
 from looprules.tir.nodes import Block, Body, Expr, Load, Var
 
 
 def scan_at(site: Site[Block]) -> Scan:
     """The scan of a block that is alone in a top-level nest, with its loops in the order of its iterators."""
-    top = site.ancestor(0)
-    stage = as_stage(top.stmt, top.facts, scans=True)
-    if isinstance(stage, str):
-        raise Obstacle(f"It is not a plain stage: {stage}.")
+    top, stage = site.ancestor(0), stage_at(site, scans=True)
     if stage.scan is None:
         raise Obstacle(
             "It is not a scan: it needs reduce iterators, and state whose order of updates matters."

@@ -11,11 +11,12 @@ from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import always_stored, assign_together
 from looprules.analysis.patterns.top_k.match import match_top_k
 from looprules.analysis.patterns.top_k.top_k import MAX_K, TopK, filled_with, rows_are_apart
-from looprules.primitives.indexed.new_stages import MAX_SIZE_BITS, nest_of
+from looprules.primitives.indexed.binary_search import MAX_SIZE_BITS
+from looprules.primitives.indexed.new_stages import nest_of
 from looprules.primitives.recurrence.top_k_nests import TopKNests
 from looprules.primitives.support.build_nest import new_loop
 from looprules.primitives.support.cleanup import without_unused_locals
-from looprules.primitives.support.def_use import drop_unused
+from looprules.primitives.support.def_use import drop_unused, with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name, with_unique_names
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
@@ -133,7 +134,7 @@ def _rows_with_nan(func: PrimFunc, block: Block, nest: Stmt, top_k: TopK) -> tup
     once = new_loop("once", select(own, index(1), index(0)))
     rows, steps = ([x for x in loops if (x.var in variables(own)) == is_row] for is_row in (True, False))
     kept = wrap([*rows, once, *steps], inside)
-    return replace(func, temps=(*func.temps, flags)), flag, (search, *kept)
+    return with_temp(func, flags), flag, (search, *kept)
 
 
 def _is_overwritten(buffer: Buffer, top_k: TopK, facts: Facts) -> bool:

@@ -13,9 +13,9 @@ from looprules.primitives.recurrence.distribute_scan import layers_of
 from looprules.primitives.recurrence.scan_stage import given_state, scan_at
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
+from looprules.primitives.support.speculation import is_safe
 from looprules.tir.build import (
     all_of,
-    as_int,
     binary,
     cast,
     conjuncts,
@@ -24,7 +24,6 @@ from looprules.tir.build import (
     negate,
     product,
     select,
-    within_shape,
 )
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import loop_chain, wrap
@@ -45,7 +44,6 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import (
     buffers_read,
     buffers_written,
-    divisors,
     loads,
     rewrite,
     subexprs,
@@ -62,8 +60,8 @@ def speculate_scan(func: PrimFunc, block: str) -> PrimFunc:
     """Scans a copy of the state as if it never stopped, and keeps what the last step before the stop leaves.
 
     So it is with `if total < bar: total += x`. For `if at < 0 and x > bar: at = j` a minimum finds that step.
-    Legal when a test of some state
-    keeps all that state as it is, so that it fails for good, and the skipped steps could not have failed.
+    Legal when a test of some state keeps all that state as it is, so that it fails for good, and the skipped steps
+    could not have failed.
     """
     site = find_block(func, block)
     with refusing("speculate in the scan of", site):
@@ -103,7 +101,7 @@ def _stops(site: Site[Block], scan: Scan) -> Iterator[_Stop]:
         tested = [target for target in updates if target in loads(goes)]
         if not tested or not steps.keys() >= {*tested} or moving & {*variables(goes)}:
             continue
-        if not all(_is_safe(expr, facts) for expr in (goes, *steps.values())):
+        if not all(is_safe(expr, facts) for expr in (goes, *steps.values())):
             continue
         ends: Expr = FALSE
         quiet = steps
@@ -124,10 +122,6 @@ def _endings(goes: Expr, target: Load, update: Expr, facts: Facts) -> Iterator[E
     for condition, value in ((update.condition, update.then), (negate(update.condition), update.otherwise)):
         if not reads_any(value, loads(goes)) and facts.prove(negate(_given(goes, target, value))):
             yield condition
-
-
-def _is_safe(expr: Expr, facts: Facts) -> bool:
-    return all(map(as_int, divisors(expr))) and all(facts.prove(within_shape(e)) for e in loads(expr))
 
 
 def _given(expr: Expr, part: Expr, value: Expr) -> Expr:

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from looprules.analysis.patterns.assignments import assign_together
 from looprules.primitives.recurrence.scan_stage import scan_at
-from looprules.primitives.support.names import fresh_nest, new_block_name, new_buffer_name
-from looprules.primitives.support.refusals import Obstacle, refusing
+from looprules.primitives.support.def_use import new_temp
+from looprules.primitives.support.names import fresh_nest, new_block_name
+from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import ceildiv, fold, index
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Block, BlockIter, Body, Buffer, If, Let, Load, PrimFunc, Store, Var
+from looprules.tir.nodes import Block, BlockIter, Body, If, Let, Load, PrimFunc, Store, Var
 from looprules.tir.visit import map_accesses, substitute_body
 
 
@@ -26,8 +27,7 @@ def split_scan(func: PrimFunc, block: str, chunk: int) -> tuple[PrimFunc, list[s
     old, top = site.stmt, site.ancestor(0)
     with refusing("split the scan of", site):
         scan, steps = scan_at(site), [it for it in old.iters if it.kind == "reduce"]
-        if type(chunk) is not int or chunk < 1:
-            raise Obstacle(f"`chunk` must be a positive integer, got {chunk!r}.")
+        require_positive(chunk=chunk)
         if (merge := scan.merge) is None:
             raise Obstacle("Its update has no known associative merge.")
         if len(steps) > 1:
@@ -46,9 +46,8 @@ def split_scan(func: PrimFunc, block: str, chunk: int) -> tuple[PrimFunc, list[s
 
     def for_each_piece(name: str, dtype: DType) -> Load:
         nonlocal func
-        buffer = Buffer(new_buffer_name(func, name), tuple(it.extent for it in iters(piece)), dtype)
-        func = replace(func, temps=(*func.temps, buffer))
-        return Load(buffer, tuple(it.var for it in iters(piece)))
+        func, element = new_temp(func, name, iters(piece), dtype)
+        return element
 
     def in_piece(body: Body) -> Body:
         body = substitute_body(body, {step.var: position})

@@ -11,6 +11,7 @@ from looprules.analysis.patterns.assignments import assign_together
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.analysis.patterns.top_k.top_k import TopK
 from looprules.primitives.support.build_nest import new_loop
+from looprules.primitives.support.def_use import with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import accumulate
 from looprules.tir.build import all_of, binary, cast, ceildiv, const, in_range, index, product, select
@@ -186,7 +187,7 @@ class TopKNests:
 
     def temp(self, name: str, dtype: DType, *shape: Expr) -> Buffer:
         buffer = Buffer(new_buffer_name(self.func, name), (self.rows.extent, *shape), dtype)
-        self.func = replace(self.func, temps=(*self.func.temps, buffer))
+        self.func = with_temp(self.func, buffer)
         return buffer
 
 

@@ -11,8 +11,9 @@ from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.match_reduction import match_reduction
 from looprules.primitives.cache.at_loop import block_on_loops
+from looprules.primitives.chain.shared_axis import reshaped
 from looprules.primitives.support.def_use import readers, with_temp, writers
-from looprules.primitives.support.names import new_block_name, new_buffer_name
+from looprules.primitives.support.names import fresh_copy, new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import ReductionNest
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block, find_loop
@@ -36,9 +37,7 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import (
     blocks,
     buffers_read,
-    declared_variables,
     replace_buffers,
-    replace_variables,
     stores,
     substitute_body,
 )
@@ -57,8 +56,8 @@ def defer_reduction(func: PrimFunc, loop: Var) -> tuple[PrimFunc, tuple[str, str
         carry, total = _carry_of(step, summing)
         clear = _clearing(total, carry)
     count = site.stmt.extent
-    parts = replace(total, name=new_buffer_name(func, f"{total.name}_parts"), shape=(*total.shape, count))
-    moved = {total: parts, step: replace(step, shape=(*step.shape, count))}
+    moved = {old: reshaped(old, len(old.shape), 0, [count]) for old in (total, step)}
+    parts = moved[total] = replace(moved[total], name=new_buffer_name(func, f"{total.name}_parts"))
 
     def in_parts(body: Body, part: Var) -> Body:
         return replace_buffers(body, moved, lambda element: (*element.indices, part))
@@ -86,8 +85,7 @@ def defer_reduction(func: PrimFunc, loop: Var) -> tuple[PrimFunc, tuple[str, str
             Store(total, target.indices, Binary("+", target, Load(parts, (*target.indices, part)))),
         ),
     )
-    after: Body = (find_block(clear.replace(adding), name).nest.stmt,)
-    after = replace_variables(after, {var: Var(var.name, var.dtype) for var in declared_variables(after)})
+    after = fresh_copy((find_block(clear.replace(adding), name).nest.stmt,))
     steps = find_block(func, carry.stmt.name).ancestor(len(clear.nest.parents))
     func = with_temp(steps.replace(steps.stmt, *after), parts)
     temps = tuple(moved[step] if temp is step else temp for temp in func.temps)

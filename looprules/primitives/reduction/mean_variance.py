@@ -13,15 +13,15 @@ from looprules.analysis.numerics.float_terms import canonical, is_literal, maske
 from looprules.analysis.patterns.assignments import assign_together, net_updates
 from looprules.analysis.patterns.match_reduction import Reduction, match_reduction
 from looprules.analysis.patterns.reducer import Reducer, Slot
-from looprules.primitives.support.def_use import with_temp
-from looprules.primitives.support.names import new_block_name, new_buffer_name
+from looprules.primitives.support.def_use import new_temp
+from looprules.primitives.support.names import new_block_name
 from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, require_side_by_side
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import cast, const, product, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import ranges_of, wrap
-from looprules.tir.nodes import Binary, Block, Body, Buffer, Call, Expr, Load, PrimFunc, Store, Var
+from looprules.tir.nodes import Binary, Block, Body, Call, Expr, Load, PrimFunc, Store, Var
 from looprules.tir.visit import blocks, buffers_read, substitute, variables
 
 
@@ -45,20 +45,17 @@ def merge_mean_variance(func: PrimFunc, sum_block: str, squares_block: str) -> t
         total, squares = _lone_sum(first), _lone_sum(second)
         require_side_by_side(first, total, second, squares)
         theirs = {a.var: b.var for a, b in zip(first.stmt.iters, second.stmt.iters, strict=True)}
-        found = _deviations(first, total, second, substitute(squares.values[0], _inverted(theirs)))
+        term = substitute(squares.values[0], {new: old for old, new in theirs.items()})
+        found = _deviations(first, total, second, term)
 
     nest, dtype, (target,) = ReductionNest.around(first), found.x.dtype, squares.targets
     points, terms = nest.iters(reduce=False), product(it.extent for it in nest.iters(reduce=True))
     most = first.nest.facts.bounds(terms)[1]
     counter = DType.INT32 if most is not None and most <= DType.INT32.highest else DType.INT64
 
-    def temporary(suffix: str, dtype: DType) -> Load:
-        nonlocal func
-        name = new_buffer_name(func, f"{target.buffer.name}_{suffix}")
-        func = with_temp(func, buffer := Buffer(name, tuple(it.extent for it in points), dtype))
-        return Load(buffer, tuple(it.var for it in points))
-
-    count, mean, m2 = temporary("count", counter), temporary("mean", dtype), temporary("m2", dtype)
+    func, count = new_temp(func, f"{target.buffer.name}_count", points, counter)
+    func, mean = new_temp(func, f"{target.buffer.name}_mean", points, dtype)
+    func, m2 = new_temp(func, f"{target.buffer.name}_m2", points, dtype)
     slots = (Slot("sum", counter), Slot("mean", dtype, 0), Slot("comoment", dtype, 1, other=1))
     # The sum keeps an accumulator of its own, so that it is exact wherever it was.
     reducer, targets = Reducer((*slots, *total.reducer.slots)), (count, mean, m2, *total.targets)
@@ -79,10 +76,6 @@ def merge_mean_variance(func: PrimFunc, sum_block: str, squares_block: str) -> t
     site = find_block(func, squares_block)
     func = site.nest.replace(ReductionNest.around(site).for_each_point(squares_block, (finish,)))
     return find_block(func, sum_block).nest.replace(*wrap(nest.loops, (merged,))), merged.name
-
-
-def _inverted(renaming: dict[Var, Var]) -> dict[Var, Expr]:
-    return {new: old for old, new in renaming.items()}
 
 
 def _lone_sum(site: Site[Block]) -> Reduction:

@@ -23,7 +23,7 @@ from looprules.analysis.patterns.chain.match_follower import Follower, Leader, m
 from looprules.analysis.patterns.match_reduction import EXPONENTIALS, Reduction, match_reduction
 from looprules.analysis.patterns.reducer import Reducer, Slot
 from looprules.primitives.chain.stand_ins import exponent_stand_in
-from looprules.primitives.support.def_use import with_temp
+from looprules.primitives.support.def_use import require_no_locals_of, with_temp
 from looprules.primitives.support.names import new_block_name, new_buffer_name
 from looprules.primitives.support.reduction_nest import ReductionNest, accumulate, require_side_by_side
 from looprules.primitives.support.refusals import Obstacle, refusing
@@ -154,7 +154,9 @@ def _require_movable(first: Site[Block], second: Site[Block]) -> None:
     ours, theirs = first.nest, second.nest
     moved = footprint(theirs.stmt)
     clashes = [buffer for buffer in moved.writes if footprint(ours.stmt).touches(buffer)]
-    for stmt in ours.siblings[ours.position + 1 : theirs.position]:
+    between = ours.siblings[ours.position + 1 : theirs.position]
+    require_no_locals_of(theirs.stmt, between)
+    for stmt in between:
         clashes += moved.clashes(footprint(stmt))
     if clashes:
         raise Obstacle(

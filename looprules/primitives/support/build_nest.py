@@ -15,7 +15,15 @@ from looprules.primitives.support.sites import Site
 from looprules.tir.build import all_of, as_int, conjuncts, index
 from looprules.tir.nests import wrap
 from looprules.tir.nodes import TRUE, Block, BlockIter, Body, Expr, If, IterKind, Loop, Stmt, Var
-from looprules.tir.visit import loads, map_bodies, map_own_exprs, substitute, substitute_body, variables
+from looprules.tir.visit import (
+    loads,
+    map_bodies,
+    map_own_exprs,
+    resized,
+    substitute,
+    substitute_body,
+    variables,
+)
 
 
 def new_loop(name: str, extent: Expr) -> Loop:
@@ -128,6 +136,7 @@ class _Rebinder:
         self.facts = facts
 
     def body(self, body: Body, guard: Expr, ranges: dict[Var, Expr]) -> Body:
+        body = resized(body, body, self.values)
         # Only blocks carry a predicate, and a loop's extent is worked out before theirs.
         takes_guard = (isinstance(s, Block) or (isinstance(s, Loop) and not loads(s.extent)) for s in body)
         if guard != TRUE and not all(takes_guard):

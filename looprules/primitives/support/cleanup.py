@@ -8,6 +8,7 @@ from functools import partial
 
 from looprules.analysis.arith.facts import Facts, function_facts
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.analysis.patterns.assignments import written_out
 from looprules.primitives.support.refusals import Obstacle
 from looprules.tir.build import negate
 from looprules.tir.limits import MAX_EXPR_DEPTH, MAX_EXPR_SIZE
@@ -26,7 +27,15 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import loads, map_bodies, map_operands, map_own_exprs, rewrite, variables
+from looprules.tir.visit import (
+    loads,
+    map_bodies,
+    map_operands,
+    map_own_exprs,
+    rewrite,
+    rewrite_stmts,
+    variables,
+)
 
 
 def block_facts(block: Block, func: PrimFunc, in_init: bool = False) -> Facts:
@@ -115,3 +124,10 @@ def without_unused_locals(body: Body) -> Body:
             kept.append(stmt)
             used.update(variables(stmt))
     return tuple(reversed(kept))
+
+
+def with_indices_written_out(body: Body) -> Body:
+    """`body` without the locals that only name index arithmetic, so that subscripts can be compared."""
+    body = written_out(body, loaded=False)
+    used = set(variables(body))
+    return rewrite_stmts(body, lambda s: () if isinstance(s, Let) and s.var not in used else (s,))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import Literal, TypeAlias, get_args
@@ -12,10 +12,28 @@ from looprules.analysis.memory.accesses import accesses, accesses_to
 from looprules.analysis.memory.dependence import Independent, dependence_between, reads_before_writes
 from looprules.analysis.memory.ownership import provides
 from looprules.analysis.memory.read_write_sets import footprint
+from looprules.primitives.support.names import new_buffer_name
+from looprules.primitives.support.outline import candidates
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, sites
-from looprules.tir.nodes import Block, Body, Buffer, Loop, PrimFunc, Scope, Stmt, Store, While
-from looprules.tir.visit import buffers_read, own_exprs
+from looprules.tir.dtypes import DType
+from looprules.tir.nodes import (
+    Alloc,
+    Block,
+    BlockIter,
+    Body,
+    Buffer,
+    Expr,
+    Let,
+    Load,
+    Loop,
+    PrimFunc,
+    Scope,
+    Stmt,
+    Store,
+    While,
+)
+from looprules.tir.visit import buffers_read, own_exprs, replace_buffers, variables
 
 # A buffer of a block: itself, its name, or its position among those that the block reads or writes.
 BufferArg: TypeAlias = Buffer | str | int
@@ -151,3 +169,31 @@ def require_scope(scope: Scope) -> None:
 
 def with_temp(func: PrimFunc, buffer: Buffer) -> PrimFunc:
     return replace(func, temps=(*func.temps, buffer))
+
+
+def require_no_locals_of(moved: Stmt, passed: Iterable[Stmt]) -> None:
+    """Raises an obstacle if `moved`, which is to run before `passed`, needs a local that one of those declares."""
+    for stmt in passed:
+        if isinstance(stmt, Let) and stmt.var in variables(moved):
+            raise Obstacle(f"It uses the local `{stmt.var.name}`, which may not be defined there.")
+        if isinstance(stmt, Alloc) and footprint(moved).touches(stmt.buffer):
+            raise Obstacle(f"It uses the buffer `{stmt.buffer.name}`, which may not be declared there.")
+
+
+def new_temp(
+    func: PrimFunc, name: str, iters: Sequence[BlockIter], dtype: DType, scope: Scope = "global"
+) -> tuple[PrimFunc, Load]:
+    """`func` with a temporary that has an element for each point of `iters`, and that element."""
+    buffer = Buffer(new_buffer_name(func, name), tuple(it.extent for it in iters), dtype, scope)
+    return with_temp(func, buffer), Load(buffer, tuple(it.var for it in iters))
+
+
+def replace_temp(
+    func: PrimFunc, old: Buffer, new: Buffer, place: Callable[[Load], tuple[Expr, ...]] | None = None
+) -> PrimFunc:
+    """`func` with each element of the temporary `old` in `new`: at its `place`, or else at the same indices."""
+    body = list(func.body)
+    for position in candidates(func.body, old):
+        if footprint(body[position]).touches(old):
+            (body[position],) = replace_buffers((body[position],), {old: new}, place)
+    return replace(func, body=tuple(body), temps=tuple(new if temp is old else temp for temp in func.temps))

@@ -9,7 +9,7 @@ from operator import attrgetter
 from looprules.analysis.memo import by_identity
 from looprules.primitives.support.build_nest import plain_nest
 from looprules.primitives.support.sites import declaration
-from looprules.tir.nodes import Block, Buffer, Loop, PrimFunc, Stmt, Var
+from looprules.tir.nodes import Block, Body, Buffer, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import (
     blocks,
     declared_variables,
@@ -85,7 +85,11 @@ def new_block_name(func: PrimFunc, name: str) -> str:
     return _first_free(name, lambda candidate: declaration(func, candidate))
 
 
+def fresh_copy(body: Body) -> Body:
+    """`body` with variables of its own, so that it can stand beside the original."""
+    return replace_variables(body, {var: Var(var.name, var.dtype) for var in declared_variables(body)})
+
+
 def fresh_nest(block: Block) -> Stmt:
     """`block`, with variables of its own, in a nest with one loop for each iterator."""
-    names = {var: Var(var.name, var.dtype) for var in declared_variables((block,))}
-    return replace_variables((plain_nest(block),), names)[0]
+    return fresh_copy((plain_nest(block),))[0]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from looprules.analysis.arith.facts import function_facts
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.sites import find_block
+from looprules.primitives.support.stages import last_fill
 from looprules.tir.nodes import PrimFunc, Stmt
 
 

@@ -10,8 +10,8 @@ from looprules.analysis.patterns.indexed.match_atomic import atomic_updates
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.indexed.sort import TILE
 from looprules.primitives.schedule import Schedule
-from looprules.primitives.support.fills import last_fill
 from looprules.primitives.support.sites import find_block
+from looprules.primitives.support.stages import last_fill
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.plan import Method, ScatterPlan

@@ -1,1 +1,5 @@
-"""Recurrences along a row: scans that threads share, and serial loops with their state in registers."""
+"""Recurrences along a row.
+
+`rule` and `planner` put a scan through the steps of `rules/rows/`. `serial` takes one whose steps have loops of their
+own, and keeps its state in registers.
+"""

@@ -33,8 +33,10 @@ def evaluate(func: Script, *args: Any) -> Any:
     parameters = Parameters(replace(func, assumptions=()))
     match = _match(parameters, func, args)
     arrays = {p: arg for p, arg in zip(func.params, args, strict=False) if isinstance(p, Buffer)}
-    for buffer in (*match.missing, *func.temps):
+    for buffer in match.missing:
         arrays[buffer] = poisoned(buffer, shape_of(buffer, match.values))
+    for buffer in func.temps:  # One with a negative extent is empty, as a loop is.
+        arrays[buffer] = poisoned(buffer, tuple(max(n, 0) for n in shape_of(buffer, match.values)))
     with np.errstate(all="ignore"):
         _run(parameters, match, arrays)
     made = tuple(arrays[buffer] for buffer in match.missing)

@@ -1,1 +1,4 @@
-"""Other ways to write a nest, which `as_blocks.py` tries where rules would not know it as it stands."""
+"""Other ways to write a nest, for where rules would not know it as it stands.
+
+Read `uneven`, `unflatten`, `counters` and `reroll`, which `as_blocks` tries. `windows` runs before them all.
+"""

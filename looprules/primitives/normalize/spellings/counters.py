@@ -9,6 +9,7 @@ from functools import partial
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import net_updates
+from looprules.primitives.support.names import fresh_copy
 from looprules.tir.build import all_of, as_int, binary, cast, conjuncts
 from looprules.tir.distinct import distinct
 from looprules.tir.dtypes import DType
@@ -37,7 +38,6 @@ from looprules.tir.visit import (
     declared_variables,
     loads,
     map_exprs,
-    replace_variables,
     rewrite_stmts,
     statements,
     stores,
@@ -122,8 +122,7 @@ def counter_apart(nest: Stmt, temps: list[Buffer], facts: Facts) -> Body | None:
         else:
             continue
         temps.append(before.buffer)
-        fresh = {var: Var(var.name, var.dtype) for var in declared_variables(wrap(loops, scan))}
-        return *replace_variables(wrap(loops, scan), fresh), *wrap(loops, _given(body, counter, before))
+        return *fresh_copy(wrap(loops, scan)), *wrap(loops, _given(body, counter, before))
     return None
 
 

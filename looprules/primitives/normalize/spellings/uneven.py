@@ -11,16 +11,16 @@ from itertools import product as combinations
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.assignments import local_values
+from looprules.primitives.support.names import fresh_copy
+from looprules.primitives.support.speculation import certain_subscripts, is_total
 from looprules.tir.build import all_of, as_int, index, negate, or_zero, summands
 from looprules.tir.dtypes import DType
 from looprules.tir.host import host_int
 from looprules.tir.nests import guarded, loop_chain, wrap
-from looprules.tir.nodes import TRUE, Alloc, Block, Body, Buffer, Expr, If, Let, Load, Loop, Stmt, Store, Var
+from looprules.tir.nodes import Alloc, Block, Body, Buffer, Expr, If, Let, Loop, Stmt, Store, Var
 from looprules.tir.visit import (
-    always_computed,
     blocks,
     buffers_read,
-    divisors,
     loads,
     map_bodies,
     own_exprs,
@@ -127,11 +127,11 @@ class _Place:
             case Let():
                 return (
                     replace(
-                        stmt, value=stmt.value if _is_total(stmt.value) else or_zero(self.guard, stmt.value)
+                        stmt, value=stmt.value if is_total(stmt.value) else or_zero(self.guard, stmt.value)
                     ),
                 )
             case Store() if (
-                (stmt.buffer, len(self.guards)) in self.own and not stmt.indices and _is_total(stmt.value)
+                (stmt.buffer, len(self.guards)) in self.own and not stmt.indices and is_total(stmt.value)
             ):
                 return (stmt,)  # Nothing reads this local where the guards fail.
             case Loop():
@@ -165,7 +165,7 @@ class _Place:
             # A scalar that is no size may be huge where the guards fail.
             bound = inside.ranges[loop.var]
             if self.guards and not (
-                _is_total(bound) and all(self.outside.prove(v >= 0) for v in variables(bound))
+                is_total(bound) and all(self.outside.prove(v >= 0) for v in variables(bound))
             ):
                 raise _Stuck
             return (replace(loop, extent=bound, body=inside.body(loop.body)),)
@@ -186,7 +186,7 @@ class _Place:
             return self.body(_written_out(guarded(block.predicate, opened), every=True))
         if not self.guards:
             return (block,)
-        if _has_loops(block.init + block.body) or not all(map(_is_total, own_exprs(block))):
+        if _has_loops(block.init + block.body) or not all(map(is_total, own_exprs(block))):
             raise _Stuck
         # The init runs before the first step, and also where a padded loop had none.
         for guard, masked in self.guards if block.init else ():
@@ -223,10 +223,7 @@ class _Place:
         outer = [var for var in variables(loop.extent) if var in self.ranges]
         if any(loads(self.ranges[var]) for var in outer):
             return None
-        found = [
-            *self._by_arithmetic(loop.extent, outer),
-            *self._by_accesses(loop.var, loop.body, self.facts),
-        ]
+        found = [*self._by_arithmetic(loop.extent, outer), *self._by_accesses(loop)]
         found = [
             n
             for n in found
@@ -235,7 +232,7 @@ class _Place:
         sized = [
             n
             for n in found
-            if _is_total(n) and self.ranges.keys().isdisjoint(variables(n)) and self.outside.prove(n >= 0)
+            if is_total(n) and self.ranges.keys().isdisjoint(variables(n)) and self.outside.prove(n >= 0)
         ]
         return next(
             (n for n in sized if all(self.outside.prove(n <= other) for other in sized)),
@@ -244,7 +241,7 @@ class _Place:
 
     def _by_arithmetic(self, extent: Expr, outer: list[Var]) -> Iterator[Expr]:
         counts = [as_int(self.ranges[var]) or math.inf for var in outer]
-        if _is_total(extent) and set(variables(extent)) == set(outer) and math.prod(counts) <= MAX_TRIED:
+        if is_total(extent) and set(variables(extent)) == set(outer) and math.prod(counts) <= MAX_TRIED:
             points = combinations(*(range(int(count)) for count in counts))
             yield index(max(0, *(host_int(extent, dict(zip(outer, point, strict=True))) for point in points)))
             return
@@ -260,32 +257,19 @@ class _Place:
         if (most := self.facts.bounds(extent)[1]) is not None and most < extent.dtype.highest // 2:
             yield index(max(most, 0))
 
-    def _by_accesses(self, step: Var, body: Body, facts: Facts) -> Iterator[Expr]:
-        """The extents of the axes that each iteration indexes with at least `step`, which must stay inside them."""
-        for stmt in body:
-            exprs = [*own_exprs(stmt), *([stmt.target] if isinstance(stmt, Store) else [])]
-            for element in (e for expr in exprs for e in always_computed(expr) if isinstance(e, Load)):
-                for subscript, extent in zip(element.indices, element.buffer.shape, strict=True):
-                    if (
-                        step in summands(subscript)
-                        and facts.is_index(subscript)
-                        and facts.prove(subscript >= step)
-                    ):
-                        yield extent
-            if isinstance(stmt, Loop) and facts.prove(stmt.extent >= 1):
-                yield from self._by_accesses(step, stmt.body, facts.inside(stmt))
-            elif isinstance(stmt, Block) and stmt.predicate == TRUE:
-                opened = substitute_body(stmt.body, stmt.bindings)
-                yield from self._by_accesses(step, opened, facts)
+    def _by_accesses(self, loop: Loop) -> Iterator[Expr]:
+        """The extents of the axes that each iteration indexes with at least its number, so that they bound it."""
+        for subscript, extent, facts in certain_subscripts(loop.body, self.facts):
+            if (
+                loop.var in summands(subscript)
+                and facts.is_index(subscript)
+                and facts.prove(subscript >= loop.var)
+            ):
+                yield extent
 
 
 def _has_loops(body: Body) -> bool:
     return any(isinstance(stmt, Loop | Block) for stmt in statements(body))
-
-
-def _is_total(expr: Expr) -> bool:
-    """Whether `expr` can be computed under no condition: it loads nothing, and cannot divide by zero."""
-    return not loads(expr) and all(map(as_int, divisors(expr)))
 
 
 def _distributed(loop: Loop) -> Body:
@@ -295,8 +279,4 @@ def _distributed(loop: Loop) -> Body:
         return (loop,)
     if any(a.clashes(b) for n, a in enumerate(parts) for b in parts[:n]):
         return (loop,)
-    fresh = [Var(loop.var.name, loop.var.dtype) for _ in loop.body]
-    return tuple(
-        Loop(var, loop.extent, substitute_body((stmt,), {loop.var: var}))
-        for var, stmt in zip(fresh, loop.body, strict=True)
-    )
+    return tuple(new for stmt in loop.body for new in fresh_copy((Loop(loop.var, loop.extent, (stmt,)),)))

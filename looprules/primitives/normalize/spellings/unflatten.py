@@ -5,11 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from looprules.analysis.arith.facts import Facts, facts_in_body
-from looprules.analysis.patterns.assignments import written_out
+from looprules.primitives.support.cleanup import with_indices_written_out
 from looprules.tir.build import all_of, as_int, ceildiv
 from looprules.tir.nests import guarded, loop_chain
 from looprules.tir.nodes import Binary, Block, Body, Cast, Expr, If, Let, Load, Loop, Stmt, Var
 from looprules.tir.visit import (
+    applications,
     blocks,
     bodies,
     declared_variables,
@@ -20,7 +21,6 @@ from looprules.tir.visit import (
     map_exprs,
     rewrite_stmts,
     statements,
-    subexprs,
     substitute_body,
     variables,
 )
@@ -31,25 +31,24 @@ def is_fused_by_hand(nest: Stmt) -> bool:
     loops, body = loop_chain(nest)
     if len(loops) != 1 or any(isinstance(stmt, Loop | Block) for stmt in statements(body)):
         return False
-    return {e.op for e in subexprs(body) if isinstance(e, Binary) and _plain(e.a) is loops[0].var} >= {
-        "//",
-        "%",
-    }
+    return {e.op for e in _divisions(body) if _plain(e.a) is loops[0].var} == {"//", "%"}
 
 
 def delinearized(nest: Stmt, facts: Facts) -> Body | None:
     """`nest` with plain subscripts, where it takes them from flat positions by division."""
-    divided = [e for e in subexprs(nest) if isinstance(e, Binary) and e.op in ("//", "%")]
-    if all(isinstance(_plain(e.a), Var) and as_int(e.b) for e in divided) or any(
-        block.init or any(it.kind == "reduce" for it in block.iters) for block in blocks(nest)
-    ):
+    divided = _divisions(nest)
+    if all(isinstance(_plain(e.a), Var) and as_int(e.b) for e in divided) or _reduces(nest):
         return None
-    body = rewrite_stmts((nest,), _opened)
-    simple = _with_plain_subscripts(written_out(body, loaded=False), facts)
-    used = set(variables(simple))
-    simple = rewrite_stmts(simple, lambda s: () if isinstance(s, Let) and s.var not in used else (s,))
-    left = [e for e in subexprs(simple) if isinstance(e, Binary) and e.op in ("//", "%")]
-    return simple if len(set(left)) < len(set(divided)) else None
+    simple = _with_plain_subscripts(with_indices_written_out(rewrite_stmts((nest,), _opened)), facts)
+    return simple if len(set(_divisions(simple))) < len(set(divided)) else None
+
+
+def _divisions(node: Stmt | Body) -> list[Binary]:
+    return [e for e in applications(node, ("//", "%")) if isinstance(e, Binary)]
+
+
+def _reduces(nest: Stmt) -> bool:
+    return any(block.init or any(it.kind == "reduce" for it in block.iters) for block in blocks(nest))
 
 
 def _with_plain_subscripts(body: Body, facts: Facts) -> Body:
@@ -84,13 +83,11 @@ def unflattened(stmt: Stmt, facts: Facts, outer: frozenset[Var] = frozenset()) -
 
 
 def _in_digits(loop: Loop, facts: Facts, outer: frozenset[Var]) -> Loop | None:
-    if loads(loop.extent) or any(
-        block.init or any(it.kind == "reduce" for it in block.iters) for block in blocks(loop)
-    ):
+    if loads(loop.extent) or _reduces(loop):
         return None
     body, declared = rewrite_stmts(loop.body, _opened), {*outer, *declared_variables((loop,))}
-    for part in subexprs(body):
-        if not (isinstance(part, Binary) and part.op in ("//", "%") and _plain(part.a) is loop.var):
+    for part in _divisions(body):
+        if _plain(part.a) is not loop.var:
             continue
         base = facts.simplify_index(part.b)
         if (

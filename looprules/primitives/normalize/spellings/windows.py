@@ -12,17 +12,16 @@ from dataclasses import replace
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.primitives.normalize.spellings.uneven import with_bounds_written_out
+from looprules.primitives.support.speculation import certain_subscripts
 from looprules.tir.build import all_of, binary, cast
-from looprules.tir.nodes import Binary, Body, Buffer, Expr, If, Load, Loop, PrimFunc, Stmt, Store, Var
+from looprules.tir.nodes import Binary, Body, Buffer, Expr, If, Loop, PrimFunc, Stmt, Var
 from looprules.tir.visit import (
-    always_computed,
     blocks,
     buffers_read,
     declared_variables,
     loads,
     map_bodies,
     map_exprs,
-    own_exprs,
     statements,
     stores,
     subexprs,
@@ -93,17 +92,10 @@ def _length(body: Body, key: Expr, facts: Facts) -> Expr | None:
     """The extent of an axis that each step that does anything subscripts with `key`, which must stay inside it."""
     if len(body) == 1 and isinstance(body[0], If) and not body[0].otherwise:
         return _length(body[0].then, key, facts)
-    return next(_axes(body, key, facts), None)
-
-
-def _axes(body: Body, key: Expr, facts: Facts) -> Iterator[Expr]:
-    for stmt in body:
-        exprs = [*own_exprs(stmt), *([stmt.target] if isinstance(stmt, Store) else [])]
-        for element in (e for expr in exprs for e in always_computed(expr) if isinstance(e, Load)):
-            axes = zip(element.indices, element.buffer.shape, strict=True)
-            yield from (extent for subscript, extent in axes if subscript == key and facts.prove(extent >= 0))
-        if isinstance(stmt, Loop) and facts.prove(stmt.extent >= 1):
-            yield from _axes(stmt.body, key, facts)
+    axes = certain_subscripts(body, facts)
+    return next(
+        (extent for subscript, extent, _ in axes if subscript == key and facts.prove(extent >= 0)), None
+    )
 
 
 def _takes_dot_products(loop: Loop, key: Binary, rows: set[Var]) -> bool:
