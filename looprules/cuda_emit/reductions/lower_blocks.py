@@ -17,8 +17,8 @@ from looprules.cuda_emit.reductions.scan import lower_scan, why_not_lower_scan
 from looprules.cuda_emit.reductions.site import BlockSite, block_sites
 from looprules.cuda_emit.reductions.ties import first_stays, include_if_better
 from looprules.errors import EmitError
-from looprules.tir.build import all_of, as_int, eq, index, negate
-from looprules.tir.nests import ranges_of
+from looprules.tir.build import all_of, as_int, index, negate
+from looprules.tir.nests import first_step, ranges_of
 from looprules.tir.nodes import GRID_AXES, TRUE, Alloc, Block, Body, Expr, If, Loop, Select, Stmt
 from looprules.tir.visit import (
     buffers_read,
@@ -52,9 +52,9 @@ def lower_blocks(kernel: KernelIR) -> KernelIR:
 
 def _open(block: Block) -> If:
     """The block's meaning, word for word."""
-    first = all_of(eq(it.var, 0) for it in block.iters if it.kind == "reduce")
+    first = first_step(block.iters)
     body = (If(first, block.init), *block.body) if block.init else block.body
-    return If(block.predicate, substitute_body(body, {it.var: it.value for it in block.iters}))
+    return If(block.predicate, substitute_body(body, block.bindings))
 
 
 def _lower_reduction(site: BlockSite, kernel: KernelIR, facts: Facts) -> tuple[Body, Body, Body]:

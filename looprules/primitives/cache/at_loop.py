@@ -103,7 +103,7 @@ class AtLoop:
 
     def in_loops(self, expr: Expr) -> Expr:
         """`expr` with the block's iterators replaced by their values."""
-        return substitute(expr, {it.var: it.value for it in self.site.stmt.iters})
+        return substitute(expr, self.site.stmt.bindings)
 
     def resolve(self, expr: Expr, facts: Facts | None = None) -> Expr:
         """`expr` in terms of the loops, and simplified."""
