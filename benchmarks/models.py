@@ -1,6 +1,7 @@
 """Whole models in bfloat16, in CUDA graphs: the back end against eager and torch.compile's own.
 
-Each trial has a process. They all compile side by side, and are then timed one at a time.
+Each trial has a process. They all compile side by side, and are then timed one at a time. Then new processes make
+the first call again, from the caches.
 """
 
 from __future__ import annotations
@@ -12,21 +13,24 @@ import json
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.model_tables import Results, Trial, report
 from benchmarks.networks import NETWORKS, step
-from benchmarks.timing import median_time
 
 CONTENDERS = ("looprules", "inductor", "eager")
-Trial = tuple[str, str, str]  # a network, "inference" or "training", and a contender
+# "capture" is Dynamo with no compiler behind it, which is what any back end's first call must pay for.
+WARM_CONTENDERS = ("looprules", "inductor", "capture")
 
 
 def _error(actual: list[Any], expected: list[Any]) -> float:
@@ -35,10 +39,17 @@ def _error(actual: list[Any], expected: list[Any]) -> float:
     return float((apart / sum(b.square().sum() for b in expected)).sqrt())
 
 
-def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[str, Any]:
-    # Not before the fork: importing PyTorch's compiler may start CUDA.
-    from looprules.torch.compiler.backend import compile_module
+def _compiled(model: Any, contender: str, options: argparse.Namespace) -> Any:
+    if contender == "looprules":
+        from looprules.torch.compiler.backend import compile_module
 
+        return torch.compile(model, backend=compile_module, options={"strict": True, **options.options})
+    if contender == "eager":
+        return model
+    return torch.compile(model, backend="eager" if contender == "capture" else "inductor")
+
+
+def _run(trial: Trial, options: argparse.Namespace, pipe: Connection, *, is_warm: bool) -> dict[str, Any]:
     name, mode, contender = trial
     for variable in ("LOOPRULES_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         os.environ[variable] = str(options.caches / "-".join(trial) / variable.lower())
@@ -48,14 +59,10 @@ def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[st
     torch.backends.cudnn.allow_tf32 = False  # The reference is in true float32.
     model = model.train(mode == "training").to(dtype := getattr(torch, options.dtype))
     x = x.to(dtype) if x.is_floating_point() else x
-    call = model
-    if contender != "eager":
-        ours = {"backend": compile_module, "options": {"strict": True, **options.options}}
-        call = torch.compile(model, **(ours if contender == "looprules" else {}))
-    start = time.perf_counter()
-    step(call, model, x, labels)
-    result: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
-    if options.compile_only:
+    start = time.perf_counter()  # Each back end's imports count.
+    step(call := _compiled(model, contender, options), model, x, labels)
+    result: dict[str, Any] = {"warm_s" if is_warm else "cold_s": time.perf_counter() - start}
+    if is_warm:
         return result
     model.zero_grad()
     if options.device == "cuda":
@@ -73,6 +80,8 @@ def _run(trial: Trial, options: argparse.Namespace, pipe: Connection) -> dict[st
 
 
 def _measure(work: Any, model: Any) -> dict[str, Any]:
+    from benchmarks.timing import median_time  # It imports looprules, which a first call must pay for.
+
     model.zero_grad()
     torch.cuda.reset_peak_memory_stats()
     with torch.cuda.stream(side := torch.cuda.Stream()):
@@ -97,9 +106,9 @@ def _measure(work: Any, model: Any) -> dict[str, Any]:
     }
 
 
-def _serve(trial: Trial, options: argparse.Namespace, pipe: Connection) -> None:
+def _serve(trial: Trial, options: argparse.Namespace, pipe: Connection, is_warm: bool) -> None:
     try:
-        pipe.send(_run(trial, options, pipe))
+        pipe.send(_run(trial, options, pipe, is_warm=is_warm))
     except Exception:
         pipe.send({"failure": traceback.format_exc()})
     os._exit(0)
@@ -118,53 +127,69 @@ def _options() -> argparse.Namespace:
         help="what is not compiled by then is left out",
     )
     add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--caches", type=Path, metavar="FOLDER", help="keep compiled code, so that the next run is warm")
-    add("--compile-only", action="store_true", help="stop after each first call")
+    add("--caches", type=Path, metavar="FOLDER", help="keep compiled code, so that no later run is cold")
     add("--json", type=Path, metavar="FILE", help="the results, with each kernel's time")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a rehearsal at tiny sizes")
     return parser.parse_args()
 
 
-def _compare(options: argparse.Namespace) -> None:
+def _trials(contenders: Sequence[str], options: argparse.Namespace) -> list[Trial]:
+    every = itertools.product(NETWORKS, ("inference", "training"), contenders)
+    return [trial for trial in every if options.only.search(" ".join(trial))]
+
+
+def _side_by_side(trials: Sequence[Trial], options: argparse.Namespace, *, is_warm: bool) -> Results:
     fork = multiprocessing.get_context("fork")
     deadline, running, results = time.monotonic() + options.budget, {}, {}
-    for trial in itertools.product(NETWORKS, ("inference", "training"), CONTENDERS):
-        if options.only.search(" ".join(trial)):
-            ours, theirs = fork.Pipe()
-            running[trial] = ours, fork.Process(target=_serve, args=(trial, options, theirs))
-            running[trial][1].start()
+    for trial in trials:
+        ours, theirs = fork.Pipe()
+        running[trial] = ours, fork.Process(target=_serve, args=(trial, options, theirs, is_warm))
+        running[trial][1].start()
+        theirs.close()  # So that the pipe ends if the process dies.
     for trial, (pipe, process) in running.items():
-        results[trial] = (
-            pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else {"failure": "out of time"}
-        )
+        results[trial] = _received(pipe, deadline - time.monotonic())
         if results[trial] != "compiled":
             process.kill()
-    print(
-        "| Model | Mode | Contender | ms | Peak MiB | In our kernels | Error against float32 | First call, s |"
-    )
-    print("| --- | --- | --- | ---: | ---: | ---: | ---: | ---: |")
     for trial, (pipe, process) in running.items():
         if results[trial] == "compiled":
             pipe.send("go")
-            results[trial] = pipe.recv()
-            process.join()
-        result = results[trial]
-        formats = {"ms": ".2f", "peak_mib": ".0f", "own": ".0%", "error": ".1e", "first_call_s": ".1f"}
-        cells = [format(result[key], form) if key in result else "-" for key, form in formats.items()]
-        print(f"| {' | '.join((*trial, *cells))} | {result.get('failure', '')}", flush=True)
-        if options.json:
-            options.json.write_text(
-                json.dumps({" ".join(trial): result for trial, result in results.items()})
-            )
-    if options.device == "cuda":
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+            results[trial] = _received(pipe, options.budget)
+            process.kill()
+        process.join()
+        print(
+            *trial, {k: v for k, v in results[trial].items() if k != "kernels"}, file=sys.stderr, flush=True
+        )
+    return results
+
+
+def _received(pipe: Connection, seconds: float) -> Any:
+    try:
+        return pipe.recv() if pipe.poll(max(0, seconds)) else {"failure": "out of time"}
+    except EOFError:
+        return {"failure": "its process died"}
+
+
+def _compare(options: argparse.Namespace) -> Results:
+    results = _side_by_side(_trials(CONTENDERS, options), options, is_warm=False)
+    warm = [trial for trial in _trials(WARM_CONTENDERS, options) if "failure" not in results.get(trial, {})]
+    # A model's contenders run together, with a core each and some to spare.
+    wave = max(1, len(os.sched_getaffinity(0)) // (len(WARM_CONTENDERS) + 1)) * len(WARM_CONTENDERS)
+    for start in range(0, len(warm), wave):
+        for trial, result in _side_by_side(warm[start : start + wave], options, is_warm=True).items():
+            results[trial] = results.get(trial, {}) | result
+    return results
 
 
 def main() -> None:
     options = _options()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         options.caches = options.caches or Path(empty)
-        _compare(options)
+        results = _compare(options)
+    if options.json:
+        options.json.write_text(json.dumps({" ".join(trial): result for trial, result in results.items()}))
+    print(report(results))
+    if options.device == "cuda":
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
 
 
 if __name__ == "__main__":
