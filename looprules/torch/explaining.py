@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 
 from looprules.driver import explaining
 from looprules.driver.options import TargetName
@@ -17,9 +16,10 @@ from looprules.tir.host import host_int
 from looprules.tir.nodes import Buffer
 from looprules.tir.visit import blocks, buffers_read, buffers_written
 from looprules.torch.compiler.backend import through_autograd
+from looprules.torch.compiler.compiled_graph import CompiledGraph
 from looprules.torch.compiler.options import Options
-from looprules.torch.compiler.placement import tensors_of
-from looprules.torch.compiler.plan import GraphPlan, plan_graph
+from looprules.torch.compiler.plan import GraphPlan, left_to_pytorch, plan_graph
+from looprules.torch.lowering.dataflow import tensors_of
 from looprules.torch.lowering.region import Lowered
 
 
@@ -77,7 +77,7 @@ def explain(
 
     def note(graph: Any, _: Sequence[Any]) -> Any:
         plans.append(plan_graph(graph, library=chosen.library))
-        return make_boxed_func(graph.forward)
+        return CompiledGraph(left_to_pytorch(graph), Options())
 
     def backend(module: Any, inputs: Sequence[Any]) -> Any:
         with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):

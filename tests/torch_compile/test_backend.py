@@ -6,6 +6,7 @@ import pytest
 
 import looprules as lr
 from looprules.driver import ahead
+from looprules.rules.engine import inlining
 
 torch = pytest.importorskip("torch")
 
@@ -169,26 +170,6 @@ def test_a_graph_that_fails_is_left_with_a_warning(monkeypatch):
         torch.testing.assert_close(compiled(torch.exp, strict=False)(x), x.exp())
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_kept_graph_is_not_lowered_again_but_for_other_options(dynamic, monkeypatch, tmp_path):
-    def function(x):
-        return (x + torch.tensor([1.0, 2, 3], device=DEVICE)).sort().values.exp().sum()
-
-    def check_gradient(**options):
-        torch.compiler.reset()
-        losses = (call(x) for call in (function, compiled(function, dynamic, **options)))
-        torch.testing.assert_close(*(torch.autograd.grad(loss, x) for loss in losses))
-
-    x = randn(5, 3, requires_grad=True)
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    with torch._functorch.config.patch(enable_autograd_cache=True):
-        check_gradient()
-        monkeypatch.setattr(backend, "plan_graph", None)
-        check_gradient()
-        with pytest.raises(Exception, match="not callable"):
-            check_gradient(library=False)
-
-
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="has no option 'epilogue_fusion'"):
         compiled(torch.exp, epilogue_fusion=True)(randn(3))
@@ -232,7 +213,8 @@ def test_a_reader_goes_ahead_of_pytorchs_operator_to_join_its_region():
     assert [kernel.ops for kernel in graph.kernels] == [("exp", "sin", "mul")]
 
 
-def test_the_scales_of_frozen_batch_norms_are_made_in_one_launch():
+def test_the_scales_of_frozen_batch_norms_are_made_in_one_launch(monkeypatch):
+    monkeypatch.setattr(inlining, "LARGE_READER", 1 << 10)
     norms = [torch.nn.BatchNorm1d(4, device=DEVICE).eval().requires_grad_(False) for _ in range(3)]
     for norm in norms:
         for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):

@@ -153,6 +153,11 @@ def _spoils_an_operand(nest: Stmt, reader: Stage, uses: list[Load]) -> bool:
     )
 
 
+def is_worth_a_table(elements: int, points: int, sharing: int = 1) -> bool:
+    """Whether to compute these values ahead for a reader of so many points, if `sharing` tables share a launch."""
+    return 1 < elements <= MAX_TABLE and points * sharing >= LARGE_READER
+
+
 def _is_a_table(func: PrimFunc, nest: Stmt) -> bool:
     """Whether `nest` prepares a few values from parameters, such as a batch norm's scales, for a large reader."""
     facts, touched = function_facts(func), footprint(nest)
@@ -160,13 +165,13 @@ def _is_a_table(func: PrimFunc, nest: Stmt) -> bool:
         return False
     (result,) = touched.writes
     count = facts.bounds(product(result.shape))[1] or 0
-    if not (result.dtype.is_float and 1 < count <= MAX_TABLE):
+    if not result.dtype.is_float or count > MAX_TABLE:
         return False
     sources = (store.ancestor(0).stmt for buffer in touched.reads for store in writers(func, buffer))
     stages = (as_stage(reader, facts) for reader in _reading_nests(func, result))
     return (
         any(
-            isinstance(stage, Stage) and _least(facts, stage.spatial.values()) >= LARGE_READER
+            isinstance(stage, Stage) and is_worth_a_table(count, _least(facts, stage.spatial.values()))
             for stage in stages
         )
         and (len(touched.reads) > 1 or any(map(is_costly, subexprs(nest))))

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from functorch.compile import min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config as autograd_config
 from torch._guards import TracingContext
 
 from looprules.torch.compiler.attention import keep_attention_whole
 from looprules.torch.compiler.compiled_graph import CompiledGraph
 from looprules.torch.compiler.decompositions import decompositions
-from looprules.torch.compiler.graph_cache import caching
+from looprules.torch.compiler.graph_cache import cached
 from looprules.torch.compiler.options import Options
 from looprules.torch.compiler.plan import left_to_pytorch, plan_graph
 
@@ -34,12 +32,18 @@ def compile_module(
                 raise
             return CompiledGraph(left_to_pytorch(graph, repr(error)), chosen)
 
-    with caching(chosen):
-        return through_autograd(module, example_inputs, compile_graph)
+    # We overwrite no saved tensor, and donating them would make `retain_graph=True` fail.
+    with autograd_config.patch(donated_buffer=False):
+        return cached(
+            module, example_inputs, chosen, lambda: through_autograd(module, example_inputs, compile_graph)
+        )
 
 
 def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: Callable[..., Any]) -> Any:
     """Has AOTAutograd make pure ATen graphs of Dynamo's, forward and backward, and `compile_graph` compile them."""
+    # These are slow to import, and a graph from the cache needs neither.
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
 
     def donating_nothing(graph: Any, inputs: Sequence[Any]) -> Any:
         # Left as None, a backward that was lowered ahead of its call is taken to have donations.
@@ -52,6 +56,4 @@ def through_autograd(module: Any, example_inputs: Sequence[Any], compile_graph: 
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )
-    # We overwrite no saved tensor, and donating them would make `retain_graph=True` fail.
-    with autograd_config.patch(donated_buffer=False):
-        return backend(module, example_inputs)
+    return backend(module, example_inputs)

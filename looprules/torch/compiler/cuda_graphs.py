@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-from looprules.torch.compiler.placement import tensors_of
+from looprules.torch.lowering.dataflow import tensors_of
 
-Run = Callable[[list[Any]], Any]
+# A graph at one set of sizes. It takes a list of the inputs, and empties it.
+Run: TypeAlias = Callable[[list[Any]], Any]
 
 # For each set of sizes. A loop that holds the last result while it makes the next needs two.
 MAX_RECORDINGS = 3

@@ -1,73 +1,130 @@
-"""Lets a second process skip AOTAutograd and the lowering, by keeping our plans in PyTorch's cache of graphs."""
+"""Lets a second process skip AOTAutograd and the lowering.
+
+AOTAutograd's cache keeps our graphs, and checks their guards. But to make its key it imports Inductor's code
+generators and hashes all of PyTorch and Triton, which takes longer than all else that we do. So an entry that needs
+no guards is also kept in our own cache, under a key that is quick to make.
+"""
 
 from __future__ import annotations
 
-import io
-import operator
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
+from torch._functorch._aot_autograd.autograd_cache import (
+    BypassAOTAutogradCache,
+    check_cacheable,
+    should_use_local_autograd_cache,
+)
+from torch._guards import TracingContext
 
 from looprules.driver.program_cache import SOURCE_DIGEST
+from looprules.runtime import disk_cache
 from looprules.torch.compiler.options import Options
-from looprules.torch.compiler.plan import GraphPlan
+
+FOLDER = "graphs"
+# An entry is written once the backward graph is lowered, which must then happen under these settings.
+_SETTINGS = dict.fromkeys(
+    ("force_autograd_cache", "bundled_autograd_cache", "force_non_lazy_backward_lowering"), True
+)
+# What one of a graph's inputs tells a tracer.
+_TRAITS = ("shape", "dtype", "device", "requires_grad", "is_leaf")
+_METHODS = ("stride", "storage_offset", "is_conj", "is_neg", "is_inference", "_is_view")
 
 
-@contextmanager
-def caching(options: Options) -> Iterator[None]:
-    """PyTorch keys an entry on the graph, its inputs and its own settings. The tag adds ours."""
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")]
-    tag = f"{torch.compiler.config.cache_key_tag} looprules {SOURCE_DIGEST} {options} {autocast}"
-    # An entry is written once the backward graph is lowered, which must then happen under these settings.
-    settings = ("force_autograd_cache", "bundled_autograd_cache", "force_non_lazy_backward_lowering")
-    with torch.compiler.config.patch(cache_key_tag=tag), autograd_config.patch(dict.fromkeys(settings, True)):
-        yield
+def cached(module: Any, inputs: Sequence[Any], options: Options, compile_module: Callable[[], Any]) -> Any:
+    """What `compile_module` gives, for Dynamo's graph `module`."""
+    tag = f"{torch.compiler.config.cache_key_tag} looprules {SOURCE_DIGEST} {options} {_modes()} {_aliases(inputs)}"
+    with torch.compiler.config.patch(cache_key_tag=tag), autograd_config.patch(_SETTINGS):
+        if not _is_plain(module, inputs):
+            return compile_module()
+        path = _path(module, inputs, tag)
+        if (entry := disk_cache.read(path)) is not None:
+            return deserialize_bundled_cache_entry(pickle.loads(entry))
+        compiled = compile_module()
+        # AOTAutograd has already said why, if it cannot keep the entry either.
+        with suppress(BypassAOTAutogradCache, pickle.PicklingError, TypeError, AttributeError):
+            disk_cache.write(path, pickle.dumps(compiled.serialize()))
+        return compiled
 
 
-def dump_plan(plan: GraphPlan) -> bytes:
-    """The nodes lose their traced values, which only planning needs."""
-    graph, file = plan.module.graph, io.BytesIO()
-    constants = {
-        x.target: operator.attrgetter(x.target)(plan.module) for x in graph.find_nodes(op="get_attr")
+def _modes() -> list[Any]:
+    """The settings that decide which ATen operators a call is traced to, and that PyTorch's key may lack."""
+    backends = torch.backends
+    return [
+        [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")],
+        [getattr(backends.cuda, f"{x}_sdp_enabled")() for x in ("flash", "mem_efficient", "math", "cudnn")],
+        backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
+        backends.cudnn.enabled,
+        backends.mkldnn.enabled,
+    ]
+
+
+def _aliases(inputs: Sequence[Any]) -> list[tuple[int, int, int, int]]:
+    """Each input that shares memory with an earlier one: a write to either is traced as a write to both."""
+    first: dict[int, int] = {}
+    owners = {
+        i: first.setdefault(x.untyped_storage()._cdata, i)
+        for i, x in enumerate(inputs)
+        if isinstance(x, torch.Tensor) and torch._C._has_storage(x)
     }
-    if not all(type(constant) is torch.Tensor for constant in constants.values()):
-        raise BypassAOTAutogradCache("looprules keeps no graph that holds another")
-    writer = _Writer(file)
-    writer.dump(len(graph.nodes))
-    for node in graph.nodes:
-        writer.dump((node.op, node.target, node.args, node.kwargs, node.name))
-    writer.dump((constants, replace(plan, module=None)))
-    return file.getvalue()
+    return [
+        (i, j, inputs[i].storage_offset(), inputs[j].storage_offset()) for i, j in owners.items() if i != j
+    ]
 
 
-def load_plan(dumped: bytes) -> GraphPlan:
-    reader, graph = _Reader(io.BytesIO(dumped)), torch.fx.Graph()
-    for _ in range(reader.load()):
-        *fields, name = reader.load()
-        reader.nodes[name] = graph.create_node(*fields, name)
-    constants, plan = reader.load()
-    loaded: GraphPlan = replace(plan, module=torch.fx.GraphModule(constants, graph))
-    return loaded
+def _is_plain(module: Any, inputs: Sequence[Any]) -> bool:
+    """Whether the graph's code and its inputs' types say all that it does, at sizes that are constant."""
+    try:
+        check_cacheable(module)
+    except BypassAOTAutogradCache:
+        return False
+    return (
+        should_use_local_autograd_cache()
+        and not torch._dynamo.config.caching_precompile  # It collects its entries from AOTAutograd's cache.
+        and not TracingContext.get().fake_mode.shape_env.var_to_range
+        and all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided for x in inputs)
+        and not _aliases(inputs)
+        and not list(module.children())
+        and not any(map(_has_more_than_its_code, module.graph.nodes))
+    )
 
 
-class _Writer(pickle.Pickler):
-    def persistent_id(self, value: Any) -> tuple[str, str] | None:
-        if isinstance(value, torch._ops.OpOverload):
-            return "op", str(value)
-        return ("node", value.name) if isinstance(value, torch.fx.Node) else None
+def _has_more_than_its_code(node: Any) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        # A user's operator may be traced into a kernel whose source can change.
+        return not str(node.target).startswith("aten.")
+    return (
+        node.op == "get_attr"
+        or isinstance(node.target, torch._ops.HigherOrderOperator)
+        or bool(node.meta.get("custom") or node.meta.get("is_wrapped"))
+    )
 
 
-class _Reader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.nodes: dict[str, Any] = {}
+def _path(module: Any, inputs: Sequence[Any], tag: str) -> Path:
+    gpus = sorted({x.device.index for x in inputs if x.is_cuda})
+    key = [
+        tag,
+        torch.__version__,
+        torch.version.git_version,
+        [torch.cuda.get_device_name(gpu) for gpu in gpus],
+        torch.cuda.is_initialized() and torch.cuda.current_device(),
+        autograd_config.save_config(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.get_default_device(),
+        torch.are_deterministic_algorithms_enabled(),
+        [(node.op, _name(node.target), node.args, node.kwargs, node.name) for node in module.graph.nodes],
+        [[type(x), *(getattr(x, n) for n in _TRAITS), *(getattr(x, n)() for n in _METHODS)] for x in inputs],
+    ]
+    return disk_cache.entry_path([repr(key)], ".pickle", FOLDER)
 
-    def persistent_load(self, key: tuple[str, str]) -> Any:
-        kind, name = key
-        return self.nodes[name] if kind == "node" else operator.attrgetter(name)(torch.ops)
+
+def _name(target: Any) -> str:
+    return target if isinstance(target, str) else torch.fx.node._get_qualified_name(target)

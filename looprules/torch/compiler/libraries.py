@@ -10,7 +10,7 @@ from typing import Any
 from looprules.target import VECTOR_BYTES
 from looprules.torch.compiler.softmax_chains import WEIGHTS
 from looprules.torch.lowering.attention import ATTENTION
-from looprules.torch.lowering.dataflow import readers, sources
+from looprules.torch.lowering.dataflow import elements, readers, sources
 from looprules.torch.lowering.region import kind_of
 from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of
@@ -66,10 +66,6 @@ def _why_cudnn(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
     return None if _has_epilogue(node, reasons) else _NOTHING_TO_FUSE
 
 
-def _stride(node: Any, dim: int) -> Any:
-    return node.meta["val"].stride(dim)
-
-
 def _has_sibling(node: Any) -> bool:
     """Whether another product reads the same rows, as the projections of queries, keys and values do."""
     left = operands_of(node)[0]
@@ -77,7 +73,7 @@ def _has_sibling(node: Any) -> bool:
         other is not node
         and other.target is node.target
         and base_of(operands_of(other)[0]) is base_of(left)
-        and hint(_stride(operands_of(other)[0], -1)) == 1 == hint(_stride(left, -1))
+        and all(hint(rows.meta["val"].stride(-1)) == 1 for rows in (left, operands_of(other)[0]))
         for other in readers(base_of(left))
     )
 
@@ -87,7 +83,7 @@ def _has_epilogue(product: Any, reasons: Mapping[Any, str | None]) -> bool:
 
     Work that only feeds a norm is done by the norm's kernel for nothing.
     """
-    size = hint(product.meta["val"].numel())
+    size = elements(product)
     # Through the readers in the graph's order, up to the first that needs one of them in memory.
     waiting, met, epilogue = sorted(set(readers(product))), {product}, {product}
     while waiting and reasons.get(waiting[0], "") is None and kind_of(waiting[0]) != "product":
@@ -95,7 +91,7 @@ def _has_epilogue(product: Any, reasons: Mapping[Any, str | None]) -> bool:
             continue
         if (
             kind_of(node) == "elementwise"
-            and hint(node.meta["val"].numel()) == size
+            and elements(node) == size
             and all(source in epilogue for source in sources(node.all_input_nodes) if source in met)
         ):
             epilogue.add(node)

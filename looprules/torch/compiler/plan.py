@@ -38,5 +38,5 @@ def plan_graph(module: Any, *, library: bool) -> GraphPlan:
     return GraphPlan(module, steps, lowered, reasons, symbols, why_not_captured(module.graph))
 
 
-def left_to_pytorch(module: Any, failure: str) -> GraphPlan:
+def left_to_pytorch(module: Any, failure: str | None = None) -> GraphPlan:
     return GraphPlan(module, list(module.graph.nodes), {}, {}, {}, "it was not lowered", failure)

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from looprules.torch.compiler.attention import HEAD_SIZES
-from looprules.torch.lowering.dataflow import readers
+from looprules.torch.lowering.dataflow import elements, readers
 from looprules.torch.lowering.region import kind_of
-from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of
 
 # Set in the `meta` of both products: the node with the weights, which the second takes without storing them.
@@ -31,7 +30,7 @@ def mark_chains(reasons: Mapping[Any, str | None]) -> None:
             ):
                 first.meta[WEIGHTS] = user.meta[WEIGHTS] = node
             is_softmax = str(user.target) == "aten._softmax.default" and _runs_along_rows(user)
-            if not (is_softmax or kind_of(user) == "elementwise") or _count(user) != _count(first):
+            if not (is_softmax or kind_of(user) == "elementwise") or elements(user) != elements(first):
                 break
             node, softmaxes = user, softmaxes + is_softmax
 
@@ -46,7 +45,3 @@ def _is_product_of_heads(node: Any, reasons: Mapping[Any, str | None], side: int
 
 def _runs_along_rows(softmax: Any) -> bool:
     return softmax.args[1] in (-1, softmax.meta["val"].dim() - 1)
-
-
-def _count(node: Any) -> int:
-    return hint(node.meta["val"].numel())

@@ -9,10 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from looprules.rules.engine.inlining import MANY_USES, MAX_TABLE
-from looprules.torch.lowering.dataflow import is_recomputed, readers, sources
+from looprules.rules.engine.inlining import MAX_TABLE, is_worth_a_table
+from looprules.torch.lowering.dataflow import elements, is_recomputed, readers, sources
 from looprules.torch.lowering.region import kind_of
-from looprules.torch.lowering.sizes import hint
 
 # Tables in one region. Their results about fill one kernel.
 MAX_TABLES = 8
@@ -26,19 +25,16 @@ def table_groups(nodes: Sequence[Any]) -> Iterator[list[Any]]:
         last = max(table).meta["val"]
         alike[str(last.shape), last.device].append(table)
     for tables in alike.values():
-        for start in range(0, len(tables) * (len(tables) > 1), MAX_TABLES):
-            yield sorted(set().union(*tables[start : start + MAX_TABLES]))
-
-
-def _size(node: Any) -> int:
-    return hint(node.meta["val"].numel())
+        if len(tables) > 1:
+            for start in range(0, len(tables), MAX_TABLES):
+                yield sorted(set().union(*tables[start : start + MAX_TABLES]))
 
 
 def _pieces(nodes: Sequence[Any]) -> list[set[Any]]:
     """The connected parts of the small elementwise work that needs only the graph's inputs."""
     piece_of: dict[Any, set[Any]] = {}
     for node in nodes:
-        if kind_of(node) == "elementwise" and not is_recomputed(node) and _size(node) <= MAX_TABLE:
+        if kind_of(node) == "elementwise" and not is_recomputed(node) and elements(node) <= MAX_TABLE:
             made = [source for source in sources(node.all_input_nodes) if source.op != "placeholder"]
             if all(source in piece_of for source in made):
                 piece = {node}.union(*(piece_of[source] for source in made))
@@ -47,7 +43,7 @@ def _pieces(nodes: Sequence[Any]) -> list[set[Any]]:
 
 
 def _is_worth_a_launch(piece: set[Any], lowered: set[Any]) -> bool:
-    """Whether it would have one anyway. A mere cast of a parameter is better inlined."""
+    """Whether it is only a result, or a table as the rules see one. A mere cast of a parameter is better inlined."""
     users = [user for node in piece for user in readers(node) if user not in piece and user.op != "output"]
     inputs = {source for node in piece for source in sources(node.all_input_nodes)} - piece
     return not users or (
@@ -55,7 +51,7 @@ def _is_worth_a_launch(piece: set[Any], lowered: set[Any]) -> bool:
         and all(
             user in lowered
             and kind_of(user) == "elementwise"
-            and _size(user) >= MANY_USES * _size(max(piece))
+            and is_worth_a_table(elements(max(piece)), elements(user), MAX_TABLES)
             for user in users
         )
     )

@@ -98,9 +98,8 @@ class Builder:
         start: Expr,
         update: Callable[[Expr, Index, Index], Expr],
     ) -> Tensor:
-        return self.reduce(name, shape, order, over, [start], lambda totals, i, k: [update(totals[0], i, k)])[
-            0
-        ]
+        (total,) = self.reduce(name, shape, order, over, [start], lambda sums, i, k: [update(sums[0], i, k)])
+        return total
 
     def reduce(
         self,

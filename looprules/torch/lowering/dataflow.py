@@ -1,14 +1,27 @@
-"""Who reads whose memory in an FX graph. Views and recomputed values have none of their own."""
+"""The tensors of an FX graph, and who reads whose memory. Views and recomputed values have none of their own."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+from torch.utils._pytree import tree_leaves
+
+from looprules.torch.lowering.sizes import hint
 from looprules.torch.lowering.views import base_of, is_view
 
 # Set in the `meta` of a node that each region computes for itself, such as an `arange` or a causal mask.
 RECOMPUTED = "looprules_recomputed"
+
+
+def tensors_of(node: Any) -> list[Any]:
+    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def elements(node: Any) -> int:
+    """Of its tensor, in the call that was traced."""
+    return hint(node.meta["val"].numel())
 
 
 def is_recomputed(node: Any) -> bool:
