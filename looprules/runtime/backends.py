@@ -10,7 +10,7 @@ from typing import Protocol
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError, Error
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.runtime.cpu import CpuBackend
 from looprules.runtime.gpu.devices import peek_target
 from looprules.runtime.gpu.nvrtc import INSTALL, NvrtcBackend

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from looprules.errors import ArgumentError
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.runtime.gpu import cuda_driver
 from looprules.tir.dtypes import DType
 

@@ -14,9 +14,10 @@ from typing import Any
 from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError, EmitError, Error, ScheduleError
 from looprules.runtime.arrays.allocation import empty_like
+from looprules.runtime.arrays.array import Array, as_spans, dense_strides
 from looprules.runtime.arrays.autograd import mark_overwritten, needs_gradient
 from looprules.runtime.arrays.layouts import LayoutError, Layouts, choose_layouts
-from looprules.runtime.arrays.view import Array, as_spans, dense_strides, view
+from looprules.runtime.arrays.view import view
 from looprules.runtime.backends import Backend, Executable, get_backend
 from looprules.runtime.gpu.backend import GpuExecutable
 from looprules.runtime.gpu.cuda_driver import CudaContext

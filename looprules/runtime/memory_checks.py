@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.runtime.gpu.nvrtc import INSTALL
 from looprules.tir.nodes import Buffer
 

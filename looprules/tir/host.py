@@ -13,7 +13,7 @@ from looprules.errors import ArgumentError
 from looprules.tir.build import INTEGER_OPS, const
 from looprules.tir.literals import Number
 from looprules.tir.nodes import Binary, Buffer, Call, Cast, Const, Expr, Load, Select, Var
-from looprules.tir.semantics import operation
+from looprules.tir.semantics import BIT_OPS, operation
 from looprules.tir.visit import operands, variables
 
 Values: TypeAlias = Mapping[Var, Number]
@@ -34,16 +34,11 @@ def _truncdiv(a: int, b: int) -> int:
 # On Python's integers, which never overflow.
 _INTEGER_OPERATIONS: dict[str, Callable[..., Any]] = {
     **INTEGER_OPS,
+    **BIT_OPS,
     "truncdiv": _truncdiv,
     "truncmod": lambda a, b: a - b * _truncdiv(a, b),
-    "<<": operator.lshift,
-    ">>": operator.rshift,
-    "&": operator.and_,
-    "|": operator.or_,
-    "^": operator.xor,
     "not": operator.not_,
     "abs": abs,
-    "bitwise_not": operator.invert,
 }
 
 

@@ -23,6 +23,14 @@ def _builder() -> Callable[[BinaryOp, Any, Any], Expr]:
     return fold
 
 
+def _operator(op: BinaryOp) -> Callable[[Operators, Expr | int], Expr]:
+    return lambda self, other: _builder()(op, self, other)
+
+
+def _reflected(op: BinaryOp) -> Callable[[Operators, int], Expr]:
+    return lambda self, other: _builder()(op, other, self)
+
+
 class Summary:
     """What passes ask at every level of a tree, worked out once from the summaries of the operands.
 
@@ -96,38 +104,8 @@ class Operators:
         expr: Any = self
         return print_expr(expr)
 
-    def __add__(self, other: Expr | int) -> Expr:
-        return _builder()("+", self, other)
-
-    def __radd__(self, other: int) -> Expr:
-        return _builder()("+", other, self)
-
-    def __sub__(self, other: Expr | int) -> Expr:
-        return _builder()("-", self, other)
-
-    def __rsub__(self, other: int) -> Expr:
-        return _builder()("-", other, self)
-
-    def __mul__(self, other: Expr | int) -> Expr:
-        return _builder()("*", self, other)
-
-    def __rmul__(self, other: int) -> Expr:
-        return _builder()("*", other, self)
-
-    def __floordiv__(self, other: Expr | int) -> Expr:
-        return _builder()("//", self, other)
-
-    def __mod__(self, other: Expr | int) -> Expr:
-        return _builder()("%", self, other)
-
-    def __lt__(self, other: Expr | int) -> Expr:
-        return _builder()("<", self, other)
-
-    def __le__(self, other: Expr | int) -> Expr:
-        return _builder()("<=", self, other)
-
-    def __gt__(self, other: Expr | int) -> Expr:
-        return _builder()(">", self, other)
-
-    def __ge__(self, other: Expr | int) -> Expr:
-        return _builder()(">=", self, other)
+    __add__, __radd__ = _operator("+"), _reflected("+")
+    __sub__, __rsub__ = _operator("-"), _reflected("-")
+    __mul__, __rmul__ = _operator("*"), _reflected("*")
+    __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")

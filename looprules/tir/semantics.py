@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from looprules.errors import EvaluationError
+from looprules.tir.build import INTEGER_OPS
 from looprules.tir.dtypes import DType
 from looprules.tir.functions import DISTINCT, FLOAT_FUNCTIONS, TF32
 from looprules.tir.nodes import DIVISIONS, Binary, Call, Cast, Expr, Load
@@ -116,32 +117,27 @@ _FLOAT_FUNCTIONS: dict[str, Operation] = {
     "fast_erfc": lambda x: np.asarray(np.frompyfunc(math.erfc, 1, 1)(x), np.float64)[()],
 }
 
-_OPERATIONS: dict[str, Operation] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": _floormod,
-    "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
-    "truncmod": np.fmod,
-    "min": np.fmin,
-    "max": np.fmax,
+BIT_OPS: dict[str, Operation] = {
     "<<": operator.lshift,
     ">>": operator.rshift,
     "&": operator.and_,
     "|": operator.or_,
     "^": operator.xor,
+    "bitwise_not": operator.invert,
+}
+
+_OPERATIONS: dict[str, Operation] = {
+    **INTEGER_OPS,
+    **BIT_OPS,
+    "/": operator.truediv,
+    "%": _floormod,
+    "truncdiv": lambda a, b: (a - np.fmod(a, b)) // b,
+    "truncmod": np.fmod,
+    "min": np.fmin,
+    "max": np.fmax,
     "and": operator.and_,
     "or": operator.or_,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
     "not": operator.invert,
-    "bitwise_not": operator.invert,
     "abs": np.abs,
     "popcount": _popcount,
     "clz": _clz,

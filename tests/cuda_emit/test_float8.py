@@ -97,4 +97,4 @@ def test_torch_tensors_go_in_and_come_out(dtype):
     x = torch.linspace(-3, 3, 35).reshape(5, 7).to(getattr(torch, dtype))
     y = lr.build(lr.ops.transpose(5, 7, dtype), backend="cpu")(x)
     assert y.dtype == x.dtype and torch.equal(y.float(), x.float().T)
-    assert dlpack.export(x).dtype == np.dtype(getattr(ml_dtypes, dtype)).name
+    assert dlpack.export(x).type.dtype == np.dtype(getattr(ml_dtypes, dtype)).name

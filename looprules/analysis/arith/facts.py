@@ -355,9 +355,7 @@ class Facts:
 @lru_cache(maxsize=32)
 def _signature_facts(params: tuple[Buffer | Var, ...], assumptions: tuple[Expr, ...]) -> Facts:
     scalars = [param for param in params if isinstance(param, Var)]
-    extents = [
-        extent for param in params if isinstance(param, Buffer) for extent in (*param.shape, *param.strides)
-    ]
+    extents = [n for param in params if isinstance(param, Buffer) for n in (*param.shape, *param.strides)]
     sizes = [var for extent in extents for var in variables(extent)]
     facts = Facts().knowing(*extents, *scalars)
     for extent in dict.fromkeys((*sizes, *extents)):

@@ -1,1 +1,1 @@
-"""Arrays of any library. Start at `view`; `layouts` serves those that are not dense, and `allocation` makes more."""
+"""Arrays of any library. Read `array` and `view`, then `layouts` for those that are not dense, and `allocation`."""

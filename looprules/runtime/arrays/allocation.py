@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from looprules.errors import ArgumentError, BackendError
-from looprules.runtime.arrays.view import Array, view
+from looprules.runtime.arrays.array import Array
+from looprules.runtime.arrays.view import view
 from looprules.tir.arguments import ArrayType
 from looprules.tir.dtypes import DType
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 
 
 def needs_gradient(array: Array) -> bool:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from dataclasses import dataclass
 from typing import Any
+
+from looprules.runtime.arrays.array import Array
+from looprules.tir.arguments import ArrayType
 
 # Device types. Pinned host memory counts as the host's, managed memory as the GPU's.
 _HOST, _GPU = (1, 3), (2, 13)
@@ -43,21 +45,8 @@ _is_named = ctypes.PYFUNCTYPE(c_int, ctypes.py_object, c_char_p)(("PyCapsule_IsV
 _pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-@dataclass(frozen=True, slots=True)
-class Exported:
-    """The memory is valid while `capsule` lives. The capsule is not consumed, so it frees what it holds."""
-
-    capsule: object
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None  # in bytes
-    dtype: str
-    itemsize: int
-    device: int | None  # None on the host
-    writable: bool
-
-
-def export(array: Any) -> Exported:
+def export(array: Any) -> Array:
+    """The capsule is not consumed, so it frees what it holds once the result lets go of it."""
     try:
         capsule = array.__dlpack__(max_version=(1, 0))
     except TypeError:  # The producer is older than version 1.
@@ -71,13 +60,14 @@ def export(array: Any) -> Exported:
         raise BufferError(f"DLPack device type {tensor.device_type} is neither the host nor a CUDA device")
     name = _TYPE_NAMES.get(tensor.code, f"DLPack type {tensor.code} of width ") + str(tensor.bits)
     itemsize = tensor.bits // 8 * tensor.lanes
-    return Exported(
-        capsule,
+    dtype = _FIXED_TYPES.get(tensor.code, name) + (f"x{tensor.lanes}" if tensor.lanes != 1 else "")
+    kind, address = (
+        ArrayType(tuple(tensor.shape[: tensor.ndim]), dtype),
         (tensor.data or 0) + tensor.byte_offset,
-        tuple(tensor.shape[: tensor.ndim]),
-        tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None,
-        _FIXED_TYPES.get(tensor.code, name) + (f"x{tensor.lanes}" if tensor.lanes != 1 else ""),
-        itemsize,
-        tensor.device_id if tensor.device_type in _GPU else None,
-        writable,
+    )
+    strides = tuple(stride * itemsize for stride in tensor.strides[: tensor.ndim]) if tensor.strides else None
+    on_gpu = tensor.device_type in _GPU
+    device = tensor.device_id if on_gpu else None
+    return Array(
+        array, "other", kind, itemsize, address, strides, writable, on_gpu, device, keep_alive=capsule
     )

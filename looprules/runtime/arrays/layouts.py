@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from looprules.errors import ArgumentError
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.target import CACHE_LINE
 from looprules.tir.build import index
 from looprules.tir.dtypes import DType

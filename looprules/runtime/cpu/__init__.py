@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.runtime.cpu.compiler import HostCompiler, host_compiler
 from looprules.runtime.cpu.process import DeviceBuffer, borrow_device
 from looprules.runtime.disk_cache import Binary

@@ -9,7 +9,7 @@ from ctypes import c_void_p
 
 from looprules.cuda_emit.program import Program
 from looprules.errors import BackendError
-from looprules.runtime.arrays.view import Array
+from looprules.runtime.arrays.array import Array
 from looprules.runtime.disk_cache import Binary, compiled
 from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.launcher import Launcher

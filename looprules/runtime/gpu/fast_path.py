@@ -15,7 +15,8 @@ from itertools import combinations, compress
 from threading import get_ident
 from typing import Any, TypeAlias
 
-from looprules.runtime.arrays.view import DEFAULT_STREAM, Array, Library, bytes_behind, dense_strides
+from looprules.runtime.arrays.array import DEFAULT_STREAM, Array, Library, dense_strides
+from looprules.runtime.arrays.view import bytes_behind
 from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.backend import GpuExecutable
 from looprules.runtime.memo import Memo

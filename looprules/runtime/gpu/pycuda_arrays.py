@@ -8,7 +8,8 @@ import weakref
 from ctypes import c_size_t, c_uint64
 
 from looprules.runtime.arrays.allocation import out_of_memory
-from looprules.runtime.arrays.view import Array, view
+from looprules.runtime.arrays.array import Array
+from looprules.runtime.arrays.view import view
 from looprules.runtime.gpu import cuda_driver
 from looprules.runtime.gpu.cuda_driver import CudaContext
 from looprules.tir.dtypes import DType

@@ -9,7 +9,7 @@ from ctypes import c_size_t, c_uint64, c_void_p
 from looprules.cuda_emit.program import Program
 from looprules.errors import ArgumentError
 from looprules.runtime.arrays.allocation import empty_like
-from looprules.runtime.arrays.view import DEFAULT_STREAM, Array
+from looprules.runtime.arrays.array import DEFAULT_STREAM, Array
 from looprules.runtime.gpu import cuda_driver
 from looprules.tir.dtypes import DType
 from looprules.tir.nodes import PrimFunc

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from looprules.runtime.arrays.view import dense_strides
+from looprules.runtime.arrays.array import dense_strides
 from looprules.runtime.kernel import Kernel
 from looprules.runtime.memo import Memo
 from looprules.target import VECTOR_BYTES

@@ -119,7 +119,7 @@ class _Step:
                 raise NotFollowed
             a, b = bare(condition.a), bare(condition.b)
             sign = ((rank(a) < rank(b)) - (rank(a) > rank(b))) * (1 if order.largest else -1)
-            if (truth := compared(condition.op, a, b, a, b, [sign])) is None:
+            if (truth := compared(condition.op, [sign])) is None:
                 raise NotFollowed
             return truth
 
@@ -191,7 +191,7 @@ class _Case:
         if not isinstance(condition, Binary) or condition.op not in COMPARISONS:
             raise NotFollowed
         a, b = bare(condition.a), bare(condition.b)
-        truth = compared(condition.op, a, b, a, b, self._signs(a, b))
+        truth = compared(condition.op, self._signs(a, b))
         return condition if truth is None else truth
 
     def join(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
@@ -201,7 +201,7 @@ class _Case:
         a, b = bare(condition.a), bare(condition.b)
         if {bare(then), bare(otherwise)} != {a, b}:
             raise NotFollowed
-        strictly = compared(condition.op, a, b, a, b, [sign for sign in self._signs(a, b) if sign])
+        strictly = compared(condition.op, [sign for sign in self._signs(a, b) if sign])
         return then if strictly == TRUE else otherwise
 
     def _signs(self, a: Expr, b: Expr) -> list[float]:

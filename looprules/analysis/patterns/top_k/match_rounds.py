@@ -291,14 +291,11 @@ def _exclusion(rounds: Sequence[_Round], machine: _Rounds) -> Exclusion:
         """The guard and the value that `signs` leave, or None if they rule the element out."""
 
         def oracle(condition: Expr) -> Expr:
-            if isinstance(condition, Binary):
+            if isinstance(condition, Binary) and condition.op in COMPARISONS:
                 a, b = bare(condition.a), bare(condition.b)
-                for pair in ((a, b), (b, a)):
-                    if (
-                        pair in signs
-                        and (truth := compared(condition.op, a, b, *pair, signs[pair])) is not None
-                    ):
-                        return truth
+                known = signs.get((a, b)) or [-sign for sign in signs.get((b, a), ())]
+                if (truth := compared(condition.op, known)) is not None:
+                    return truth
             return condition
 
         guard, value = map(Machine(machine.facts, (), oracle).value, (each.choice.guard, each.choice.value))

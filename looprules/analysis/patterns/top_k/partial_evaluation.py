@@ -190,14 +190,7 @@ def _folded(expr: Expr) -> Expr:
     return expr
 
 
-def compared(op: str, a: Expr, b: Expr, first: Expr, second: Expr, signs: Collection[float]) -> Expr | None:
-    """The truth of `a op b` if those are `first` and `second`, whose difference has one of `signs`.
-
-    None if they are not, or if the signs disagree. NaN is a sign too.
-    """
-    pair = bare(a), bare(b)
-    if op not in COMPARISONS or pair not in ((first, second), (second, first)):
-        return None
-    flip = 1 if pair == (first, second) else -1
-    truths = {INTEGER_OPS[op](sign * flip, 0) for sign in signs}  # type: ignore[arg-type]
+def compared(op: str, signs: Collection[float]) -> Expr | None:
+    """The truth of `a op b` if `a - b` has one of `signs`, or None if they disagree. NaN is a sign too."""
+    truths = {INTEGER_OPS[op](sign, 0) for sign in signs}  # type: ignore[arg-type]
     return const(truths.pop(), DType.BOOL) if len(truths) == 1 else None
