@@ -17,9 +17,13 @@ def slack(op: str, a: Poly, b: Poly) -> Poly:
     return (b - a if op in ("<", "<=") else a - b) - (op in ("<", ">"))
 
 
-def prove_comparison(ranges: Ranges, op: str, a: Poly, b: Poly) -> bool:
+def prove_comparison(ranges: Ranges, op: BinaryOp, a: Poly, b: Poly) -> bool:
     if op not in ("==", "!="):
-        return at_least(ranges, slack(op, a, b))
+        if at_least(ranges, slack(op, a, b)):
+            return True
+        # A condition that was simplified is known only in this form.
+        cleared = clear_division(ranges, op, a, b)
+        return cleared != (op, a, b) and at_least(ranges, slack(*cleared))
     gap = recombine(ranges, a - b)
     if op == "==":
         return is_zero(ranges, gap)
