@@ -239,3 +239,22 @@ def test_an_assumption_about_a_number_and_its_own_digit():
     facts = within((i, n), i + i // 4 < m)
     assert facts.prove(i // 4 < m)
     assert not facts.prove(i // 4 < m - 1)
+
+
+def test_a_simplified_bound_on_a_quotient_still_proves_it():
+    facts, bound = within((f, n * 14), (i, 2)), f // (n * 2) + i + 1 < 7
+    assert facts.assuming(facts.simplify(bound)).prove(bound)
+    assert not facts.assuming(facts.simplify(bound)).prove(f // (n * 2) + i + 1 < 6)
+
+
+def test_tiles_of_tiles_round_alike():
+    vectors = (n + 1) // 2
+    facts = within((i, 8), (j, 2), (x, n))
+    position = (i * 2 + j) * vectors + x // 2
+    assert facts.prove(position // 128 < ceildiv(vectors * 16, 128))
+    assert not facts.prove(position // 128 < ceildiv(vectors * 16, 256))
+
+
+def test_a_bound_on_a_digit_bounds_those_below_it():
+    facts = within((t, 32), t // 2 % 4 < 3)
+    assert facts.bounds(t % 8) == (0, 5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 from math import gcd, inf, lcm
 
-from looprules.analysis.arith.polynomial import Atom, Compound, Leaf, Poly, leaf, shared_factors
+from looprules.analysis.arith.polynomial import Atom, Compound, Leaf, Poly, compound, leaf, shared_factors
 from looprules.analysis.arith.prover import at_least
 from looprules.analysis.arith.ranges import UNBOUNDED, Ranges
 from looprules.tir.nodes import Var
@@ -77,11 +77,24 @@ def _learn_about_operands(ranges: Ranges, poly: Poly) -> None:
             for side in sorted((atom.a, atom.b), key=ranges.poly_rank):
                 learn_nonnegative(ranges, side * sign + rest)
             return
+        if atom.op == "%" and sign == -1 and not rest.terms:
+            _limit_lower_digits(ranges, atom, rest.constant)
         if atom.op == "//" and sign in (1, -1) and at_least(ranges, atom.b, 1):
             learn_nonnegative(
                 ranges, atom.a + rest * atom.b if sign > 0 else (rest + 1) * atom.b - 1 - atom.a
             )
             return
+
+
+def _limit_lower_digits(ranges: Ranges, digit: Compound, most: int) -> None:
+    """From `x // 2 % 4 <= 2` follows `x % 8 <= 5`."""
+    quotient, base = digit.a.as_atom(), digit.b.as_int() or 0
+    if (
+        isinstance(quotient, Compound)
+        and quotient.op == "//"
+        and min(base, unit := quotient.b.as_int() or 0) > 0
+    ):
+        _limit(ranges, compound("%", quotient.a, Poly.of(base * unit)), 0, (most + 1) * unit - 1)
 
 
 def _learn_positive_factors(ranges: Ranges) -> None:

@@ -185,6 +185,7 @@ class _Search:
                 if self.holds(digit + whole - spare, unused):
                     yield self.lower(part + weight * spare, goal, unused)
                     break
+        a, b = _through_finer_quotient(self.ranges, atom, rest) or (a, b)
         # a - b < (a // b) * b <= a
         worst = a - b + 1 if rising else a
         if rising and not b.terms:
@@ -196,3 +197,13 @@ class _Search:
             yield self.scaled(factor * worst + rest * b, b.constant, goal, unused)
         elif goal != inf and self.holds(factor * worst + (rest - int(goal) + 1) * b - 1, unused):
             yield goal
+
+
+def _through_finer_quotient(ranges: Ranges, atom: Compound, rest: Poly) -> tuple[Poly, Poly] | None:
+    """Beside `m = (w + 1) // 2` in `rest`, `(w + 15) // 16` is `(m + 7) // 8`: their roundings are not unrelated."""
+    for other in ranges.ranked_atoms(rest) if not atom.b.terms else ():
+        if isinstance(other, Compound) and other.op == "//" and (unit := other.b.as_int() or 0) > 0:
+            gap = (atom.a - other.a).as_int()
+            if gap is not None and gap % unit == atom.b.constant % unit == 0:
+                return Poly.of(other) + gap // unit, Poly.of(atom.b.constant // unit)
+    return None

@@ -63,13 +63,17 @@ def dimensions(load: Load, facts: Facts, constant: bool = True) -> list[Dimensio
             has_gap = load.buffer.strides and not facts.equal(
                 outer.stride, result[0].extent * result[0].stride
             )
-            if not has_gap and _divisions(joined.index) < _divisions(outer.index) + _divisions(
-                result[0].index
-            ):
+            if not has_gap and _is_rejoined(joined.index, outer.index, result[0].index):
                 result[0] = joined
                 continue
         result.insert(0, outer)
     return result
+
+
+def _is_rejoined(joined: Expr, high: Expr, low: Expr) -> bool:
+    """Whether `joined` does without a division of its parts. `f // n * (n + 1) + f % n` only hides one."""
+    is_hidden = _divisions(high) > 0 and high in subexprs(joined)
+    return _divisions(joined) < _divisions(high) + _divisions(low) and not is_hidden
 
 
 def _is_remainder(dimension: Dimension, facts: Facts) -> bool:
