@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from looprules.autodiff.derivatives import Source, partials, source_of
-from looprules.autodiff.equations import (
-    Equation,
-    Verbatim,
-)
+from looprules.autodiff.equations import Equation, Verbatim
 from looprules.autodiff.shifts import is_only_a_shift
 from looprules.tir.nodes import Buffer, Call
 from looprules.tir.visit import operands, subexprs, variables

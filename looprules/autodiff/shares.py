@@ -11,24 +11,10 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.numerics.float_terms import unwiden, with_safe_loads
 from looprules.analysis.numerics.repair import working_dtype
 from looprules.autodiff.derivatives import Factor, Source, plus
-from looprules.autodiff.equations import (
-    Equation,
-    Fold,
-    instantiate,
-    new_tensor,
-)
+from looprules.autodiff.equations import Equation, Fold, instantiate, new_tensor
 from looprules.autodiff.preimage import Preimage, Windows, preimage
 from looprules.autodiff.simplify import tidy
-from looprules.tir.build import (
-    all_of,
-    binary,
-    cast,
-    conjuncts,
-    const,
-    negate,
-    or_zero,
-    within_shape,
-)
+from looprules.tir.build import all_of, binary, cast, conjuncts, const, negate, or_zero, within_shape
 from looprules.tir.nodes import FALSE, TRUE, Binary, Buffer, Expr, Load, Select, Var
 from looprules.tir.visit import loads, operands, variables
 

@@ -42,15 +42,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    always_computed,
-    loads,
-    map_exprs,
-    rewrite,
-    subexprs,
-    swap,
-    variables,
-)
+from looprules.tir.visit import always_computed, loads, map_exprs, rewrite, subexprs, swap, variables
 
 _SPATIAL, _REDUCE = "ijlmpq", "krstuw"
 

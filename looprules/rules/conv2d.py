@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from looprules.analysis.patterns.match_windows import windows_of
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import lay_out, loops_of, split, unroll
-from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan
 from looprules.rules.gemm.epilogues import fuse_epilogues
 from looprules.rules.gemm.match import Product, as_product, principal_load, product_again
 from looprules.rules.gemm.plan import ProductPlan
@@ -45,9 +45,6 @@ class Conv2d(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ProductPlan, DirectPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         product = as_product(sch.func, anchor)

@@ -118,6 +118,8 @@ class AtLoop:
 
     def declare(self, stem: str, scope: Scope, loops: Sequence[Loop], value: Expr) -> Cache:
         """A cache of `value`, which is in terms of the loops, with a dimension for each of `loops`."""
+        if scope not in ("shared", "local"):
+            raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
         axes, inside = _iterators(loops)
         shape = tuple(map(self._most_iterations, loops))
         self.func, cache = Cache.declare(self.func, stem, scope, axes, substitute(value, inside), shape)
@@ -137,8 +139,6 @@ class AtLoop:
         With a `depth`, it does so in that loop further out.
         """
         depth = self.depth if depth is None else depth
-        if scope not in ("shared", "local"):
-            raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
         source = max(buffers_read(written), key=lambda buffer: len(buffer.shape)).name
         loops = [*self.loops[: depth + 1], *layout]
         cache = self.declare(source.removesuffix("_shared").removesuffix("_local"), scope, loops, value)

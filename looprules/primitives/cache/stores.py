@@ -27,8 +27,6 @@ def cache_stores(func: PrimFunc, block: str, loop: Var, scope: Scope) -> tuple[P
             raise Obstacle(
                 "It must be spatial, hold only stores and locals, and load nothing in its predicate."
             )
-        if scope not in ("shared", "local"):
-            raise Obstacle(f'The scope must be "shared" or "local", not {scope!r}.')
         if any(len(each.body) > 1 for each in at.inner):
             raise Obstacle(f"It must be alone in its loops inside `{loop.name}`.")
         read, named = footprint(old).reads, {stmt.var for stmt in old.body if isinstance(stmt, Let)}

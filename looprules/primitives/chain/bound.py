@@ -13,17 +13,7 @@ from looprules.primitives.support.def_use import outside, readers, writers
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_loop
 from looprules.primitives.support.speculation import is_safe, loads_safely
-from looprules.tir.build import (
-    all_of,
-    as_int,
-    binary,
-    cast,
-    conjuncts,
-    fold,
-    index,
-    negate,
-    select,
-)
+from looprules.tir.build import all_of, as_int, binary, cast, conjuncts, fold, index, negate, select
 from looprules.tir.nests import loop_chain, ranges_of, wrap
 from looprules.tir.nodes import (
     FALSE,
@@ -41,15 +31,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    blocks,
-    loads,
-    map_accesses,
-    stores,
-    substitute,
-    substitute_body,
-    variables,
-)
+from looprules.tir.visit import blocks, loads, map_accesses, stores, substitute, substitute_body, variables
 
 Span = tuple[Expr, Expr]
 

@@ -19,16 +19,7 @@ from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import Obstacle, refusing, require_positive
 from looprules.tir.build import all_of, binary, cast, ceildiv, const, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import (
-    FALSE,
-    BlockIter,
-    Body,
-    Expr,
-    Load,
-    PrimFunc,
-    Stmt,
-    Var,
-)
+from looprules.tir.nodes import FALSE, BlockIter, Body, Expr, Load, PrimFunc, Stmt, Var
 
 
 def rfactor_chain(

@@ -25,18 +25,7 @@ from looprules.primitives.support.reduction_nest import accumulate
 from looprules.primitives.support.refusals import refusing, require_positive
 from looprules.tir.build import all_of, binary, cast, ceildiv, const, fold, select
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import (
-    FALSE,
-    BlockIter,
-    Body,
-    Const,
-    Expr,
-    IterKind,
-    Load,
-    PrimFunc,
-    Stmt,
-    Var,
-)
+from looprules.tir.nodes import FALSE, BlockIter, Body, Const, Expr, IterKind, Load, PrimFunc, Stmt, Var
 from looprules.tir.visit import variables
 
 

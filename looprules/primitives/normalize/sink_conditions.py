@@ -15,26 +15,8 @@ from looprules.primitives.support.names import fresh_nest, unique_name
 from looprules.primitives.support.speculation import is_total
 from looprules.tir.build import all_of, negate, or_zero, within_shape
 from looprules.tir.nests import loop_chain, ranges_of, wrap
-from looprules.tir.nodes import (
-    Alloc,
-    Block,
-    Body,
-    Buffer,
-    Const,
-    Expr,
-    If,
-    Load,
-    Loop,
-    Stmt,
-    Store,
-)
-from looprules.tir.visit import (
-    loads,
-    own_exprs,
-    replace_buffers,
-    statements,
-    variables,
-)
+from looprules.tir.nodes import Alloc, Block, Body, Buffer, Const, Expr, If, Load, Loop, Stmt, Store
+from looprules.tir.visit import loads, own_exprs, replace_buffers, statements, variables
 
 
 def branches(body: Body, condition: Expr, temps: list[Buffer], facts: Facts) -> Iterator[tuple[Expr, Body]]:

@@ -15,18 +15,7 @@ from looprules.primitives.support.def_use import new_temp
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import find_block
 from looprules.tir.build import binary, cast, const, flat_index, select
-from looprules.tir.nodes import (
-    TRUE,
-    Binary,
-    Block,
-    Call,
-    Const,
-    Expr,
-    Let,
-    Load,
-    PrimFunc,
-    Var,
-)
+from looprules.tir.nodes import TRUE, Binary, Block, Call, Const, Expr, Let, Load, PrimFunc, Var
 from looprules.tir.visit import loads, subexprs, variables
 
 

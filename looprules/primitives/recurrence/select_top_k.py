@@ -23,27 +23,8 @@ from looprules.primitives.support.sites import find_block
 from looprules.tir.build import all_of, binary, index, negate, product, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import loop_chain, wrap
-from looprules.tir.nodes import (
-    FALSE,
-    Alloc,
-    Block,
-    Body,
-    Buffer,
-    If,
-    Load,
-    Loop,
-    PrimFunc,
-    Stmt,
-    Store,
-    Var,
-)
-from looprules.tir.visit import (
-    buffers_read,
-    buffers_written,
-    rewrite_stmts,
-    substitute,
-    variables,
-)
+from looprules.tir.nodes import FALSE, Alloc, Block, Body, Buffer, If, Load, Loop, PrimFunc, Stmt, Store, Var
+from looprules.tir.visit import buffers_read, buffers_written, rewrite_stmts, substitute, variables
 
 MAX_FAN = 16
 
@@ -104,7 +85,7 @@ def select_top_k(func: PrimFunc, block: str, fan: int = 0) -> tuple[PrimFunc, li
             fill := filled_with(buffer, earlier, facts)
         ):
             earlier = tuple(
-                new for nest in earlier for new in (_without(buffer, nest) if nest is fill[0] else (nest,))
+                new for nest in earlier for new in (_without(buffer, (nest,)) if nest is fill[0] else (nest,))
             )
     func = replace(builder.func, body=(*earlier, *nests, *later))
     return with_unique_names(drop_unused(func, rewritten)), builder.names
@@ -144,11 +125,9 @@ def _is_overwritten(buffer: Buffer, top_k: TopK, facts: Facts) -> bool:
     return any(covers(target.indices, ranges, buffer.shape, facts) for target in targets)
 
 
-def _without(buffer: Buffer, nest: Stmt) -> Body:
-    """`nest` without its stores to `buffer`, or nothing if it has no others."""
-    left = rewrite_stmts(
-        (nest,), lambda s: () if isinstance(s, Store | Alloc) and s.buffer is buffer else (s,)
-    )
+def _without(buffer: Buffer, body: Body) -> Body:
+    """`body` without its stores to `buffer`, or nothing if it has no others."""
+    left = rewrite_stmts(body, lambda s: () if isinstance(s, Store | Alloc) and s.buffer is buffer else (s,))
     return left if buffers_written(left) else ()
 
 
@@ -157,5 +136,4 @@ def _without_dead_stores(body: Body, live: set[Buffer | Var]) -> Body:
     dead = next((b for b in buffers_written(body) if b not in live and b not in buffers_read(body)), None)
     if dead is None:
         return body
-    kept = rewrite_stmts(body, lambda s: () if isinstance(s, Store | Alloc) and s.buffer is dead else (s,))
-    return _without_dead_stores(kept, live)
+    return _without_dead_stores(_without(dead, body), live)

@@ -14,17 +14,7 @@ from looprules.primitives.recurrence.scan_stage import given_state, scan_at
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.sites import Site, find_block
 from looprules.primitives.support.speculation import is_safe
-from looprules.tir.build import (
-    all_of,
-    binary,
-    cast,
-    conjuncts,
-    flat_index,
-    in_range,
-    negate,
-    product,
-    select,
-)
+from looprules.tir.build import all_of, binary, cast, conjuncts, flat_index, in_range, negate, product, select
 from looprules.tir.dtypes import DType
 from looprules.tir.nests import loop_chain, wrap
 from looprules.tir.nodes import (

@@ -34,13 +34,7 @@ from looprules.tir.nodes import (
     Store,
     Var,
 )
-from looprules.tir.visit import (
-    blocks,
-    buffers_read,
-    replace_buffers,
-    stores,
-    substitute_body,
-)
+from looprules.tir.visit import blocks, buffers_read, replace_buffers, stores, substitute_body
 
 
 def defer_reduction(func: PrimFunc, loop: Var) -> tuple[PrimFunc, tuple[str, str, str]]:

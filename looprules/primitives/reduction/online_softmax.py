@@ -31,19 +31,7 @@ from looprules.primitives.support.sites import Site, find_block
 from looprules.tir.build import all_of, cast, const, index, or_zero
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.nests import ranges_of, wrap
-from looprules.tir.nodes import (
-    FALSE,
-    TRUE,
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    Load,
-    PrimFunc,
-    Select,
-    Store,
-)
+from looprules.tir.nodes import FALSE, TRUE, Block, Buffer, Call, Const, Expr, Load, PrimFunc, Select, Store
 from looprules.tir.visit import substitute, swap, variables
 
 

@@ -126,10 +126,6 @@ class Window:
     def facts(self) -> Facts:
         return self.first.facts
 
-    def holder(self, site: Site[Stmt]) -> Stmt:
-        """The statement of the window that holds `site`."""
-        return site.ancestor(len(self.first.parents)).stmt
-
     def require_unchanged(self, buffers: Iterable[Buffer], skip: int = 0) -> None:
         """Raises an obstacle unless each load of `buffers` in the window gets the value from its start.
 

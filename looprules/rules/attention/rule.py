@@ -12,7 +12,7 @@ from looprules.rules.attention.plan import AttentionPlan, ChainShape, padded, wh
 from looprules.rules.attention.planner import nearby_plans, plan_attention, shares_rows
 from looprules.rules.attention.schedule import schedule_chain
 from looprules.rules.attention.score_arrays import boxed_arrays
-from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan
 from looprules.rules.gemm.match import TYPICAL_SIZE, typical_size
 from looprules.tir.nodes import Buffer
 from looprules.tir.visit import buffers_read
@@ -29,9 +29,6 @@ class Attention(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, AttentionPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         chain = chain_from(sch.func, anchor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from looprules.errors import Error
@@ -51,6 +51,9 @@ class Claim:
 
 class Rule(ABC):
     """Recognises some blocks, plans a kernel for them, and makes it with primitives."""
+
+    def __repr__(self) -> str:
+        return short_repr(self) if is_dataclass(self) else super().__repr__()
 
     @property
     def approximates_unasked(self) -> bool:

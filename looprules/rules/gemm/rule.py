@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
 from looprules.rules.gemm.match import Product, as_decoding, shape_of
 from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
@@ -31,9 +31,6 @@ class ProductRule(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ProductPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         return [replace(self, plan=other) for other in nearby_plans(plan, context.target)]

@@ -10,7 +10,7 @@ from looprules.errors import Error
 from looprules.primitives.indexed.groups import why_not_tiles
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule
 from looprules.rules.fallback import Fallback
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.planner import typical
@@ -36,9 +36,6 @@ class Grouped(Rule):
     def __post_init__(self) -> None:
         if self.tile is not None and (type(self.tile) is not int or self.tile < 1):
             raise Error(f"the tile of Grouped must be a positive integer, or None, but it is {self.tile!r}")
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         facts = function_facts(sch.func)

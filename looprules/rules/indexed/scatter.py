@@ -12,7 +12,7 @@ from looprules.primitives.indexed.sort import TILE
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
 from looprules.primitives.support.stages import last_fill
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.plan import Method, ScatterPlan
 from looprules.rules.indexed.planner import plan_scatter, resident_copies
@@ -40,9 +40,6 @@ class Scatter(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, ScatterPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         nest, facts = past_fill(sch.func, anchor), function_facts(sch.func)

@@ -10,7 +10,7 @@ from looprules.primitives.checks import why_not_split_segments
 from looprules.primitives.indexed.segments import segments_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
-from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, check_plan
 from looprules.rules.indexed.grouped import Grouped, sums_on_tensor_cores
 from looprules.rules.indexed.match import past_fill
 from looprules.rules.indexed.planner import SegmentShape, plan_pieces, plan_segments, segment_shape
@@ -27,9 +27,6 @@ class Segmented(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, RowPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def claim(self, sch: Schedule, anchor: str, context: Context) -> Claim | Declined:
         segments = as_segments(past_fill(sch.func, anchor), function_facts(sch.func))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan, short_repr
+from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
 from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.match import RowGroup
 from looprules.rules.rows.plan import RowPlan, RowShape, why_not_fit
@@ -24,9 +24,6 @@ class RowRule(Rule):
 
     def __post_init__(self) -> None:
         check_plan(self, self.plan, RowPlan)
-
-    def __repr__(self) -> str:
-        return short_repr(self)
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         plans = [plan, *nearby_plans(plan, context.target)] if isinstance(plan, RowPlan) else []
