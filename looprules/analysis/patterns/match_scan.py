@@ -38,6 +38,16 @@ class Scan:
     merge: Merge | None = None
     values: tuple[Expr, ...] = ()
 
+    @property
+    def steps(self) -> dict[Load, Expr]:
+        """Each target with its update."""
+        return dict(zip(self.targets, self.updates, strict=True))
+
+    @property
+    def starts(self) -> dict[Load, Expr]:
+        """Each target with its first value, which without an init is the one in memory."""
+        return dict(zip(self.targets, self.init or self.targets, strict=True))
+
 
 def match_scan(block: Block, facts: Facts) -> Scan | None:
     """The scan that `block` performs. A reduction counts as one if the order of its steps matters."""

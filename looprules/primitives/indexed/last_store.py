@@ -55,7 +55,7 @@ def keep_last_store(func: PrimFunc, block: str, pairwise: bool = False) -> tuple
 
 def _last_step(site: Site[Block], stage: Stage, scan: Scan) -> tuple[PrimFunc, list[str]]:
     """A maximum finds the last step that stores, and a new stage takes that one alone."""
-    guard, values = common_guard(dict(zip(scan.targets, scan.updates, strict=True)), scan.targets)
+    guard, values = common_guard(scan.steps, scan.targets)
     if scan.outputs or any(reads_any(value, scan.targets) for value in values.values()):
         raise Obstacle("It reads what it writes, or stores at each step, so each of its steps counts.")
     steps, loops = stage.reduce, [loop.var for loop in loop_chain(site.ancestor(0).stmt)[0]]

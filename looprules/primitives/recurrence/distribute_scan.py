@@ -30,7 +30,7 @@ def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
             raise Obstacle("Its update has an associative merge as it is.")
         if not all(top.facts.prove(it.extent >= 0) for it in old.iters):
             raise Obstacle("An extent may be negative, so the values of its steps would have no shape.")
-        starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+        starts = scan.starts
         if not (layers := layers_of(scan)):
             raise Obstacle("Some of its state has no known associative merge, even if the rest is known.")
         leading = layers[0][0]
@@ -56,8 +56,8 @@ def distribute_scan(func: PrimFunc, block: str) -> tuple[PrimFunc, str]:
 
 def layers_of(scan: Scan) -> list[tuple[dict[Load, Expr], Merge]]:
     """The updates in groups, each with the merge that it has once those before it are known, if all have one."""
-    updates = dict(zip(scan.targets, scan.updates, strict=True))
-    starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+    updates = scan.steps
+    starts = scan.starts
     layers = []
     while updates:
         closed = sorted(

@@ -29,7 +29,7 @@ def merge_moments(func: PrimFunc, block: str) -> PrimFunc:
     old = site.stmt
     with refusing("merge the moments of", site):
         scan = scan_at(site)
-        updates = dict(zip(scan.targets, scan.updates, strict=True))
+        updates = scan.steps
         found = ((count, _means(updates, count)) for count in _counts(old, scan))
         count, means = next(((count, means) for count, means in found if means), (None, {}))
         if count is None:

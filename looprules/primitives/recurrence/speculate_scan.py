@@ -79,7 +79,7 @@ class _Stop:
 def _stops(site: Site[Block], scan: Scan) -> Iterator[_Stop]:
     facts = site.ancestor(0).facts.inside(site.stmt)
     moving = {it.var for it in site.stmt.iters if it.kind == "reduce"}
-    updates = dict(zip(scan.targets, scan.updates, strict=True))
+    updates = scan.steps
     choices = [e for update in scan.updates for e in subexprs(update) if isinstance(e, Select)]
     tests = (test for e in choices for part in conjuncts(e.condition) for test in (part, negate(part)))
     for goes in dict.fromkeys(tests):
@@ -137,7 +137,7 @@ def _at_first_end(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None
     old, new = site.stmt, NewStages(site.ancestor(0))
     rows = {it.var: it.extent for it in old.iters if it.kind != "reduce"}
     steps = {it.var: it.extent for it in old.iters if it.kind == "reduce"}
-    starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+    starts = scan.starts
     last = {target: _given(step, stop.ends, TRUE) for target, step in stop.steps.items()}
     rest = given_state(old.body, {target: target for target in last})
     others = [target for target in scan.targets if target not in last]
@@ -175,7 +175,7 @@ def _at_first_end(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None
 def _speculated(site: Site[Block], scan: Scan, stop: _Stop) -> PrimFunc | None:
     old, new = site.stmt, NewStages(site.ancestor(0))
     rows = {it.var: it.extent for it in old.iters if it.kind != "reduce"}
-    starts = dict(zip(scan.targets, scan.init or scan.targets, strict=True))
+    starts = scan.starts
 
     def state(name: str, dtype: DType) -> Load:
         return Load(new.temp(name, list(rows.values()), dtype), tuple(rows))
