@@ -6,6 +6,8 @@ that fails. Samples only ever stop a search, so no proof rests on them.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import islice
 from math import inf, lcm
 from operator import mul
 from typing import TypeAlias
@@ -19,10 +21,12 @@ Point: TypeAlias = dict[Atom, int]
 
 # Stands for a size that has no bound. A prime, so that its remainders are not special.
 LARGE = 1_000_003
+# How many points to try inside the loops. Multiples of the golden ratio spread them evenly.
+INNER_POINTS, GOLDEN = 8, 0.6180339887
 
 
 class Samples:
-    """Starts with every variable at its lowest, then raises them one at a time as far as the facts allow.
+    """Starts from a point where the facts hold, then raises one variable at a time as far as they allow.
 
     Of the sizes that no fact ties to another variable, and a function may have hundreds, it has only `wanted`.
     """
@@ -42,12 +46,8 @@ class Samples:
         atoms = [
             leaf(var) for var in sorted(ranges.order.keys() & self.variables, key=ranges.order.__getitem__)
         ]
-        point: Point = {atom: self._lowest(atom) for atom in atoms}
-        self._points = [point] if _hold(self._rules, point) else []
         sizes = [atom for atom in atoms if atom not in self._extents]
-        if not self._points:
-            point = point | {atom: self._high_values(atom, point)[0] for atom in sizes}
-            self._points = [point] if _hold(self._rules, point) else []
+        self._points = [*islice((x for x in self._starts(atoms, sizes) if _hold(self._rules, x)), 1)]
         if self._points:
             for atom in (*sizes, *reversed(self._extents)):
                 self._raise(atom)
@@ -60,6 +60,22 @@ class Samples:
             return inf
         coefficients = poly.terms.values()
         return min((sum(map(mul, coefficients, row)) for row in rows), default=inf) + poly.constant
+
+    def _starts(self, atoms: list[Leaf], sizes: list[Leaf]) -> Iterator[Point]:
+        """The lowest point, that with the highest sizes, and some inside the loops, where an edge's tests pass."""
+        point: Point = {atom: self._lowest(atom) for atom in atoms}
+        yield point
+        point = point | {atom: self._high_values(atom, point)[0] for atom in sizes}
+        yield point
+        for attempt in range(INNER_POINTS):
+            point = point.copy()
+            for n, (atom, extent) in enumerate(self._extents.items()):
+                if not _hold([extent - 1], point):
+                    return
+                point[atom], step = self._lowest(atom), self._step(atom)
+                room = self._high_values(atom, point)[0] - point[atom]
+                point[atom] += int(room * ((attempt + 1) * (n + 1) * GOLDEN % 1)) // step * step
+            yield point
 
     def _column(self, monomial: Monomial) -> list[int]:
         column = self._columns.get(monomial)
