@@ -72,6 +72,14 @@ def test_terms_and_masks_suit_any_plan(plan, mask):
     assert check(func, [Matmul(plan), lr.rules.Fallback()], compiled=False) == plan
 
 
+def test_an_operand_in_pieces_of_one_step_each_is_pipelined():
+    joined = "T.float32(T.if_then_else(k < 64, T.abs(A[k, i]), T.abs(C[k - 64, i])))"
+    half, plan = ("64, m", "float16"), ProductPlan("mma", 16, 64, 64, (1, 2), 2)
+    sizes = {"m": 5, "n": 3, "r": 128}
+    func = summing(f"Y[i, j] += {joined} * T.float32(B[j, k])", sizes, "float16", A=half, C=half)
+    check(func, [Matmul(plan)], random_arguments(func), compiled=False)
+
+
 def test_an_infinite_scale_meets_no_zeros_past_the_end():
     func = summing("Y[i, j] += A[i, k] * B[j, k] * S[0]", S=("1", "float32"))
     a, b, _, y = random_arguments(func)

@@ -37,6 +37,7 @@ from looprules.tir.nodes import (
 from looprules.tir.visit import (
     buffers_read,
     loads,
+    map_accesses,
     map_exprs,
     statements,
     subexprs,
@@ -68,6 +69,9 @@ def cache_loads(
             elif element.buffer is buffer_of(old, only, "read"):
                 at.prefetch(loads(written)[0], or_zero(exists(element, at.facts), element), layout, scope)
         body = map_exprs(old.body, lambda expr: at.resolve(swap(expr, at.elements)))
+        # A condition may pin a loop's variable to a constant, which would hide whose element is read.
+        own = {read.buffer: read for each in at.elements.values() for read in loads(at.resolve(each))}
+        body = map_accesses(body, lambda access: own.get(access.buffer, access))
         return at.finish(block_on_loops(block, at.loops, body, old.predicate))
 
 
