@@ -60,7 +60,8 @@ class ModelExplanation:
             ours, theirs = (sum(row.count for row in rows) for rows in (graph.kernels, graph.left))
             yield f"graph {number}: {ours} of our kernels, and {theirs} of PyTorch's operators"
             for kernel in graph.kernels:
-                yield f"  {kernel.count} x {kernel.rule}, {kernel.bytes:,} bytes: {', '.join(kernel.ops)}"
+                work = ", ".join(kernel.ops) or "lays out an operand of a product"
+                yield f"  {kernel.count} x {kernel.rule}, {kernel.bytes:,} bytes: {work}"
             for left in graph.left:
                 yield f"  {left.count} x {left.op} stays with PyTorch: {left.reason}"
 

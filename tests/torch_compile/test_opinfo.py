@@ -1,10 +1,8 @@
 """PyTorch's own samples of each operator that we lower, against eager.
 
 The default run takes a few samples of each through the evaluator. `--all-samples` takes them all, in more
-dtypes, through the rules and the `cpu` back end.
+dtypes, through the rules and compiled kernels: on a GPU if there is one.
 """
-
-import operator
 
 import pytest
 
@@ -38,7 +36,9 @@ COMPUTED = """add sub rsub mul div.no_rounding_mode div.floor_rounding div.trunc
     nn.functional.layer_norm nn.functional.group_norm nn.functional.rms_norm nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.max_pool2d nn.functional.avg_pool2d nn.functional.adaptive_avg_pool2d
     mm bmm addmm matmul nn.functional.linear nn.functional.conv1d nn.functional.conv2d nn.functional.conv3d
-    nn.functional.conv_transpose1d nn.functional.conv_transpose2d"""
+    nn.functional.conv_transpose1d nn.functional.conv_transpose2d nn.functional.conv_transpose3d
+    __rpow__ nn.functional.interpolate.nearest"""
+CONSTANTS = "full arange scalar_tensor"
 OPS = {op.full_name: op for op in op_db}
 # Operators whose samples are mostly of the forms that stay with PyTorch.
 SELDOM_LOWERED = {"div.floor_rounding", "div.trunc_rounding", "floor_divide", "remainder", "scatter"}
@@ -63,7 +63,8 @@ def compiled(function, regions):
     return aot_function(function, compile_graph, decompositions=decompositions())
 
 
-def check_sample(op, sample, is_view, regions):
+def check_sample(op, sample, regions):
+    is_view, is_constant = (op.full_name in names.split() for names in (VIEWS, CONSTANTS))
     given = (sample.input, sample.args, sample.kwargs)
     tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
 
@@ -72,11 +73,15 @@ def check_sample(op, sample, is_view, regions):
         first, args, kwargs = tree_map(
             lambda leaf: next(new) if isinstance(leaf, torch.Tensor) else leaf, given
         )
-        # A view is lowered as part of what reads it.
+        # A view or a constant is lowered as part of what reads it.
         result = op(first + 1 if is_view else first, *args, **kwargs)
-        return tree_map(operator.neg, result) if is_view else result
+        return tree_map(lambda tensor: tensor * 3, result) if is_view or is_constant else result
 
     expected = function(*(tensor.clone() for tensor in tensors))
+    if (
+        "conv_transpose" in op.name and expected.dtype is torch.float16
+    ):  # On a CPU, eager sums these in 16 bits.
+        expected = function(*(tensor.float() for tensor in tensors)).half()
     try:
         actual = compiled(function, regions)(*tensors)
     except (DataDependentOutputException, DynamicOutputShapeException):  # Dynamo breaks the graph there.
@@ -88,7 +93,7 @@ def check_sample(op, sample, is_view, regions):
     torch.testing.assert_close(tree_leaves(actual), tree_leaves(expected), equal_nan=True, **tolerance)
 
 
-@pytest.mark.parametrize("name", (VIEWS + " " + COMPUTED).split())
+@pytest.mark.parametrize("name", f"{VIEWS} {COMPUTED} {CONSTANTS}".split())
 def test_samples_match_eager(name, request, monkeypatch):
     op, is_full, regions = OPS[name], request.config.getoption("--all-samples"), []
     device = "cuda" if is_full and torch.cuda.is_available() else "cpu"
@@ -103,6 +108,6 @@ def test_samples_match_eager(name, request, monkeypatch):
     for dtype in dtypes if is_full else dtypes[:1]:
         torch.manual_seed(0)
         samples = list(op.sample_inputs(device, dtype))
-        for sample in samples[:: max(1, len(samples) // (24 if is_full else 2))]:
-            check_sample(op, sample, name in VIEWS.split(), regions)
+        for sample in samples if is_full else samples[:: max(1, len(samples) // 2)]:
+            check_sample(op, sample, regions)
     assert regions or name in SELDOM_LOWERED
