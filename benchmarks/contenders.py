@@ -26,8 +26,6 @@ class Contender:
     name: str
     prepare: Callable[[Case, str], Bind]
     checked: bool = True
-    # A kernel that may fault, and so take its process down. These are timed after the others.
-    generated: bool = False
 
 
 def looprules(
@@ -50,7 +48,7 @@ def looprules(
 
         return bind
 
-    return Contender(name, prepare, generated=True)
+    return Contender(name, prepare)
 
 
 def kernel_argument(tensor: torch.Tensor) -> Any:

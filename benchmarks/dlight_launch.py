@@ -43,7 +43,7 @@ def dlight(path: Path) -> Contender:
 
         return bind
 
-    return Contender("dlight", prepare, generated=True)
+    return Contender("dlight", prepare)
 
 
 def _load(program: dict[str, Any]) -> list[ctypes.c_void_p]:

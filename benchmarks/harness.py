@@ -23,6 +23,8 @@ from benchmarks.workers import Trial, Workers, in_child
 
 # What to keep back from the budget for timing and checking each trial.
 SECONDS_PER_TRIAL = 0.1
+# What is compiled costs little more to time, so for that the budget stretches.
+STRETCH = 1.3
 
 
 def option_parser(description: str | None, budget: float) -> argparse.ArgumentParser:
@@ -59,7 +61,7 @@ def run(
     contenders: Callable[[Case], Sequence[Contender]],
     options: argparse.Namespace,
 ) -> Record:
-    """Prepares all trials in parallel, then times each with the GPU to itself."""
+    """Prepares all trials in parallel, then times them one at a time, each case's contenders side by side."""
     start = time.monotonic()
     card = in_child(torch.cuda.get_device_name) if options.device == "cuda" else "CPU rehearsal, not a timing"
     record: Record = {
@@ -88,11 +90,8 @@ def run(
         print(f"{len(trials) - len(failures)} of {len(trials)} trials ready", _since(start), flush=True)
         for number, failure in failures.items():
             enter(number, failure)
-        ready = [number for number in range(len(trials)) if number not in failures]
-        for number in sorted(ready, key=lambda n: (trials[n].contender.generated, ranks[n])):
-            # What is compiled costs little more to time, so the budget stretches: most for those timed last.
-            stretch = 1.3 if trials[number].contender.generated else 1.1
-            is_late = time.monotonic() > start + stretch * options.budget
+        for number in (n for n in range(len(trials)) if n not in failures):
+            is_late = time.monotonic() > start + STRETCH * options.budget
             enter(number, {"error": "out of time"} if is_late else workers.time(number))
     finally:
         workers.close()

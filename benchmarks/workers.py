@@ -20,9 +20,9 @@ import torch
 
 from benchmarks.case import Case, poison
 from benchmarks.contenders import Bind, Contender
-from benchmarks.timing import measure
+from benchmarks.timing import clock_megahertz, measure
 
-# "us" and perhaps "wrong", or else "error".
+# "us", the clock in "mhz" just after that, "extra" bytes allocated and perhaps "wrong"; or else "error".
 Result = dict[str, Any]
 
 GRACE_SECONDS = 8
@@ -167,20 +167,20 @@ def _prepare(trial: Trial, device: str) -> Bind:
 @cache
 def _rehearse_timing(device: str) -> None:
     tensor = torch.empty(8, device=device)
-    measure(lambda: [tensor.fill_(1)], device)
+    measure(lambda: [tensor.fill_(1)], device, rested=False)
 
 
 def _time(trial: Trial, bind: Bind, device: str) -> Result:
     inputs, outputs = trial.case.inputs(device), trial.case.outputs(device)
-    memory = {}
+    on_gpu = {}
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     microseconds, results = measure(bind(inputs, outputs), device)
     if device == "cuda":
-        memory["extra"] = torch.cuda.max_memory_allocated() - before
+        on_gpu = {"mhz": clock_megahertz(), "extra": torch.cuda.max_memory_allocated() - before}
     wrong = trial.case.mismatch(inputs, results) if trial.contender.checked else None
-    return {"us": microseconds} | memory | ({"wrong": wrong} if wrong else {})
+    return {"us": microseconds} | on_gpu | ({"wrong": wrong} if wrong else {})
 
 
 def _release(device: str) -> bool:
