@@ -12,6 +12,8 @@ from looprules.rules.engine.loop_helpers import bind_warps, extent, split, unrol
 from looprules.rules.gemm.packed_codes import Codes
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES
+from looprules.tir.annotations import UNSWITCH
+from looprules.tir.nodes import Select
 from looprules.tir.visit import stores
 
 
@@ -50,3 +52,6 @@ def decode_in_registers(
             unroll(sch, *own, outer)
             sch.vectorize(vector)
     unroll(sch, i, half, j, pair)
+    if isinstance(stores(sch.get(copy))[0].value, Select):
+        # A test for the last tile's edge would otherwise be a branch around each pair of weights.
+        sch.annotate(j, UNSWITCH, 1)
