@@ -32,7 +32,8 @@ class Reduction(RowRule):
         if answer := claim_window(sch, anchor, stage, self.plan, context):
             return answer
         window = _is_window(stage)
-        if not window and stage.is_product:
+        # The product rules have not been offered one that only follows the anchor.
+        if stage.is_product and not (window and (stage.name == anchor or _slides(stage))):
             return Declined(f"`{stage.name}` is a product: it uses each element for many outputs")
         if (
             not window
@@ -46,6 +47,11 @@ class Reduction(RowRule):
         if isinstance(group, Declined):
             return group
         return self._schedule(sch, group, context, plan_windows if window else plan_columns, across=True)
+
+
+def _slides(stage: Stage) -> bool:
+    subscripts = ({*variables(subscript)} for load in stage.reads for subscript in load.indices)
+    return any(used & stage.spatial.keys() and used & stage.reduce.keys() for used in subscripts)
 
 
 def _is_window(stage: Stage) -> bool:
