@@ -101,7 +101,7 @@ SQUARE = {"i": 24, "j": 24}
         ([24, 10], {"i": 24, "j": 10}, "Y[i, j] = C[i, j + 3] * 2", 1),
         ([24, 24], SQUARE, "Y[i, j] = C[i, j] if j <= i else T.float32(-1)", 1),
         ([24, 24], SQUARE, "Y[i, j] = Y[i, j] + C[i, j]", 1),
-        ([24, 24], SQUARE, "Y[i, j] = C[j, i]", 2),
+        ([24, 24], SQUARE, "Y[i, j] = C[j, i]", 1),
         ([24, 24], SQUARE, "Y[i, j] = C[i, j] + C[i, (j + 1) % 24]", 2),
         ([24, 24], SQUARE, "Y[i, j] = C[i, j] - C[0, j]", 2),
         ([2, 24, 24], {"b": 2} | SQUARE, "Y[b, i, j] = C[i, j] + b", 2),
@@ -115,8 +115,39 @@ def test_an_epilogue_fuses_only_if_it_reads_each_sum_once(
 ):
     func = after_product(shape, ("epilogue", extents, statement), product_is_output=product_is_output)
     scheduled = lr.schedule(func, target=HOPPER)
-    assert len(scheduled.body) == launches
+    # Sums that are wanted as they are cannot be turned.
+    assert len(scheduled.body) == launches + (product_is_output and "C[j, i]" in statement)
     check_kernel(func, lambda *arrays: lr.evaluate(scheduled, *arrays))
+
+
+MASK = (
+    "mask",
+    SQUARE,
+    "Keep[i, j] = (T.uint32(i * 24 + j) * T.uint32(2654435761) >> T.uint32(30)) > T.uint32(0)",
+)
+
+
+def dropout(mask_first, reader="Y[i, j] = T.Select(Keep[i, j], C[i, j] * 2, T.float32(0))"):
+    params = {"A": ([24, 16], "float16"), "B": ([24, 16], "float16"), "Keep": ([24, 24], "bool")}
+    sums = ("product", SQUARE | {"r": 16}, "C[i, j] += T.float32(A[i, r]) * T.float32(B[j, r])")
+    stages = (MASK, sums) if mask_first else (sums, MASK)
+    return program(
+        params | {"Y": ([24, 24], "float32")}, {"C": ([24, 24], "float32")}, *stages, ("drop", SQUARE, reader)
+    )
+
+
+@pytest.mark.parametrize("mask_first", [False, True])
+def test_a_mask_that_is_kept_is_made_in_the_epilogue(mask_first):
+    func = dropout(mask_first)
+    explained = lr.explain(func, target=HOPPER)
+    assert [kernel.blocks for kernel in explained.kernels] == [("product", "mask", "drop")]
+    assert lr.verify(explained.func).proved
+    check_kernel(func, lr.build(explained.func, target=HOPPER, backend="cpu"))
+
+
+def test_a_short_product_after_other_work_is_not_taken_for_a_window():
+    explained = lr.explain(dropout(mask_first=True, reader="Y[i, j] = C[i, j]"), target=HOPPER)
+    assert [type(kernel.rule).__name__ for kernel in explained.kernels] == ["Elementwise", "Matmul"]
 
 
 def test_an_activation_in_place_fuses():

@@ -24,6 +24,7 @@ from looprules.primitives.recurrence.select_top_k import top_k_at
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import find_block
 from looprules.rules.engine.inlining import inline_by_cost, is_costly
+from looprules.rules.engine.masks import sink_masks
 from looprules.tir.nodes import Block, Loop
 from looprules.tir.visit import blocks, statements, subexprs
 
@@ -48,6 +49,7 @@ def prepare(sch: Schedule, fast_math: bool | None) -> None:
             if any(map(is_costly, subexprs(block))):
                 sch.approximate(block.name, tanh=True, gates=True)
     _find_merges(sch, exact=fast_math is False)
+    sink_masks(sch)
 
 
 def _split_online_softmaxes(sch: Schedule) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
-from looprules.rules.gemm.match import Product, as_decoding, shape_of
+from looprules.rules.gemm.epilogues import absorb_masks, turn_sums
+from looprules.rules.gemm.match import Product, as_decoding, product_again, shape_of
 from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.packing import pack_operands
@@ -40,7 +41,11 @@ def claim_product(
     sch: Schedule, product: Product, given: ProductPlan | None, context: Context
 ) -> Claim | Declined:
     before = block_names(sch.func)
+    absorbed = absorb_masks(sch, product.stage.name)
     product, may_skip = narrow_terms(sch, product, context), context.fast_math is not False
+    is_matrices = len(product.rows) == len(product.columns) == 1 and not (product.slides or product.phases)
+    if is_matrices and turn_sums(sch, product.stage, product.rows[0]):
+        product = product_again(sch.func, product.stage.name)
     product = keep_groups_apart(sch, split_phases(sch, product) if may_skip else product)
     product = pack_operands(sch, product, given, context)
     product = replace(product, skips=may_skip and bool(product.phases) and product.multiplies)
@@ -54,7 +59,7 @@ def claim_product(
     if isinstance(plan, Declined):
         return plan
     fused = schedule_product(sch, product, shape, plan, context.target)
-    return Claim((product.stage.name, *(name for name in fused if name in before)), plan)
+    return Claim((product.stage.name, *(name for name in (*fused, *absorbed) if name in before)), plan)
 
 
 def _with_lone_row(product: Product) -> Product:
