@@ -1,11 +1,10 @@
-"""Products and convolutions with their epilogues, beside cuBLAS, cuDNN, PyTorch eager and torch.compile."""
+"""Products with their epilogues, beside cuBLAS, PyTorch eager and torch.compile."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import geometric_mean
 from typing import Any
 
 import torch
@@ -21,6 +20,13 @@ from looprules.rules import CombineParallelBatchMatmul, default_rules
 from looprules.script import tir as T
 
 DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
+_COLUMNS = {
+    "looprules": "looprules",
+    "library": "cuBLAS alone",
+    "eager": "Eager",
+    "compile": "Compile",
+    "looprules-separate": "Uncombined",
+}
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "relu": F.relu}
 
 
@@ -43,23 +49,6 @@ def linear(name: str, m: int, n: int, k: int, activation: str = "silu", dtype: s
         {"rows": m, "out_features": n, "in_features": k},
         lambda x, w, bias: ACTIVATIONS[activation](F.linear(x, w, bias)),
         tags=("matmul" if dtype != "f32" else "float32",),
-    )
-
-
-def convolve(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, stride: int) -> torch.Tensor:
-    """With channels last in memory, which is cuDNN's fast layout too."""
-    planes = F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), bias, stride, w.shape[1] // 2)
-    return planes.permute(0, 2, 3, 1)
-
-
-def conv(batch: int, side: int, channels: int, filters: int, window: int, stride: int = 1) -> Case:
-    options = {"window": window, "stride": stride, "padding": window // 2, "activation": "silu"}
-    return ProductCase(
-        f"conv {batch}x{side}x{side} {channels}>{filters} {window}x{window}/{stride}",
-        partial(ops.conv2d, bias=True, residual=True, **options),
-        {"batch": batch, "height": side, "width": side, "in_channels": channels, "out_channels": filters},
-        lambda x, w, bias, residual: F.silu(convolve(x, w, bias, stride)) + residual,
-        tags=("conv",),
     )
 
 
@@ -160,7 +149,7 @@ def heavy(make: Callable[..., Any], finish: Callable[..., Any], rows: int, width
 
 def held_out(*cases: Case) -> list[Case]:
     """Shapes to which nothing in the planner has been fitted."""
-    return [replace(case, name=f"{case.name} *", tags=(*case.tags, "held out")) for case in cases]
+    return [replace(case, name=f"{case.name} †", tags=(*case.tags, "held out")) for case in cases]
 
 
 _BERT_UP = linear("BERT up", 4096, 3072, 768, "gelu")
@@ -180,16 +169,6 @@ CASES = [
     linear("ResNet classes", 256, 1000, 2048, "relu"),
     linear("ragged", 3001, 1000, 1096),
     linear("square", 2048, 2048, 2048, "relu", "f32"),
-    conv(32, 56, 64, 64, 3),
-    conv(32, 28, 128, 128, 3),
-    conv(32, 56, 64, 256, 1),
-    conv(2, 64, 320, 320, 3),
-    conv(2, 64, 8, 8, 3),
-    conv(32, 14, 256, 256, 3),
-    conv(32, 7, 512, 512, 3),
-    conv(32, 56, 128, 128, 3, stride=2),
-    conv(32, 14, 1024, 256, 1),
-    conv(32, 224, 3, 64, 7, stride=2),
     combined(qkv, three_products, rows=128, queries=768, keys=768, depth=768),
     combined(qkv, three_products, rows=4096, queries=768, keys=768, depth=768),
     combined(qkv, three_products, rows=512, queries=4096, keys=1024, depth=4096),
@@ -219,14 +198,11 @@ CASES = [
 
 
 def _prepare_library(case: Case, device: str) -> Any:
-    """The product or the convolution alone."""
+    """The products alone."""
     if case.make is product_layouts.gradients:
         return calling(case.torch_op)
     if "heavy" in case.tags:
         return calling(lambda x, w, *_: F.linear(x, w))
-    if "conv" in case.tags:
-        stride = case.make.keywords["stride"]
-        return calling(lambda x, w, *_: convolve(x, w, None, stride))
     return calling(lambda x, *rest: three_products(x, *(w for w in rest if w.dim() == 2)))
 
 
@@ -243,32 +219,29 @@ def contenders(case: Case, peers: str) -> list[Contender]:
     return ours + {"none": [], "copy": [LIBRARY, EAGER], "all": [LIBRARY, EAGER, *COMPILE]}[peers]
 
 
-def report(record: results.Record) -> tuple[results.Table, list[str]]:
-    rows, names = record["cases"], ("looprules", "library", "eager", "compile", "looprules-separate")
-    table = [["Case", "looprules", "Library alone", "Eager", "Compile", "Uncombined", "Best fused / ours"]]
+def summary(rows: Sequence[results.Row]) -> results.Table:
+    large = [row for row in rows if "matmul" in row["tags"] and row["sizes"]["rows"] >= 1024]
+    held = [row for row in large if "held out" in row["tags"]]
+    table = [["16-bit products with a bias and an activation", "Against", "Mean", "Lowest"]]
+    for what, chosen, peer in (
+        ("All {} of 1024 rows or more", large, "library"),
+        ("The {} of those that were fitted", [row for row in large if row not in held], "library"),
+        ("The {} that were held out", held, "library"),
+        ("All {}", large, "eager"),
+        ("All {}", large, "compile"),
+    ):
+        if ratios := results.speedups(chosen, peer):
+            table.append([what.format(len(ratios)), _COLUMNS[peer], *results.mean_and_lowest(ratios)])
+    return table
+
+
+def times(rows: Sequence[results.Row]) -> results.Table:
+    names = [name for name in _COLUMNS if any(results.time_cell(row, name) != "-" for row in rows)]
+    table = [["Case", *(_COLUMNS[name] for name in names), "cuBLAS alone / ours"]]
     for row in rows:
-        ratio = results.cell(results.speedup(row, "eager", "compile"), ".2f")
+        ratio = results.cell(results.speedup(row, "library"), ".2f")
         table.append([row["name"], *(results.time_cell(row, name) for name in names), ratio])
-
-    def line(what: str, chosen: Sequence[results.Row], *peers: str) -> list[str]:
-        ratios = results.speedups(chosen, *peers)
-        if not ratios:
-            return []
-        mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
-        return [f"{what}, against {' or '.join(peers)}: {mean}, {results.lowest(ratios, '.2f')}"]
-
-    matmuls, convs, joined = ([r for r in rows if tag in r["tags"]] for tag in ("matmul", "conv", "combined"))
-    large = [row for row in matmuls if row["sizes"]["rows"] >= 1024]
-    return table, [
-        *line("products of 1024 rows or more", large, "library"),
-        *line("of those, fitted", [row for row in large if "held out" not in row["tags"]], "library"),
-        *line("of those, held out", [row for row in large if "held out" in row["tags"]], "library"),
-        *line("products of 1024 rows or more", large, "eager", "compile"),
-        *line("all products", matmuls, "eager", "compile"),
-        *line("convolutions", convs, "compile"),
-        *line("convolutions", convs, "eager"),
-        *line("combined products", joined, "looprules-separate"),
-    ]
+    return table
 
 
 def main() -> int:
@@ -276,7 +249,7 @@ def main() -> int:
     record = harness.run(
         "products", harness.select(CASES, options), partial(contenders, peers=options.peers), options
     )
-    results.show(record, *report(record))
+    results.show_tables(record, summary(record["cases"]), times(record["cases"]))
     return results.has_failed(record)
 
 

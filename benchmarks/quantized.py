@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import geometric_mean
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,13 +13,15 @@ import torch.nn.functional as F
 
 from benchmarks import harness, products, quantized_programs, results
 from benchmarks.case import TOLERANCES, Case, Tensors
-from benchmarks.contenders import COMPILE, EAGER, Contender, Launch, looprules
+from benchmarks.contenders import COMPILE, Contender, Launch, looprules
 from looprules import ops
 from looprules.tir.host import shape_of
 from looprules.tir.signature import buffer_params
 
 E4M3, BLOCK = "float8_e4m3fn", 128
 SHAPES = list(dict.fromkeys(tuple(case.sizes.values()) for case in products.CASES if "matmul" in case.tags))
+# The libraries refuse the ragged one, and each side pays for its own padding. Here neither needs any.
+SHAPES += [(3001, 1008, 1104)]
 # Nothing in the planner has been fitted to narrow products of these shapes.
 HELD_OUT = {
     (4096, 3072, 768),
@@ -81,7 +83,7 @@ def case(kind: str, make: Callable[..., Any], torch_op: Callable[..., Any], shap
         f"{kind} {'x'.join(map(str, shape))}",
         dict(zip(("rows", "width", "depth"), shape, strict=True)),
     )
-    return QuantizedCase(name + " *" * held_out, make, sizes, torch_op, tags=(kind, *["held out"] * held_out))
+    return QuantizedCase(name + " †" * held_out, make, sizes, torch_op, tags=(kind, *["held out"] * held_out))
 
 
 def scaled(x: Any, w: Any, x_scale: Any, w_scale: Any, bias: Any) -> Any:
@@ -132,11 +134,14 @@ _KINDS: dict[str, tuple[Callable[..., Any], Callable[..., Any], Sequence[tuple[i
     "int4 weights": (quantized_programs.int4_weights, int4_weights, WEIGHT_SHAPES),
     "unrounded int4 weights": (unrounded, int4_weights, [(rows, 14336, 4096) for rows in (16, 128, 512)]),
 }
+_OPERANDS, _WEIGHTS = ([kind for kind in _KINDS if ("weights" in kind) == alone] for alone in (False, True))
 CASES = [case(kind, make, op, shape) for kind, (make, op, shapes) in _KINDS.items() for shape in shapes]
 
 
 def _padded(matrix: Any, rows: int) -> Any:
     """To the next sizes that the libraries take."""
+    if len(matrix) == rows and matrix.shape[1] % 16 == 0:
+        return matrix
     grown = F.pad(matrix.view(torch.uint8), (0, -matrix.shape[1] % 16, 0, rows - len(matrix)))
     return grown.view(matrix.dtype)
 
@@ -150,9 +155,13 @@ def _library(kind: str, inputs: Tensors, _: Tensors) -> Launch:
         x = x if x.is_cuda else x.float()
         w = torch.randn(len(w), x.shape[1], device=x.device, dtype=x.dtype).mul_(2**-5)
         return lambda: (F.linear(x, w),)
-    x, w = _padded(x, max(len(x), 17 * (kind == "int8"))), _padded(w, len(w) + -len(w) % 16)
+    x = F.pad(x, (0, 0, 0, max(0, 17 - len(x)))) if kind == "int8" else x  # Fewer rows are refused.
+
+    def operands() -> Tensors:
+        return _padded(x, len(x)), _padded(w, len(w) + -len(w) % 16).T
+
     if kind == "int8":
-        return lambda: (torch._int_mm(x, w.T),)
+        return lambda: (torch._int_mm(*operands()),)
     x_scale, w_scale, *bias = (
         F.pad(v, (0, -len(v) % 16)) if n and v.dim() == 1 else v for n, v in enumerate(rest)
     )
@@ -161,7 +170,7 @@ def _library(kind: str, inputs: Tensors, _: Tensors) -> Launch:
         "float8 by block": (x_scale.t().contiguous().t(), w_scale.t()),
     }.get(kind, (x_scale[0], w_scale[0]))
     options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": kind == "float8 fast"}
-    return lambda: (torch._scaled_mm(x, w.T, *scales, bias=bias[0] if bias else None, **options),)
+    return lambda: (torch._scaled_mm(*operands(), *scales, bias=bias[0] if bias else None, **options),)
 
 
 def _with_tf32(x: Any, w: Any) -> Tensors:
@@ -177,25 +186,38 @@ def contenders(case: Case, peers: str) -> list[Contender]:
     kind = case.tags[0]
     ours = looprules(fast_math=True if kind == "float8 fast" else None, tf32=kind == "tf32")
     library = Contender("library", lambda case, device: partial(_library, kind), checked=False)
-    eager, compiled = ([EAGER], [COMPILE[0]]) if "weights" in kind else ([], [])
-    return [ours, *{"none": [], "copy": [library, *eager], "all": [library, *eager, *compiled]}[peers]]
+    compiled = [COMPILE[0]] if kind in _WEIGHTS else []
+    return [ours, *{"none": [], "copy": [library], "all": [library, *compiled]}[peers]]
 
 
-def report(record: results.Record) -> tuple[results.Table, list[str]]:
-    rows, lines = record["cases"], []
-    table = [["Case", "looprules", "Library", "Eager", "Compile", "Library / ours"]]
-    for row in rows:
-        times = (results.time_cell(row, name) for name in ("looprules", "library", "eager", "compile"))
-        table.append([row["name"], *times, results.cell(results.speedup(row, "library"), ".2f")])
-    for kind in _KINDS:
-        for peers in (("library",), ("eager", "compile")):
-            for held_out in (False, True):
-                chosen = (row for row in rows if row["tags"] == [kind, *["held out"] * held_out])
-                if ratios := results.speedups(chosen, *peers):
-                    mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
-                    what = f"{kind}{', held out' * held_out}, against {' or '.join(peers)}"
-                    lines.append(f"{what}: {mean}, {results.lowest(ratios, '.2f')}")
-    return table, lines
+def summary(rows: Sequence[results.Row], kinds: Sequence[str], peers: Sequence[str]) -> results.Table:
+    table = [["Operands", "Against", "Speed", "Lowest", "Held out", "Lowest"]]
+    for peer, kind in product(peers, kinds):
+        groups = ([row for row in rows if row["tags"] == tags] for tags in ([kind], [kind, "held out"]))
+        if any(ratios := [results.speedups(group, peer) for group in groups]):
+            cells = (cell for each in ratios for cell in results.mean_and_lowest(each))
+            table.append([kind, _peer_name(kind, peer), *cells])
+    return table
+
+
+def _peer_name(kind: str, peer: str) -> str:
+    if peer == "compile":
+        return "Compile"
+    return (
+        "`torch._int_mm`" if kind == "int8" else "`torch._scaled_mm`" if kind in _OPERANDS[1:-1] else "cuBLAS"
+    )
+
+
+def times(rows: Sequence[results.Row], kinds: Sequence[str], peers: Sequence[str]) -> results.Table:
+    """A row for each shape. Each cell has our time, and then those of `peers`."""
+    cells: dict[str, dict[str, str]] = {}
+    for row in (row for row in rows if row["tags"][0] in kinds):
+        kind, found = row["tags"][0], (results.time_cell(row, name) for name in ("looprules", *peers))
+        cells.setdefault(row["name"].removeprefix(f"{kind} "), {})[kind] = " / ".join(found)
+    return [
+        ["Shape", *kinds],
+        *([shape, *(by.get(kind, "") for kind in kinds)] for shape, by in cells.items()),
+    ]
 
 
 def main() -> int:
@@ -203,7 +225,9 @@ def main() -> int:
     record = harness.run(
         "quantized", harness.select(CASES, options), partial(contenders, peers=options.peers), options
     )
-    results.show(record, *report(record))
+    sections = ((_OPERANDS, ["library"]), (_WEIGHTS, ["compile", "library"]))
+    tables = (make(record["cases"], *section) for section in sections for make in (summary, times))
+    results.show_tables(record, *tables)
     return results.has_failed(record)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from statistics import geometric_mean, median
 from typing import Any
 
 # As in the JSON file: "kind", "card", "torch", "command" and "cases".
@@ -46,6 +47,10 @@ def lowest(ratios: dict[str, float], form: str) -> str:
     return f"lowest {ratios[name]:{form}} ({name})"
 
 
+def mean_and_lowest(ratios: dict[str, float]) -> list[str]:
+    return [f"{pick(ratios.values()):.2f}×" if ratios else "-" for pick in (geometric_mean, min)]
+
+
 def problems(record: Record, width: int = 200) -> list[str]:
     """A line for each distinct failure or wrong result."""
     groups: dict[tuple[str, str], list[str]] = {}
@@ -80,3 +85,15 @@ def show(record: Record, table: Table, summary: Sequence[str]) -> None:
     """Prints a run with what matters most last."""
     heading = f"{record['card']}, PyTorch {record['torch']}; times in microseconds"
     print(*problems(record), plain(table), *summary, heading, sep="\n")
+
+
+def show_tables(record: Record, *tables: Table) -> None:
+    """Prints a run as the manual has it, without the tables that it has no results for."""
+    clocks = sorted(r["mhz"] for row in record["cases"] for r in row["results"].values() if "mhz" in r)
+    heading = f"{record['card']}, PyTorch {record['torch']}; times in microseconds"
+    if clocks:
+        heading += f"; clock after each burst: median {median(clocks):.0f} MHz, lowest {clocks[0]:.0f}"
+    filled = (
+        table for table in tables if any(cell not in ("", "-") for row in table[1:] for cell in row[1:])
+    )
+    print(*problems(record), heading, *map(markdown, filled), sep="\n\n")
