@@ -176,15 +176,16 @@ class _Selector:
         shape = wgmma_arguments(found.types, 2 * found.registers, found.a.transposed, found.b.transposed)
         sums, b = write_to(found.sums), self._describe(loop, found.b, facts)
         if found.a.origin.buffer.scope == "local":
-            left = self._fragment(found.a, True, path, len(path) - len(group))
-            return (effect(f"lr_wgmma_registers{shape}", sums, read_from(left), b),)
-        a = self._describe(loop, found.a, facts)
-        adding = (effect(f"lr_wgmma{shape}", sums, a, b),)
+            form = "lr_wgmma_registers"
+            a: Expr = read_from(self._fragment(found.a, True, path, len(path) - len(group)))
+        else:
+            form, a = "lr_wgmma", self._describe(loop, found.a, facts)
+        adding = (effect(f"{form}{shape}", sums, a, b),)
         if found.sums.buffer not in self.fresh:
             return adding
         summed = (outer.var for outer in group if isinstance(outer, Loop) and not _moves(outer, found.sums))
         return (
-            If(all_of(eq(var, 0) for var in summed), (effect(f"lr_wgmma_set{shape}", sums, a, b),), adding),
+            If(all_of(eq(var, 0) for var in summed), (effect(f"{form}_set{shape}", sums, a, b),), adding),
         )
 
     def _describe(self, loop: Loop, operand: Operand, facts: Facts) -> Expr:

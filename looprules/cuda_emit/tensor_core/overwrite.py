@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from looprules.analysis.arith.facts import Facts
 from looprules.cuda_emit.threads.accesses import touches
-from looprules.tir.annotations import LEFT_IN_REGISTERS
 from looprules.tir.build import const, product
 from looprules.tir.nodes import TRUE, Body, Buffer, Stmt
 from looprules.tir.visit import buffers_written, stores, variables
@@ -32,7 +31,6 @@ def _stores_all_of(buffer: Buffer, nest: Stmt, facts: Facts) -> bool:
     moving = [loop for loop in write.loops if loop.var in variables(write.element)]
     return (
         all(facts.prove(loop.extent > 0) for loop in write.loops)
-        and not any(LEFT_IN_REGISTERS in loop.annotations for loop in write.loops)
         and len(write.inverse(moving, facts).values) == len(moving)
         and facts.equal(product(loop.extent for loop in moving), product(buffer.shape))
     )

@@ -13,7 +13,7 @@ _BY_C_NAME = {C_TYPES[dtype]: dtype for dtype in PTX_TYPES}
 _BY_PTX_NAME = {name: dtype for dtype, name in PTX_TYPES.items()}
 _MMA = re.compile(r"\blr_mma_({0})(?:_({0}))?(?=\()".format("|".join(_BY_PTX_NAME)))
 _WGMMA = re.compile(
-    r"\b(lr_wgmma(?:_set|_registers)?)<({0}), (\d+), ({1}), ({1})(?:, ({0}))?>".format(
+    r"\b(lr_wgmma(?:_registers)?(?:_set)?)<({0}), (\d+), ({1}), ({1})(?:, ({0}))?>".format(
         "|".join(_BY_C_NAME), "true|false"
     )
 )
@@ -29,6 +29,10 @@ _FORMS = {
     ),
     "lr_wgmma_registers": (
         "Starts d (64 x N) += a times b, over 32 bytes of their rows, with `a` in the lanes' registers.",
+        "const unsigned*",
+    ),
+    "lr_wgmma_registers_set": (
+        "Starts d (64 x N) = a times b, whatever d held, with `a` in the lanes' registers.",
         "const unsigned*",
     ),
 }
@@ -80,9 +84,9 @@ def _wgmma(call: re.Match[str]) -> str:
     form, left, columns, *flags, right = call.groups()
     types = OperandTypes(_BY_C_NAME[left], _BY_C_NAME[right or left])
     (sums, register), count = _SUMS[types.sums], int(columns) // 2
-    transposes, adds = [int(flag == "true") for flag in flags], form != "lr_wgmma_set"
+    transposes, adds = [int(flag == "true") for flag in flags], not form.endswith("_set")
     operands, inputs = f"%{count}, %{count + 1}", '"l"(a)'
-    if form == "lr_wgmma_registers":
+    if "_registers" in form:
         operands = f"{{{_numbers(count, count + 4)}}}, %{count + 4}"
         transposes, inputs = transposes[1:], ", ".join(f'"r"(a[{i}])' for i in range(4))
     # Floats have a sign for each operand.

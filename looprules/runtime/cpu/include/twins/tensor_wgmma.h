@@ -80,6 +80,12 @@ void lr_wgmma_registers(Sum* d, const unsigned* a, unsigned long long b) {
   });
 }
 
+template <class A, int N, bool TRANSPOSE_A, bool TRANSPOSE_B, class B = A, class Sum>
+void lr_wgmma_registers_set(Sum* d, const unsigned* a, unsigned long long b) {
+  memset(d, 0, N / 2 * sizeof(Sum));
+  lr_wgmma_registers<A, N, TRANSPOSE_A, TRANSPOSE_B, B>(d, a, b);
+}
+
 inline void lr_wgmma_begin() {}
 inline void lr_wgmma_commit() { lr_cpu_commit(&lr_cpu_products); }
 
