@@ -48,7 +48,10 @@ def lowest(ratios: dict[str, float], form: str) -> str:
 
 
 def mean_and_lowest(ratios: dict[str, float]) -> list[str]:
-    return [f"{pick(ratios.values()):.2f}×" if ratios else "-" for pick in (geometric_mean, min)]
+    return [
+        f"{pick(ratios.values()):.2f}\N{MULTIPLICATION SIGN}" if ratios else "-"
+        for pick in (geometric_mean, min)
+    ]
 
 
 def problems(record: Record, width: int = 200) -> list[str]:

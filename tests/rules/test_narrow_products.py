@@ -11,7 +11,9 @@ from support.check_kernel import check_kernel
 
 import looprules as lr
 from looprules.primitives import checks
-from looprules.rules import Matmul
+from looprules.rules import Matmul, ProductPlan
+from looprules.rules.gemm.plan import Shape, why_unfit
+from looprules.rules.gemm.planner import nearby_plans, plan_product
 from looprules.runtime.backends import present_target
 
 HOPPER = lr.Target("sm_90", multiprocessors=2)
@@ -67,6 +69,37 @@ def test_the_program_cache_tells_tf32_apart(tmp_path, monkeypatch):
         lr.build(func, target="sm_80", backend="cpu", tf32=tf32).source for tf32 in (True, False, True)
     ]
     assert ["lr_mma_tf32" in source for source in sources] == [True, False, True]
+
+
+def test_tf32_reaches_an_operator():
+    torch = pytest.importorskip("torch")
+    from looprules.torch.operators import custom_op
+
+    func, x = lr.ops.linear(16, 16, 16, "float32"), torch.full((16, 16), 1 + 2**-12)
+    cut, whole = (custom_op(func, target="sm_80", backend="cpu", tf32=tf32) for tf32 in (True, False))
+    assert torch.equal(cut(x, torch.eye(16)), torch.ones(16, 16))
+    assert torch.equal(whole(x, torch.eye(16)), x)
+
+
+def test_tf32_is_tuned_among_tensor_core_plans(monkeypatch):
+    func, x = lr.ops.linear(16, 16, 16, "float32"), np.full((16, 16), 1 + 2**-12, np.float32)
+    other = ProductPlan("mma", 16, 16, 8, (1, 2), 2, chunk=0)
+    monkeypatch.setattr(Matmul, "candidates", lambda *_: [Matmul(other)])
+    monkeypatch.setattr(lr.Kernel, "time", lambda kernel, *_: 1.0 if "(64" in kernel.source else 2.0)
+    options = {"target": "sm_80", "backend": "cpu", "tf32": True}
+    rules = lr.tune(func, x, x, progress=False, **options)
+    assert Matmul(other) in rules
+    assert (lr.build(func, rules, **options)(x, x) == 16).all()
+
+
+@pytest.mark.parametrize("item_bytes", [1, 2, 4])
+def test_the_tuner_is_offered_rings_that_suit_the_operands(item_bytes):
+    shape = Shape(
+        1, 4096, 4096, 4096, item_bytes, 4, tensor_cores=True, bulk=True, result_bytes=max(2, item_bytes)
+    )
+    target = lr.Target("sm_90")
+    others = [x for x in nearby_plans(plan_product(shape, target), target) if x.rows * x.columns == 128 * 192]
+    assert others and all(why_unfit(x, shape, target) is None and x.stages >= 3 for x in others)
 
 
 def test_tf32_keeps_eleven_bits():

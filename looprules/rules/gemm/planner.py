@@ -98,9 +98,7 @@ def nearby_plans(plan: object, target: Target) -> list[ProductPlan]:
     """Other tiles for the same engine and the same copies. A rule declines those that do not fit."""
     if not isinstance(plan, ProductPlan):
         return []
-    shape = Shape(
-        1, plan.rows, plan.columns, 64 * plan.depth, 4 if plan.engine == "fma" else 2, 4, result_bytes=2
-    )
+    shape = _likely_shape(plan, target)
     others = [replace(plan, splits=splits) for splits in (1, plan.splits // 2, plan.splits * 2) if splits]
     for rows, columns, warps, teams in (
         _TILES.get((plan.engine, plan.bulk), ()) + _LARGE_TILES * plan.bulk_stores
@@ -111,6 +109,16 @@ def nearby_plans(plan: object, target: Target) -> list[ProductPlan]:
     if plan.bulk and plan.engine == "wgmma":
         others += [replace(plan, bulk_stores=not plan.bulk_stores), replace(plan, cluster=(2, 1))]
     return [other for other in dict.fromkeys(others) if other != plan]
+
+
+def _likely_shape(plan: ProductPlan, target: Target) -> Shape:
+    """Enough of one to size other rings. Its operands are the widest that `plan` could have been made for."""
+    sizes = (4,) if plan.engine == "fma" else (4, 2, 1) if plan.bulk and plan.depth <= 32 else (2, 1)
+    shapes = [
+        Shape(1, plan.rows, plan.columns, 64 * plan.depth, size, 4, result_bytes=max(2, size))
+        for size in sizes
+    ]
+    return next((x for x in shapes if plan.stages * step_bytes(plan, x) <= target.shared_bytes), shapes[-1])
 
 
 def _resized(patch: tuple[int, ...], rows: int) -> tuple[int, ...]:
