@@ -8,7 +8,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from programs.gemms import conv2d, matmul, projection
+from programs.gemms import conv2d, dropout, keys, matmul, projection
 from support.check_kernel import check_kernel
 
 import looprules as lr
@@ -21,12 +21,16 @@ def random_case(choose):
     plan = ProductPlan("wgmma", rows, 64, choose([32, 64]), (warps, 1), 2, True, teams, chunk=chunk)
     sizes = {"m": choose([33, 72, 130]), "n": choose([17, 42, 68, 72]), "k": choose([31, 64, 70])}
     m, n, k = (choose([size, size, name]) for name, size in sizes.items())
-    kind = choose(["matrices", "heads", "planes"])
+    kind = choose(["matrices", "heads", "planes", "keys", "dropout"])
     plan = replace(plan, bulk_stores=bool(chunk) and choose([True, True, False]))
     if kind == "matrices":
         plan = replace(plan, cluster=choose([(1, 1), (2, 1), (1, 2)]))
         layout, activation = choose(["nn", "nt", "tn", "tt"]), choose(["relu", "gelu"])
         return matmul(m, n, k, "bfloat16", layout, choose([None, 2]), activation), Matmul(plan), sizes
+    if kind == "keys":
+        return keys(choose([1, 3]), choose([33, 64, 72, m]), n, k), Matmul(plan), sizes
+    if kind == "dropout":
+        return dropout(m, n, k, choose([True, False])), Matmul(plan), sizes
     if kind == "heads":
         func = projection(2, m, choose([2, 3]), n, choose([True, False]), choose([True, False]))
         return func, Matmul(plan), sizes

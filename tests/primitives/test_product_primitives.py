@@ -115,7 +115,7 @@ def test_caches_need_every_loop_that_they_depend_on():
         sch.cache_accumulator("product", j)
     with pytest.raises(lr.ScheduleError, match="must be a sum of products"):
         sch.cache_accumulator("epilogue", sch.get_loops("epilogue")[0])
-    with pytest.raises(lr.ScheduleError, match="must be spatial"):
+    with pytest.raises(lr.ScheduleError, match="have no init"):
         sch.cache_loads("product", i, "global", "local")
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from programs.gemms import branches, conv2d, dequantized, gate_and_up, matmul, projection
+from programs.gemms import branches, conv2d, dequantized, dropout, gate_and_up, keys, matmul, projection
 from programs.kinds import Kind
 
 from looprules.rules import CombineParallelBatchMatmul, Conv2d, Matmul, ProductPlan
@@ -64,6 +64,8 @@ KINDS = {
     "transposed_store": product(
         projection(2, 64, 2, 72, keys_last=True), Matmul(BULK), "lr_copy<8, 16>(&Y[", launches=2
     ),
+    "turned_sums": product(keys(2, 64, 72, 40), Matmul(replace(BULK, bulk_stores=True)), "lr_store_box"),
+    "dropout": product(dropout(70, 72, 40), Matmul(BULK), "lr_copy<8, 8>(&Keep["),
     "dequantized": product(dequantized(70, 72, 128), None, "Codes_local"),
     "split": product(
         matmul(20, 40, 500, sums="float16"), Matmul(replace(MMA, splits=4)), "lr_mma", launches=2

@@ -134,6 +134,32 @@ def projection(b, s, heads, n, keys_last=False, window=False):
     )
 
 
+def keys(b, s, n, k):
+    """A linear layer on `b * s` rows, stored as `[b, n, s]`."""
+    rows = f"{b} * {s}"
+    params = {"X": [rows, k], "W": [n, k], "Bias": [n], "Y": [b, n, s]}
+    return program(
+        {name: (extents, "float16") for name, extents in params.items()},
+        {"C": ([rows, n], "float32")},
+        ("product", {"i": rows, "j": n, "r": k}, "C[i, j] += T.float32(X[i, r]) * T.float32(W[j, r])"),
+        ("keys", {"p": b, "j": n, "i": s}, f"Y[p, j, i] = C[p * {s} + i, j] + T.float32(Bias[j])"),
+    )
+
+
+def dropout(m, n, k, mask_first=False, kept="T.Select(Keep[i, j], C[i, j] * 2, T.float32(0))"):
+    """A product, and a mask from a hash of the indices, which is an output too."""
+    points, bits = {"i": m, "j": n}, "T.uint32(i * 1000 + j) * T.uint32(2654435761) >> T.uint32(30)"
+    sums = ("product", points | {"r": k}, "C[i, j] += T.float32(X[i, r]) * T.float32(W[j, r])")
+    mask = ("mask", points, f"Keep[i, j] = ({bits}) > T.uint32(0)")
+    inputs = {"X": ([m, k], "float16"), "W": ([n, k], "float16")}
+    return program(
+        inputs | {"Keep": ([m, n], "bool"), "Y": ([m, n], "float16")},
+        {"C": ([m, n], "float32")},
+        *((mask, sums) if mask_first else (sums, mask)),
+        ("drop", points, f"Y[i, j] = {kept}"),
+    )
+
+
 def branches(m, widths, k, dtype="float16", batch=None, activations=("none", "relu", "silu")):
     """A linear layer for each of `widths`, all of one input."""
     lead, b = ([batch], "b, ") if batch else ([], "")

@@ -30,6 +30,9 @@ KINDS = {
         scaled(40, 24, 20, "float32", "float32"), Matmul(replace(BULK, depth=8)), "k8.f32.tf32.tf32"
     ),
     "int4_weights": product(coded_weights(20, 72, 128), Matmul(BULK), "lr_wgmma_registers; lr_mul_pairs"),
+    "unrounded_weights": product(
+        coded_weights(20, 72, 128, rounded=False), Matmul(BULK), "lr_wgmma_registers_set; Scale_local"
+    ),
     "int8_weights": product(
         coded_weights(20, 80, 80, "bfloat16", bits=8, group=0, across=True), Matmul(BULK), "lr_sub_pairs"
     ),

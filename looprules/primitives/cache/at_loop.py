@@ -51,7 +51,7 @@ from looprules.tir.visit import (
 def cache_loads(
     func: PrimFunc, block: str, loop: Var, source: Scope, scope: Scope, only: BufferArg | None = None
 ) -> tuple[PrimFunc, tuple[str, ...]]:
-    """Prefetches a spatial block's loads from `source` memory, in each iteration of `loop`.
+    """Prefetches a block's loads from `source` memory, in each iteration of `loop`.
 
     Returns the copies, whose loops are like those that each load depends on. A load that is only ever
     narrowed is cached narrow. Indirect loads, and those that the block's nest overwrites, stay in place.
@@ -61,8 +61,12 @@ def cache_loads(
     with refusing("cache the loads of", site):
         at, old = AtLoop(site, loop), site.stmt
         plain = all(isinstance(stmt, Store | Let | If) for stmt in statements(old.body)) and not old.init
-        if not plain or any(it.kind != "spatial" for it in old.iters):
-            raise Obstacle("It must be spatial, and hold only stores and locals: see cache_operands.")
+        summed = [it.value for it in old.iters if it.kind != "spatial" and isinstance(it.value, Var)]
+        if not plain or len(summed) < sum(it.kind != "spatial" for it in old.iters):
+            raise Obstacle(
+                "It must hold only stores and locals, and have no init and a loop for each reduce iterator: "
+                "see cache_operands."
+            )
         for written, element, layout in at.early_loads(source):
             if only is None:
                 at.prefetch(written, at.resolve(written), layout, scope, exists(element, at.facts))
@@ -72,7 +76,7 @@ def cache_loads(
         # A condition may pin a loop's variable to a constant, which would hide whose element is read.
         own = {read.buffer: read for each in at.elements.values() for read in loads(at.resolve(each))}
         body = map_accesses(body, lambda access: own.get(access.buffer, access))
-        return at.finish(block_on_loops(block, at.loops, body, old.predicate))
+        return at.finish(block_on_loops(block, at.loops, body, old.predicate, summed=summed))
 
 
 class AtLoop:

@@ -58,8 +58,11 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, sha
     bind_warps(sch, warp, lane)
     unroll(sch, *outer, j)
     if shape.part:
-        for block in sch.sum_in_parts(tiles.block, whole):
+        start, add = sch.sum_in_parts(tiles.block, whole)
+        for block in (start, add):
             unroll(sch, *sch.get_loops(block)[-2:])
+        if shape.code_bits:  # A load after the wait for products would be waited for in turn.
+            sch.cache_loads(add, lane, "global", "local")
     sch.tensorize(*((j, WGMMA) if plan.engine == "wgmma" else (half, MMA)))
     if shape.code_bits:
         sch.operand_from_registers(j)
