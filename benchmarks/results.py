@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 # As in the JSON file: "kind", "card", "torch", "command" and "cases".
@@ -92,10 +92,7 @@ def show(record: Record, table: Table, summary: Sequence[str]) -> None:
 
 def show_tables(record: Record, *tables: Table) -> None:
     """Prints a run as the manual has it, without the tables that it has no results for."""
-    clocks = sorted(r["mhz"] for row in record["cases"] for r in row["results"].values() if "mhz" in r)
     heading = f"{record['card']}, PyTorch {record['torch']}; times in microseconds"
-    if clocks:
-        heading += f"; clock after each burst: median {median(clocks):.0f} MHz, lowest {clocks[0]:.0f}"
     filled = (
         table for table in tables if any(cell not in ("", "-") for row in table[1:] for cell in row[1:])
     )

@@ -65,11 +65,11 @@ def rest(seconds: float) -> None:
     time.sleep(seconds)
     deadline = time.monotonic() + LONGEST_REST_SECONDS
     top = torch.cuda.get_device_properties().clock_rate / 1e3
-    while clock_megahertz() < RESTED_CLOCK * top and time.monotonic() < deadline:
+    while _clock_megahertz() < RESTED_CLOCK * top and time.monotonic() < deadline:
         time.sleep(0.002)
 
 
-def clock_megahertz() -> float:
+def _clock_megahertz() -> float:
     """The multiprocessors' clock now, from the times of two kernels that count cycles."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
     for event, cycles in zip(events, (PROBE_CYCLES, 0, PROBE_CYCLES), strict=True):

@@ -20,9 +20,9 @@ import torch
 
 from benchmarks.case import Case, poison
 from benchmarks.contenders import Bind, Contender
-from benchmarks.timing import clock_megahertz, measure
+from benchmarks.timing import measure
 
-# "us", the clock in "mhz" just after that, "extra" bytes allocated and perhaps "wrong"; or else "error".
+# "us", the "extra" bytes allocated and perhaps "wrong"; or else "error".
 Result = dict[str, Any]
 
 GRACE_SECONDS = 8
@@ -172,15 +172,15 @@ def _rehearse_timing(device: str) -> None:
 
 def _time(trial: Trial, bind: Bind, device: str) -> Result:
     inputs, outputs = trial.case.inputs(device), trial.case.outputs(device)
-    on_gpu = {}
+    memory = {}
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     microseconds, results = measure(bind(inputs, outputs), device)
     if device == "cuda":
-        on_gpu = {"mhz": clock_megahertz(), "extra": torch.cuda.max_memory_allocated() - before}
+        memory = {"extra": torch.cuda.max_memory_allocated() - before}
     wrong = trial.case.mismatch(inputs, results) if trial.contender.checked else None
-    return {"us": microseconds} | on_gpu | ({"wrong": wrong} if wrong else {})
+    return {"us": microseconds} | memory | ({"wrong": wrong} if wrong else {})
 
 
 def _release(device: str) -> bool:
