@@ -27,6 +27,7 @@ NEG = 'T.float32("-inf")'
 MASKS = {
     "none": None,
     "causal": "j <= i",
+    "earlier": "j < i",
     "aligned": "j <= i + m - n",
     "window": "j <= i and i - 5 < j",
     "prefix": "j <= i or j < 7",
@@ -37,8 +38,16 @@ MASKS = {
     "length": "j < Length[h]",
     "causal length": "j < Length[h] and j <= i",
     "array": "Keep[i, j] != 0",
+    # The first test keeps the second's load within its array.
+    "short array": "j + 9 < m and Keep[i, j + 9] != 0",
+    "causal keys": "j <= i and Keep[j, 0] != 0",
 }
-BOUNDS = {"causal": "T.min(i + 1, m)", "length": "Length[h]", "window": "T.max(i - 4, 0), T.min(i + 1, m)"}
+BOUNDS = {
+    "causal": "T.min(i + 1, m)",
+    "earlier": "T.min(i, m)",
+    "length": "Length[h]",
+    "window": "T.max(i - 4, 0), T.min(i + 1, m)",
+}
 SCORES = {
     "dot": "{}",
     "scale": "{} * 0.25",
@@ -81,6 +90,7 @@ class Chain:
     rounds: bool = True
     end: str = "mix"  # mix, mix and lse, relu, lse, argmin, label, mean label
     scales_queries: bool = False
+    dropout: str = ""  # a mask of the weights that the softmax's sum does not see
 
     def script(self) -> str:
         sizes = "n, m = T.int32(), T.int32()" if self.symbolic else f"n, m = T.meta_var(({self.n}, {self.m}))"
@@ -222,7 +232,10 @@ class Chain:
             before = self.divide != "after" and self.end != "relu"
             by_exponent = f"T.exp({x} - (Top[h, i] + T.log(Sum[h, i])))"
             divided = by_exponent if self.divide == "exponent" else f"{weight} / Sum[h, i]"
-            weight = self._guarded(divided if before else weight)
+            weight = divided if before else weight
+            if self.dropout:
+                weight = f"T.if_then_else({MASKS[self.dropout]}, {weight}, T.float32(0))"
+            weight = self._guarded(weight)
             passes.append(("j", "", f"P[h, i, j] = {weight}"))
             passes.append(
                 ("fJ", "Acc[h, i, f] = 0.0", f"Acc[h, i, f] += T.float32(P[h, i, j]) * {self._value}")
@@ -318,6 +331,10 @@ def random_chain(seed: int) -> Chain:
         end=rng.choice(["mix"] * 5 + ["mix and lse", "relu", "lse", "argmin", "label", "mean label"]),
         scales_queries=rng.random() < 0.2,
     )
+    if (
+        chain.divide == "after"
+    ):  # Otherwise the divisor may have to stay inside a rounding that the mask hides.
+        chain = replace(chain, dropout=rng.choice(["", "array", "short array", "causal keys"]))
     if chain.style in ONLINE[1:]:  # Their own order makes NaN of a row whose first score is -inf.
         return replace(chain, end="mix", shift="plain", hide="bound" if chain.hide == "bound" else "if")
     if chain.style == "online":  # From -inf, its own order makes NaN of a row whose first score is hidden.

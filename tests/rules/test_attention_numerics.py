@@ -192,6 +192,26 @@ def test_a_window_may_be_the_bounds_of_a_loop(style):
     assert_agrees([got], [exact(chain.arguments(), visible=(j <= i) & (i - 5 < j))], 2e-3)
 
 
+@pytest.mark.parametrize(
+    ("mask", "dropout", "splits"),
+    [("none", "array", 3), ("causal", "short array", 1), ("causal", "causal keys", 1)],
+)
+def test_a_test_stays_before_the_load_that_it_guards(mask, dropout, splits):
+    chain = Chain(mask=mask, dropout=dropout, divide="after")
+    assert lr.verify(derived(lr.parse(chain.script()), splits=splits).func).proved
+    wanted = chain.arguments()
+    lr.evaluate(lr.parse(chain.script()), *wanted)
+    assert_agrees([fused(chain, splits=splits)[0]], [wanted[OUT]], TOLERANCE["float16"])
+
+
+@pytest.mark.parametrize("mask", ["causal", "earlier"])
+def test_the_scores_may_have_more_room_than_their_loops_reach(mask):
+    text = Chain(mask=mask, hide="bound", style="loops").script()
+    func = lr.parse(text.replace("T.min(i + 1, m)", "i + 1").replace("T.min(i, m)", "i"))
+    assert "AttentionPlan" in repr(lr.explain(func, target="sm_90"))
+    assert lr.verify(lr.schedule(func, target="sm_90")).proved
+
+
 def test_a_scale_on_the_queries_leaves_the_product_to_tensor_cores():
     func = lr.parse(Chain(scales_queries=True).script())
     assert lr.explain(func, target="sm_80").kernels[0].plan.engine == "mma"

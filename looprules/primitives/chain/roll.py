@@ -136,8 +136,9 @@ class _Steps:
         guards = self._guards(each)
         if follower.is_weight:  # It is 0 already where the operand is -inf, as it is past the end.
             mask = each.leader.as_leader.mask
-            guards = [guard for guard in guards[1:] if not implies(mask, guard, each.member.facts)]
-            guards = [cut.inside, *guards] if guards else []
+            # Only the last ones can go, since a guard keeps the loads of those after it in bounds.
+            while guards and (len(guards) == 1 or implies(mask, guards[-1], each.member.facts)):
+                guards.pop()
         terms = [masked(guards, follower.fill(t, operand, standing.current), 0) for t in each.repair.basis]
         repaired = [_dot(row, sums) for row in matrix]
         if each.features:

@@ -20,7 +20,7 @@ from looprules.primitives.normalize.reduction_init import fold_starts
 from looprules.primitives.normalize.single_assignment import fill_whole, rename_updates
 from looprules.primitives.normalize.sink_conditions import branches, under
 from looprules.primitives.normalize.spellings.windows import mask_windows
-from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch
+from looprules.primitives.normalize.storage import lift_declarations, privatize_scratch, trimmed
 from looprules.primitives.support.sites import block_names
 from looprules.tir.nodes import TRUE, Body, Buffer, If, PrimFunc, Stmt
 from looprules.tir.visit import replace_buffers
@@ -41,6 +41,7 @@ def normalize(func: PrimFunc) -> PrimFunc:
       stores at loaded indices become one, and subscripts that divide a flat position are simplified;
     - if rules still would not, independent loops go outside those that carry a dependence;
     - an element that a block stores and then loads is handed on in a local;
+    - a temporary loses the room that no loop reaches;
     - a temporary that is stored under a mask, or updated in place, is stored once and whole;
     - loops that were split or fused are undone, and a predicate that masks points moves into the body;
     - statements outside any block get one, and a block that uses a loop directly gets an iterator for it;
@@ -80,7 +81,11 @@ def _plain_nests(
             nests += unbound(nest, temps, names, facts)
         else:
             nests += with_rows_first(loosened(nest, facts), temps, names, facts)
-    private = [] if own is None else [temp for temp in (*own, *temps) if temp.scope == "global"]
-    body = fold_starts(expose_scans(fill_whole(tuple(nests), private, facts), temps, names, facts), facts)
+    body, private = tuple(nests), [] if own is None else [t for t in (*own, *temps) if t.scope == "global"]
+    if own is not None and (smaller := trimmed(body, private, facts)):
+        body = replace_buffers(body, smaller)
+        for buffers in (own, temps, private):
+            buffers[:] = [smaller.get(buffer, buffer) for buffer in buffers]
+    body = fold_starts(expose_scans(fill_whole(body, private, facts), temps, names, facts), facts)
     body = body if own is None else state_in_temporaries(body, private, temps, names, facts)
     return tuple(plain_stage(nest, facts) for nest in rename_updates(body, private, temps, facts))

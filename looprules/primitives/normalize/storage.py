@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
 from itertools import takewhile
 
 from looprules.analysis.arith.facts import Facts
+from looprules.analysis.memory.accesses import accesses_to
 from looprules.analysis.memory.dependence import Independent, carried_dependence
 from looprules.analysis.memory.read_write_sets import footprint, joint_footprint
 from looprules.analysis.patterns.stage import is_bound
@@ -14,7 +16,7 @@ from looprules.primitives.support.privatization import scratch
 from looprules.primitives.support.sites import find_loop
 from looprules.tir.build import index, product
 from looprules.tir.limits import MAX_LOCAL_SIZE
-from looprules.tir.nests import loop_chain
+from looprules.tir.nests import lone_block, loop_chain
 from looprules.tir.nodes import Alloc, Body, Buffer, Expr, Let, Load, Loop, PrimFunc, Stmt, Store
 from looprules.tir.visit import (
     buffers_written,
@@ -24,6 +26,7 @@ from looprules.tir.visit import (
     replace_buffers,
     rewrite_stmts,
     statements,
+    stores,
     substitute,
     substitute_body,
     variables,
@@ -68,6 +71,43 @@ def privatize_scratch(func: PrimFunc) -> PrimFunc:
             func = site.replace(replace(site.stmt, body=body))
             func = replace(func, temps=tuple(temp for temp in func.temps if temp not in private))
     return func
+
+
+def trimmed(nests: Body, own: Collection[Buffer], facts: Facts) -> dict[Buffer, Buffer]:
+    """Those of the `own` temporaries of which only a corner is used, cut down to what their first writer spans."""
+    smaller, unwritten = {}, {buffer for buffer in own if not buffer.strides}
+    for nest in nests:
+        first = footprint(nest).writes & unwritten
+        unwritten -= first
+        spans = _spans(nest) if first else {}
+        for store in (store for store in stores(nest) if store.buffer in first) if spans else ():
+            shape = tuple(
+                span if (span := spans.get(i, size)) != size and facts.prove(span < size) else size
+                for i, size in zip(store.indices, store.buffer.shape, strict=True)
+            )
+            if shape != store.buffer.shape and _stays_within(nests, store.buffer, shape, facts):
+                smaller[store.buffer] = replace(store.buffer, shape=shape)
+    return smaller
+
+
+def _spans(nest: Stmt) -> dict[Expr, Expr]:
+    """The extents of the iterators of the block in `nest`, as far as the function's sizes alone decide them."""
+    (_, block), inner = lone_block(nest), set(declared_variables((nest,)))
+    iters = block.iters if block else ()
+    return {
+        it.var: it.extent for it in iters if not loads(it.extent) and inner.isdisjoint(variables(it.extent))
+    }
+
+
+def _stays_within(nests: Body, buffer: Buffer, shape: tuple[Expr, ...], facts: Facts) -> bool:
+    return all(
+        access.facts(facts).prove(i < new)
+        for nest in nests
+        if footprint(nest).touches(buffer)
+        for access in accesses_to(buffer, nest)
+        for i, new, old in zip(access.indices, shape, buffer.shape, strict=True)
+        if new is not old
+    )
 
 
 def expand_locals(body: Body, loops: tuple[Loop, ...], spare: int = 0) -> tuple[Body, list[Buffer]]:
