@@ -212,6 +212,11 @@ def test_the_scores_may_have_more_room_than_their_loops_reach(mask):
     assert lr.verify(lr.schedule(func, target="sm_90")).proved
 
 
+def test_a_mask_array_is_proved_in_bounds_in_parts_of_a_symbolic_length():
+    func = lr.parse(Chain(symbolic=True, mask="array", end="lse").script())
+    assert lr.verify(derived(func, splits=3, rows=4, keys=4).func).proved
+
+
 def test_a_scale_on_the_queries_leaves_the_product_to_tensor_cores():
     func = lr.parse(Chain(scales_queries=True).script())
     assert lr.explain(func, target="sm_80").kernels[0].plan.engine == "mma"

@@ -11,7 +11,7 @@ from looprules.analysis.verify.model.counterexamples import Instances, search, v
 from looprules.analysis.verify.model.events import CheckedAccess, Division, Events, in_block
 from looprules.analysis.verify.model.witnesses import Instance, conclude, doubt_about, show_indices
 from looprules.analysis.verify.report import Obligation, worst
-from looprules.tir.build import all_of, binary, eq, in_range, negate, select, within_type
+from looprules.tir.build import all_of, binary, conjuncts, eq, in_range, negate, select, within_type
 from looprules.tir.distinct import without_promise
 from looprules.tir.dtypes import DType, holds_exactly
 from looprules.tir.host import host_int
@@ -72,7 +72,11 @@ def _outside(event: CheckedAccess, events: Events) -> Iterator[Hazard]:
             if not _is_checked(event, subscript, extent, events):
                 yield Hazard(run.all(), explain, f"{event} has an index loaded from data.")
         elif not place.prove(inside := in_range(subscript, extent)):
-            runs = run.all().where(negate(place.resolve(inside)))
+            # The simplifier may know that a product is not negative, and only isl how the guards bound it.
+            doubted = [side for side in conjuncts(inside) if not place.prove_by_cases(side)]
+            if not doubted:
+                continue
+            runs = run.all().where(negate(place.resolve(all_of(doubted))))
             yield Hazard(runs, explain, doubt_about(event) if place.choices else None)
 
 

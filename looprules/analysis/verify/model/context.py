@@ -11,7 +11,7 @@ from looprules.analysis.arith.normal_form import is_index_or_condition
 from looprules.analysis.index_maps.iter_map import covers
 from looprules.tir.build import all_of, conjuncts
 from looprules.tir.limits import MAX_LOCAL_SIZE
-from looprules.tir.nodes import Expr, Loop, Var
+from looprules.tir.nodes import Binary, Expr, Loop, Var
 from looprules.tir.visit import substitute, variables
 
 
@@ -64,6 +64,13 @@ class Place:
         if self.local_facts.prove(self.localize(condition)):
             return True
         return self.entry is not None and self.facts.prove(self.resolve(condition))
+
+    def prove_by_cases(self, condition: Expr) -> bool:
+        """Like `prove`, but also under each side of a guard `a or b` in turn, which the simplifier cannot use."""
+        choices = (guard for guard in self.local_guards if isinstance(guard, Binary) and guard.op == "or")
+        return self.prove(condition) or any(
+            all(self.under(side).prove(condition) for side in (choice.a, choice.b)) for choice in choices
+        )
 
     def under(self, condition: Expr) -> Place:
         parts = conjuncts(condition)
