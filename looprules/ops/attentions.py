@@ -9,6 +9,7 @@ from typing import Any
 from looprules.errors import ArgumentError
 from looprules.ops.common import (
     check_at_least,
+    check_choice,
     check_flags,
     check_float,
     check_multiple,
@@ -19,8 +20,6 @@ from looprules.ops.common import (
 )
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
-
-LAYOUTS = ("BHSD", "BSHD")
 
 
 @T.macro
@@ -107,8 +106,7 @@ def attention(
     check_multiple(key_heads, heads=heads)
     check_float(dtype)
     check_flags(lengths=lengths, alibi=alibi, lse=lse)
-    if layout not in LAYOUTS:
-        raise ArgumentError(f"`layout` must be one of {', '.join(map(repr, LAYOUTS))}, got {layout!r}")
+    check_choice("`layout`", layout, ("BHSD", "BSHD"))
     scored, group = _scorer(head_size, scale, causal, window, soft_cap), heads // key_heads
 
     def at(b: Any, h: Any, i: Any, k: Any) -> tuple[Any, ...]:

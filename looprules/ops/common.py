@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
@@ -39,7 +39,7 @@ def sizes(**given: int | None) -> list[Any]:
 
 def check_at_least(lowest: int, **given: int) -> None:
     for name, value in given.items():
-        if not isinstance(value, Integral) or value < lowest:
+        if not isinstance(value, Integral) or isinstance(value, bool) or value < lowest:
             raise ArgumentError(f"`{name}` must be an integer of at least {lowest}, got {value!r}")
 
 
@@ -62,15 +62,18 @@ def check_flags(**given: bool) -> None:
             raise ArgumentError(f"`{name}` must be True or False, got {value!r}")
 
 
+def check_choice(what: str, value: object, choices: Iterable[str | None]) -> None:
+    if value not in (choices := tuple(choices)):
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
 def check_float(*dtypes: str) -> None:
     for dtype in dtypes:
-        if dtype not in FLOATS:
-            raise ArgumentError(f"the dtype must be one of {', '.join(map(repr, FLOATS))}, got {dtype!r}")
+        check_choice("the dtype", dtype, FLOATS)
 
 
 def activation_named(name: str | None) -> Callable[[Any], Any]:
-    if name not in ACTIVATIONS:
-        raise ArgumentError(f"`activation` must be one of {', '.join(map(repr, ACTIVATIONS))}, got {name!r}")
+    check_choice("`activation`", name, ACTIVATIONS)
     return ACTIVATIONS[name]
 
 

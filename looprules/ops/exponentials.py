@@ -116,7 +116,7 @@ def masked_softmax(
     out_dtype: str | None = None,
     scale: float = 1.0,
 ) -> PrimFunc:
-    """Attention weights: the softmax of `scale * X` over the columns where `Mask` is true."""
+    """The softmax of `scale * X` over the columns where `Mask` is true. It adds -inf to the others."""
     h, n, m = sizes(heads=heads, rows=rows, length=length)
     check_float(dtype, out_dtype := out_dtype or dtype)
     check_numbers(scale=scale)

@@ -3,12 +3,9 @@
 # TVMScript is not typed Python.
 # mypy: disable-error-code="valid-type, no-untyped-def"
 
-from looprules.errors import ArgumentError
-from looprules.ops.common import check_float, f32, sizes
+from looprules.ops.common import check_choice, check_float, f32, sizes
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
-
-INTEGERS = ("uint8", "int32", "int64")
 
 
 def scatter_add(
@@ -34,8 +31,7 @@ def scatter_add(
 def histogram(items: int | None = None, bins: int | None = None, dtype: str = "int32") -> PrimFunc:
     """How often each of `range(bins)` occurs. Other values are not counted."""
     n, m = sizes(items=items, bins=bins)
-    if dtype not in INTEGERS:
-        raise ArgumentError(f"the dtype must be one of {', '.join(map(repr, INTEGERS))}, got {dtype!r}")
+    check_choice("the dtype", dtype, ("uint8", "int32", "int64"))
 
     @T.prim_func
     def histogram(X: T.Buffer((n,), dtype), Counts: T.Buffer((m,), "int32")):

@@ -6,7 +6,7 @@
 from typing import Any
 
 from looprules.errors import ArgumentError
-from looprules.ops.common import check_at_least, check_flags, check_float, f32, sizes
+from looprules.ops.common import FLOATS, check_at_least, check_choice, check_flags, check_float, f32, sizes
 from looprules.script import tir as T
 from looprules.tir.nodes import PrimFunc
 
@@ -21,10 +21,8 @@ def cumsum(
     """The running total of each row: without the element itself if `exclusive`, and from the end if `reverse`."""
     n, m = sizes(rows=rows, length=length)
     check_flags(exclusive=exclusive, reverse=reverse)
-    is_integer = dtype in ("int32", "int64")
-    if not is_integer:
-        check_float(dtype)
-    wide = dtype if is_integer else "float32"
+    check_choice("the dtype", dtype, (*FLOATS, "int32", "int64"))
+    wide = "float32" if dtype in FLOATS else dtype
 
     @T.prim_func
     def cumsum(X: T.Buffer((n, m), dtype), Y: T.Buffer((n, m), dtype)):

@@ -233,6 +233,8 @@ def test_extreme_rows():
         (lambda: ops.group_norm(channels=48), "`channels` must be a multiple of 32"),
         (lambda: ops.conv2d(1, 2, 2), "does not fit"),
         (lambda: ops.topk(k=65), "`k` must be at most 64"),
+        (lambda: ops.softmax(True), "`rows` must be an integer"),
+        (lambda: ops.cumsum(dtype="int8"), "'int32', 'int64', got 'int8'"),
         (lambda: ops.max_pool2d(stride=0), "`stride`"),
     ],
 )
