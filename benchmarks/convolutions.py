@@ -1,5 +1,7 @@
 """Convolutions in each layout and direction, beside cuDNN under torch.compile, or with `--peers copy` eager."""
 
+# ruff: noqa: RUF001
+
 from __future__ import annotations
 
 from dataclasses import replace
@@ -47,10 +49,16 @@ SHAPES: dict[tuple[str, str], tuple[list[Shape], list[Shape]]] = {
         [(8, 64, 320, 320, 3, 1, 1), (48, 20, 96, 192, 3, 1, 1)],
     ),
     ("stem", "weight gradient"): ([(32, 224, 3, 64, 7, 2, 1)], [(64, 224, 3, 32, 3, 2, 1)]),
-    ("grouped", "input gradient"): ([], [(32, 14, 32, 32, 3, 1, 32)]),
-    ("grouped", "weight gradient"): ([(32, 14, 16, 16, 3, 1, 32)], []),
+    ("grouped", "input gradient"): (
+        [(32, 56, 8, 8, 3, 2, 32)], [(32, 14, 32, 32, 3, 1, 32), (24, 40, 4, 4, 3, 1, 48)],
+    ),
+    ("grouped", "weight gradient"): (
+        [(32, 14, 16, 16, 3, 1, 32), (32, 56, 4, 4, 3, 1, 32)], [(24, 40, 8, 8, 3, 1, 20)],
+    ),
     ("depthwise", "input gradient"): ([(32, 56, 1, 1, 3, 2, 144)], []),
-    ("depthwise", "weight gradient"): ([(32, 56, 1, 1, 3, 1, 144)], []),
+    ("depthwise", "weight gradient"): (
+        [(32, 56, 1, 1, 3, 1, 144), (32, 28, 1, 1, 7, 1, 192)], [(48, 20, 1, 1, 5, 1, 480)],
+    ),
 }
 # fmt: on
 
@@ -85,22 +93,36 @@ CASES = [
 ]
 
 
-def report(record: results.Record) -> tuple[results.Table, list[str]]:
-    rows = record["cases"]
-    peer = "eager" if any("eager" in row["results"] for row in rows) else "compile"
-    names, table = ("looprules", peer), [["Case", "looprules", peer.capitalize(), "Ratio"]]
+def means(rows: list[results.Row], peer: str, *tags: str) -> str:
+    """The geometric mean of the peer's time over ours on the cases with `tags`, and the lowest."""
+    ratios = results.speedups([row for row in rows if {*tags} <= {*row["tags"]}], peer).values()
+    return f"{geometric_mean(ratios):.2f}× ({min(ratios):.2f}×)" if ratios else "-"
+
+
+def summary_table(rows: list[results.Row], peer: str) -> results.Table:
+    table = [["Cases", "Channels last", "Planar", "Both"]]
+    for tags in (*((tag,) for tag in (*DIRECTIONS, "stem", "grouped", "depthwise", "held out")), ()):
+        cells = (means(rows, peer, *tags, *layout) for layout in (*((each,) for each in LAYOUTS), ()))
+        table.append([" ".join(tags).capitalize() or f"All {len(rows)}", *cells])
+    return table
+
+
+def case_table(rows: list[results.Row], peer: str) -> results.Table:
+    """A line for each shape, with its two layouts side by side."""
+    lines: dict[tuple[str, str, str], dict[str, list[str]]] = {}
     for row in rows:
-        ratio = results.cell(results.speedup(row, peer), ".2f")
-        table.append([row["name"], *(results.time_cell(row, name) for name in names), ratio])
-    kinds = [(), *((layout, direction) for layout in LAYOUTS for direction in DIRECTIONS)]
-    lines = []
-    for tags in (*kinds, ("stem",), ("grouped",), ("depthwise",), ("held out",)):
-        if ratios := results.speedups([row for row in rows if {*tags} <= {*row["tags"]}], peer):
-            mean = f"geometric mean {geometric_mean(ratios.values()):.2f} of {len(ratios)}"
-            lines.append(
-                f"{' '.join(tags) or 'all'}, against {peer}: {mean}, {results.lowest(ratios, '.2f')}"
-            )
-    return table, lines
+        _, direction, layout, *held = row["tags"]
+        shape = row["name"].removeprefix(f"{layout} {direction} ").removesuffix(" *")
+        lines.setdefault((direction.capitalize(), shape, "yes" * len(held)), {})[layout] = [
+            *(results.time_cell(row, name) for name in ("looprules", peer)),
+            results.cell(results.speedup(row, peer), ".2f"),
+        ]
+    heads = (head for layout in LAYOUTS for head in (layout, peer.capitalize(), "Ratio"))
+    order = sorted(lines, key=lambda key: list(DIRECTIONS).index(key[0].lower()))
+    return [
+        ["Direction", "Batch × sides, channels, window / stride", "Held out", *heads],
+        *([*key, *(x for layout in LAYOUTS for x in lines[key].get(layout, ["-"] * 3))] for key in order),
+    ]
 
 
 def main() -> int:
@@ -114,7 +136,10 @@ def main() -> int:
     record = harness.run(
         "convolutions", harness.select(CASES, options), lambda _: [LOOPRULES, *peers], options
     )
-    results.show(record, *report(record))
+    rows, peer = record["cases"], "eager" if options.peers == "copy" else "compile"
+    tables = (results.markdown(make(rows, peer)) for make in (case_table, summary_table))
+    heading = f"{record['card']}, PyTorch {record['torch']}; times in microseconds"
+    print(*results.problems(record), *tables, heading, sep="\n\n")
     return results.has_failed(record)
 
 
