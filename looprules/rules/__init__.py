@@ -3,8 +3,9 @@
 from looprules.rules.attention.plan import AttentionPlan
 from looprules.rules.attention.rule import Attention
 from looprules.rules.combine_matmul import CombineParallelBatchMatmul
-from looprules.rules.conv2d import Conv2d, DirectPlan
+from looprules.rules.conv2d import Conv2d
 from looprules.rules.defaults import ApplyDefaultSchedule, default_rules
+from looprules.rules.direct.plan import DirectPlan
 from looprules.rules.elementwise import Elementwise
 from looprules.rules.engine.for_block import ForBlock
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule

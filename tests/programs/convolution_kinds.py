@@ -1,11 +1,11 @@
-"""One small convolution for each way of laying it out for TMA."""
+"""One small convolution for each way of laying it out for TMA, or for a thread's registers."""
 
 from dataclasses import replace
 
 from programs.convolutions import convolution
 from programs.kinds import Kind
 
-from looprules.rules import Conv2d, Matmul, ProductPlan
+from looprules.rules import Conv2d, DirectPlan, Matmul, ProductPlan
 
 # A plan with TMA gets the copies that it needs, even where they are too small to pay.
 RUNS = ProductPlan("wgmma", 64, 32, 32, (4, 1), 3, bulk=True, window=2)
@@ -31,8 +31,28 @@ KINDS = {
         "im2col; panel < 3",
         launches=2,
     ),
-    "lines": kind(convolution("weights", 64, [4, 3], 1, 1, groups=8), None, "_rf_local[36]", launches=2),
-    "narrow_groups": kind(convolution("forward", 1, [4, 5], 4, 4, groups=4), None, "X_local"),
-    "large_window": kind(convolution("forward", 1, [6, 5], 1, 1, 5, 1, 2, groups=8), None, "X_local[40]"),
+    "depthwise_weights": kind(
+        convolution("weights", 3, [4, 6], 1, 1, groups=8),
+        Conv2d(DirectPlan(32, 4, (3, 3), (2, 3), steps=5)),
+        "_rf_local[36]; lr_copy<4, 8>(X_local",
+        launches=2,
+    ),
+    "planar_grouped_weights": kind(
+        convolution("weights", 3, [3, 8], 2, 2, groups=3, planar=True),
+        Conv2d(DirectPlan(32, 1, (3, 3, 1, 2), (4,), steps=2)),
+        "_rf_local[18]; lr_copy<4, 8>(G_local",
+        launches=2,
+    ),
+    "narrow_groups": kind(
+        convolution("forward", 1, [4, 5], 4, 4, groups=4),
+        Conv2d(DirectPlan(32, 4, (4, 2), (3, 4))),
+        "Sums_local[32]; lr_copy<8, 16>(X_local; lr_copy<8, 16>(&Y",
+    ),
+    "narrow_phases": kind(
+        convolution("input", 1, [5, 12], 2, 2, stride=2, groups=3, planar=True),
+        Conv2d(DirectPlan(32, 4, (2, 2), (3, 3))),
+        "Sums_local[16]",
+    ),
+    "large_window": kind(convolution("forward", 1, [6, 5], 1, 1, 5, 1, 2, groups=8), None, "X_local"),
     "planes": kind(convolution("forward", 2, [16, 17], 32, 16, 1, 1, 0, planar=True), Matmul(WHOLE), "X_map"),
 }

@@ -92,7 +92,7 @@ KINDS = {
     "conv_nchw": product(
         conv2d(2, 9, 10, 6, 20, dtype="float32", layout="nchw", weights="fcrs"), None, "W_shared"
     ),
-    "conv_depthwise": product(conv2d(2, 9, 10, 16, 16, groups=16, weights="rscf"), None, "lr_copy<8, 16>"),
+    "conv_depthwise": product(conv2d(2, 9, 10, 16, 16, groups=16, weights="rscf"), None, "X_local; W_local"),
     "conv_grouped": product(
         conv2d(2, 9, 10, 16, 8, groups=2, layout="nchw", weights="fcrs"), None, "Conv_local"
     ),

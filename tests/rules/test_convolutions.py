@@ -8,7 +8,7 @@ from programs.gemms import program
 from support.check_kernel import check_kernel, random_arguments
 
 import looprules as lr
-from looprules.rules import ProductPlan
+from looprules.rules import Conv2d, DirectPlan, ProductPlan
 from looprules.runtime.backends import present_target
 
 HOPPER = lr.Target("sm_90", multiprocessors=2)
@@ -63,3 +63,37 @@ def test_an_activation_before_a_pool_stays_in_the_epilogue():
         ("pool", pixels, "Y[y, f] += Active[y * 2 + r, f]"),
     )
     assert [kernel.blocks for kernel in lr.explain(func).kernels] == [("product", "relu"), ("pool",)]
+
+
+@pytest.mark.parametrize("direction", ["forward", "input", "weights"])
+@pytest.mark.parametrize("width", [1, 4])
+def test_narrow_groups_get_a_tile_for_each_thread(direction, width):
+    kernels = lr.explain(
+        convolution(direction, 32, [28, 28], width, width, groups=64), target="sm_90"
+    ).kernels
+    (plan,) = (kernel.plan for kernel in kernels if isinstance(kernel.plan, DirectPlan))
+    assert plan.tile and plan.depth and bool(plan.steps) == (direction == "weights")
+
+
+def test_a_nan_stays_in_its_group():
+    func = convolution("forward", 1, [6], 2, 2, groups=4, relu=False)
+    image, weights, result = random_arguments(func)
+    image[0, 3, 2] = np.nan
+    lr.evaluate(lr.schedule(func, [Conv2d(DirectPlan(32, 2, (3, 4), (3, 2)))]), image, weights, result)
+    assert np.argwhere(np.isnan(result[0])).tolist() == [[x, f] for x in (2, 3, 4) for f in (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("plan", "reason"),
+    [
+        (DirectPlan(tile=3), "must be tuples"),
+        (DirectPlan(depth=(0,)), "positive integers"),
+        (DirectPlan(threads=2048), "up to 1024 threads"),
+        (DirectPlan(resident=17), "threads in all"),
+        (DirectPlan(steps=-1), "its steps must be"),
+        (DirectPlan(vector=16, tile=(16, 16), depth=(3, 3)), "up to 4096 products"),
+    ],
+)
+def test_a_direct_plan_that_does_not_fit_is_declined(plan, reason):
+    with pytest.raises(lr.ScheduleError, match=reason):
+        lr.schedule(convolution("forward", 1, [16, 16], 1, 1, groups=16), [Conv2d(plan)], HOPPER)

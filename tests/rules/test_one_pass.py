@@ -85,17 +85,8 @@ def test_a_very_long_layer_norm_reads_its_rows_twice():
 
 
 def test_overlapping_windows_get_tiles():
-    causal = function(
-        "X[64,4096] W[64,4] Y[64,4096]",
-        "",
-        nest(
-            "conv",
-            "c:64 t:4096 k:4:R",
-            "Y[c, t] += (X[c, t - k] if t >= k else 0.0) * W[c, k]",
-            "Y[c, t] = 0.0",
-        ),
-    )
-    assert first_kernel(causal).plan.tile and first_kernel(row_kinds.STENCIL).plan.tile
+    assert first_kernel(row_kinds.STENCIL).plan.tile
+    assert first_kernel(lr.ops.max_pool2d(8, 64, 64, 64, window=3, stride=2)).plan.tile
     assert not first_kernel(lr.ops.max_pool2d(8, 64, 64, 64, window=2)).plan.tile
 
 

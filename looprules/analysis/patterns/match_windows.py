@@ -19,8 +19,6 @@ MAX_WINDOW = 64
 MAX_BOX = 1024
 # The most outputs of one thread along an axis.
 MAX_SIDE = 8
-# The channels in a group, where a vector holds several groups.
-NARROW_GROUPS = (2, 4)
 
 Offset = tuple[int, ...]
 
@@ -79,7 +77,7 @@ def _window(stage: Stage, axes: tuple[Var, ...], reads: list[Load]) -> Window | 
     for load in reads:
         if len(loads(load)) > 1:
             return None
-        subscripts = [_ungrouped(stage, subscript, axes) for subscript in load.indices]
+        subscripts = [stage.facts.terms(subscript) for subscript in load.indices]
         places = [[at for at, value in enumerate(load.indices) if var in variables(value)] for var in axes]
         dims = [place[0] for place in places if len(place) == 1]
         if len(set(dims)) < len(axes) or dims[-1] != len(subscripts) - 1:
@@ -94,19 +92,6 @@ def _window(stage: Stage, axes: tuple[Var, ...], reads: list[Load]) -> Window | 
     window = Window(source, axes, strides, frozenset(offsets))
     is_small = math.prod(window.spans) <= MAX_BOX
     return window if len(slides) == len(others) == 1 and min(strides) > 0 and is_small else None
-
-
-def _ungrouped(stage: Stage, subscript: Expr, axes: tuple[Var, ...]) -> tuple[dict[Expr, int], int]:
-    """The terms of `subscript`, with a narrow group's `channel // 4 * 4 + c` taken for a window.
-
-    Along the last axis, a vector of whole groups reads just the same vector of its source.
-    """
-    terms = stage.facts.terms(subscript)
-    for channel, (var, extent) in itertools.product(axes, stage.reduce.items()):
-        width = as_int(extent) or 0
-        if width in NARROW_GROUPS and terms == stage.facts.terms(channel // width * width + var):
-            return ({channel: 1} if channel is axes[-1] else {channel: 1, var: 1}), 0
-    return terms
 
 
 def _offsets(stage: Stage, subscripts: list[tuple[dict[Expr, int], int]]) -> set[Offset]:

@@ -14,20 +14,21 @@ from looprules.tir.build import as_int
 from looprules.tir.nodes import Binary, Var
 from looprules.tir.visit import blocks, subexprs, variables
 
-# With fewer outputs than this in a group, most of a tile would be empty.
-MIN_GROUP = 8
-
 
 def split_groups(sch: Schedule, product: Product) -> Product:
     """A filter `f` reads the channels of group `f // n`. As `(f // n, f % n)`, each group is a product."""
+    return _split(sch, product, group_widths(product))
+
+
+def group_widths(product: Product) -> dict[Var, int]:
+    """The iterators that run through groups, and how many of their values each group has."""
     stage, widths = product.stage, dict[Var, int]()
     for expr in (part for operand in product.operands for part in subexprs(operand.value)):
         match expr:
             case Binary("//", Var() as var, divisor) if var in product.batch and (width := as_int(divisor)):
-                is_whole = as_int(stage.ranges[var]) == width
-                if is_whole or (width >= MIN_GROUP and stage.outside.divides(width, stage.ranges[var])):
+                if stage.outside.divides(width, stage.ranges[var]):
                     widths[var] = width
-    return _split(sch, product, widths)
+    return widths
 
 
 def split_phases(sch: Schedule, product: Product) -> Product:

@@ -1,1 +1,1 @@
-"""Stencils, pools and depthwise convolutions: a thread takes a tile of outputs, and loads their inputs once."""
+"""Stencils and pools: a thread takes a tile of outputs, and loads their inputs once."""

@@ -15,7 +15,6 @@ from looprules.primitives.checks import why_not_reindex_cache_write
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
-from looprules.rules.engine.anchors import stages_from
 from looprules.rules.engine.loop_helpers import extent, lay_out, split, unroll
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.engine.speculation import leaves_holes, reads_around_holes
@@ -24,7 +23,6 @@ from looprules.rules.rows.aligned_group import tell_equalities
 from looprules.rules.rows.match import RowGroup, group_around
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.windows.planner import plan_tile, sides_of, why_not_fit
-from looprules.rules.windows.tables import line_up_tables
 from looprules.target import MAX_THREADS
 from looprules.tir.annotations import MIN_BLOCKS
 from looprules.tir.visit import stores
@@ -50,15 +48,6 @@ def claim_window(
     group = group_around(sch.func, anchor, Member(stage, windows[0].axes))
     if isinstance(group, Declined):
         return group if plan else None
-    if line_up_tables(sch, stage, context):
-        _, lined_up = next(stages_from(sch.func, anchor))
-        group = (
-            group_around(sch.func, anchor, Member(lined_up, windows[0].axes))
-            if isinstance(lined_up, Stage)
-            else Declined(lined_up)
-        )
-        if isinstance(group, Declined):
-            return group
     _schedule(sch, group, windows, chosen)
     return Claim(group.names, chosen, group.notes)
 

@@ -1,5 +1,5 @@
-# A thread sums eight neighbouring channels of one pixel.
-# rules: [Conv2d()]
+# A thread sums eight channels of three pixels, which share the five that a line of their windows reads.
+# rules: [Conv2d(DirectPlan(vector=8, tile=(3,), depth=(3,)))]
 @T.prim_func
 def conv2d_depthwise(
     X: T.Buffer((2, 9, 9, 16), "float16"),
@@ -36,22 +36,37 @@ def conv2d_depthwise(
     Y: T.Buffer((2, 9, 9, 16), "float16"),
 ):
     T.func_attr({"tir.is_scheduled": True})
-    Conv_local = T.alloc_buffer((3, 128, 8), "float32", scope="local")
-    for block in T.thread_binding(3, thread="blockIdx.x"):
+    X_local = T.alloc_buffer((1, 128, 3, 5, 8), "float16", scope="local")
+    W_local = T.alloc_buffer((1, 128, 3, 3, 8), "float16", scope="local")
+    Conv_local = T.alloc_buffer((1, 128, 3, 8), "float32", scope="local")
+    for block in T.thread_binding(1, thread="blockIdx.x"):
         for thread in T.thread_binding(128, thread="threadIdx.x"):
-            for element in T.vectorized(8):
-                with T.block("conv_init"):
-                    vblock, vthread, velement = T.axis.remap("SSS", [block, thread, element])
-                    Conv_local[vblock, vthread, velement] = 0.0
-            for r_ in T.unroll(3):
+            for x_ in T.unroll(3):
+                for f_ in T.unroll(8):
+                    with T.block("conv_init"):
+                        vblock, vthread, vx_, vf_ = T.axis.remap("SSSS", [block, thread, x_, f_])
+                        Conv_local[vblock, vthread, vx_, vf_] = 0.0
+            for step in T.serial(3, annotations={"unroll_factor": 1}):
+                for span in T.unroll(5):
+                    for f_ in T.vectorized(8):
+                        with T.block("X_local"):
+                            vblock, vthread, vstep, vspan, vf_ = T.axis.remap("SSSSS", [block, thread, step, span, f_])
+                            X_local[vblock, vthread, vstep, vspan, vf_] = T.if_then_else(1 <= vthread // 6 % 9 + vstep and vthread // 6 % 9 + vstep < 10 and 1 <= vthread // 2 % 3 * 3 + vspan and vthread // 2 % 3 * 3 + vspan < 10 and vthread // 54 < 2, X[vthread // 54, vthread // 6 % 9 + vstep - 1, vthread // 2 % 3 * 3 + vspan - 1, vthread % 2 * 8 + vf_], T.float16(0))
                 for s_ in T.unroll(3):
-                    for element in T.vectorized(8):
-                        with T.block("conv"):
-                            vblock, vthread, vr_, vs_, velement = T.axis.remap("SSRRS", [block, thread, r_, s_, element])
-                            Conv_local[vblock, vthread, velement] = Conv_local[vblock, vthread, velement] + T.if_then_else(vblock * 128 + vthread < 324, T.Cast("float32", T.if_then_else(1 <= (vblock * 128 + vthread) // 18 % 9 + vr_ and (vblock * 128 + vthread) // 18 % 9 + vr_ < 10 and 1 <= (vblock * 64 + vthread // 2) % 9 + vs_ and (vblock * 64 + vthread // 2) % 9 + vs_ < 10, X[(vblock * 128 + vthread) // 162, (vblock * 128 + vthread) // 18 % 9 + vr_ - 1, (vblock * 64 + vthread // 2) % 9 + vs_ - 1, vthread % 2 * 8 + velement], T.float16(0))) * T.Cast("float32", W[vr_, vs_, 0, vthread % 2 * 8 + velement]), 0.0)
-            for element in T.vectorized(8):
-                with T.block("conv_store"):
-                    vblock, vthread, velement = T.axis.remap("SSS", [block, thread, element])
-                    T.where(block * 128 + thread < 324)
-                    conv: T.float32 = Conv_local[vblock, vthread, velement]
-                    Y[(vblock * 128 + vthread) // 162, (vblock * 128 + vthread) // 18 % 9, (vblock * 64 + vthread // 2) % 9, vthread % 2 * 8 + velement] = T.Cast("float16", (conv + T.Cast("float32", Bias[vthread % 2 * 8 + velement])) * T.fast_reciprocal_ftz(1.0 + T.fast_exp(-(conv + T.Cast("float32", Bias[vthread % 2 * 8 + velement])))) + T.Cast("float32", Skip[(vblock * 128 + vthread) // 162, (vblock * 128 + vthread) // 18 % 9, (vblock * 64 + vthread // 2) % 9, vthread % 2 * 8 + velement]))
+                    for f_ in T.vectorized(8):
+                        with T.block("W_local"):
+                            vblock, vthread, vstep, vs_, vf_ = T.axis.remap("SSSSS", [block, thread, step, s_, f_])
+                            W_local[vblock, vthread, vstep, vs_, vf_] = W[vstep, vs_, 0, vthread % 2 * 8 + vf_]
+                for s_ in T.unroll(3):
+                    for x_ in T.unroll(3):
+                        for f_ in T.unroll(8):
+                            with T.block("conv"):
+                                vblock, vthread, vstep, vs_, vx_, vf_ = T.axis.remap("SSRRSS", [block, thread, step, s_, x_, f_])
+                                Conv_local[vblock, vthread, vx_, vf_] = Conv_local[vblock, vthread, vx_, vf_] + T.Cast("float32", X_local[0, vthread, vstep, vs_ + vx_, vf_]) * T.Cast("float32", W_local[0, vthread, vstep, vs_, vf_])
+            for x_ in T.unroll(3):
+                for f_ in T.vectorized(8):
+                    with T.block("conv_store"):
+                        vblock, vthread, vx_, vf_ = T.axis.remap("SSSS", [block, thread, x_, f_])
+                        T.where(thread < 108)
+                        conv: T.float32 = Conv_local[vblock, vthread, vx_, vf_]
+                        Y[vthread // 54, vthread // 6 % 9, vthread // 2 % 3 * 3 + vx_, vthread % 2 * 8 + vf_] = T.Cast("float16", (conv + T.Cast("float32", Bias[vthread % 2 * 8 + vf_])) * T.fast_reciprocal_ftz(1.0 + T.fast_exp(-(conv + T.Cast("float32", Bias[vthread % 2 * 8 + vf_])))) + T.Cast("float32", Skip[vthread // 54, vthread // 6 % 9, vthread // 2 % 3 * 3 + vx_, vthread % 2 * 8 + vf_]))
