@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from looprules.analysis.patterns.intrinsics.match_intrinsic import WARPGROUP
 from looprules.rules.gemm.plan import ProductPlan, Shape, spans_runs, spare_registers, step_bytes
-from looprules.target import Target
+from looprules.target import CACHE_LINE, Target
 
 # The model counts cycles of one multiprocessor. Its numbers are fitted to about 600 timed plans on an H200.
 _RATES = {"wgmma": 2130, "mma": 1300, "fma": 128}  # products in a cycle, for an endless tile
@@ -102,6 +102,9 @@ def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
         arithmetic = _with_waits(arithmetic, plan, shape)
     speed = _BULK_BYTES if plan.bulk else _CARRIED_BYTES if shape.by_registers else _ASYNC_BYTES
     fetching = step_bytes(plan, shape) / speed * (2 if shape.straddles and plan.bulk else 1)
+    if plan.bulk and any(shape.runs):  # A row of a narrow panel takes as long as a whole one.
+        panels = sum(side // math.gcd(side, CACHE_LINE // shape.item_bytes) for side in (rows, columns))
+        fetching = max(fetching, panels * plan.depth * CACHE_LINE / speed)
     fetching *= (rows / plan.cluster[1] + columns / plan.cluster[0]) / (rows + columns)
     # Rows that are a box of pixels come in shorter runs than rows of a matrix.
     fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
