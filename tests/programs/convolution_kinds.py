@@ -19,6 +19,11 @@ def kind(func, rule, marks, launches=1):
 KINDS = {
     "stem": kind(convolution("forward", 1, [9, 10], 3, 16, 7, 2, 3), Conv2d(RUNS), "im2col; X_global_map", 3),
     "ragged_groups": kind(convolution("forward", 2, [5, 5], 24, 24, groups=2), Conv2d(RUNS), "im2col"),
+    "groups_in_a_tile": kind(
+        convolution("input", 2, [4, 6], 16, 16, stride=2, groups=4),
+        Conv2d(replace(RUNS, groups=2)),
+        "im2col; group < 2",
+    ),
     "phases": kind(
         convolution("input", 2, [7, 10], 16, 32, stride=2), Conv2d(replace(RUNS, teams=2)), "im2col; counted"
     ),

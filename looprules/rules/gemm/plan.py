@@ -33,6 +33,7 @@ class ProductPlan:
     window: int = 0  # leading summed iterators that stay put during a step; with a patch, all but the last
     bulk_stores: bool = False  # the epilogue runs on the tensor cores' registers, and TMA stores its results
     cluster: tuple[int, int] = (1, 1)  # blocks down or across, to which their common operand is multicast
+    groups: int = 1  # of a convolution, side by side in a tile: they share out its columns and its depth
 
     @property
     def cluster_size(self) -> int:
@@ -164,6 +165,7 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         plan.splits,
         plan.window + 1,
         plan.resident,
+        plan.groups,
     )
     if (
         plan.engine not in _GRAINS

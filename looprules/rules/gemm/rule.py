@@ -9,6 +9,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
 from looprules.rules.gemm.epilogues import absorb_masks, turn_sums
+from looprules.rules.gemm.groups import why_no_groups, with_groups
 from looprules.rules.gemm.match import Product, as_decoding, product_again, shape_of
 from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
@@ -58,7 +59,7 @@ def claim_product(
     plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):
         return plan
-    fused = schedule_product(sch, product, shape, plan, context.target)
+    fused = schedule_product(sch, product, with_groups(shape, plan.groups), plan, context.target)
     return Claim((product.stage.name, *(name for name in (*fused, *absorbed) if name in before)), plan)
 
 
@@ -78,6 +79,9 @@ def choose_plan(
     plan = given or plan_product(shape, target)
     if why := why_unfit(plan, shape, target):
         return Declined(f"the plan does not fit: {why}")
+    if plan.groups > 1:
+        why = next(filter(None, (why_no_groups(product, plan) for product in products)), None)
+        return Declined(f"the plan does not fit: {why}") if why else plan
     for product in products if plan.bulk else ():
         if why := why_not_tma(product, plan):
             needs = "TMA needs each operand tile to be a 16-byte-aligned slice of a tensor"

@@ -13,6 +13,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
 from looprules.rules.gemm.decoding import decode_in_registers
 from looprules.rules.gemm.epilogues import clear_the_way, prefetch, store_runs
+from looprules.rules.gemm.groups import within_group
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
 from looprules.rules.gemm.plan import (
@@ -86,20 +87,24 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
     # A step stays within one run of memory, at the price of zeros after the run's end.
     fixed = plan.fixed(len(depth))
     window, run = depth[:fixed], depth[fixed:]
-    step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth)
+    step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth // plan.groups)
     step = _fuse(sch, [*window, step], "step")
     if plan.splits > 1:
         part, step = split(sch, step, part=plan.splits, step=None)
         block, batch = sch.rfactor(part, 0), [part, *batch]
 
+    own_groups = []
+    if plan.groups > 1:
+        batch[-1], *own_groups = split(sch, batch[-1], groups=None, group=plan.groups)
+
     tall, wide = plan.cluster
     down, box = _tile(
         sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows * tall,), "row"
     )
-    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns * wide,), "column")
+    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns // plan.groups * wide,), "column")
     tiles = _in_bands(sch, down, across, plan, product.size(product.rows) < product.size(product.columns))
     tiles = [*tiles, *batch] if product.interleaves_batches and plan.splits == 1 else [*batch, *tiles]
-    sch.reorder(*tiles, step, *box, column, inner)
+    sch.reorder(*tiles, step, *own_groups, *box, column, inner)
     tile, row = _fuse(sch, tiles, "tile"), _fuse(sch, box, "row")
     sch.bind(tile, "blockIdx.x")
     if plan.cluster_size > 1:
@@ -119,12 +124,14 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
         once, inner = split(sch, inner, once=1, k=None)
         sch.reorder(once, row, column)
         places = [once if operand.is_left else step for operand in product.operands]
-    copies = sch.cache_operands(
-        block,
-        places if product.codes else step,
-        [[side, inner] if along else [inner, side] for side, along in sides],
-    )
-    return Tiles(block, tile, step, (row, column, inner), copies)
+    layouts: list[list[LoopRef | list[LoopRef]]] = [
+        [side, inner] if along else [inner, side] for side, along in sides
+    ]
+    for layout, operand in zip(layouts, product.operands if own_groups else (), strict=False):
+        within = inner if within_group(product, operand) is product.depth[-1] else column
+        layout[layout.index(within)] = [*own_groups, within]
+    copies = sch.cache_operands(block, places if product.codes else step, layouts)
+    return Tiles(block, tile, step, (row, column, inner), copies, tuple(own_groups))
 
 
 def _fuse(sch: Schedule, loops: Sequence[LoopRef], name: str | None = None) -> LoopRef:

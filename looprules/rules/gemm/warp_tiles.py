@@ -29,6 +29,7 @@ class Tiles:
     step: LoopRef
     inner: tuple[LoopRef, LoopRef, LoopRef]
     copies: list[BlockRef]
+    groups: tuple[LoopRef, ...] = ()  # the loop around those three, if a tile has several groups
 
 
 def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, shape: Shape) -> BlockRef:
@@ -41,7 +42,7 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, sha
         sch, tiles.inner[1], warp_column=plan.warps[1], j=None, lane_column=4, e=2
     )
     slab, k = split(sch, tiles.inner[2], slab=None, k=DEPTH_BYTES // shape.item_bytes)
-    outer = [slab, i]
+    outer = [slab, i, *tiles.groups]
     if shape.part:
         part, slab = split(sch, slab, part=plan.depth // math.gcd(shape.part, plan.depth), slab=None)
         outer, whole = [part, i, slab] if plan.engine == "wgmma" else [part, slab, i], slab
@@ -54,6 +55,8 @@ def share_among_tensor_cores(sch: Schedule, tiles: Tiles, plan: ProductPlan, sha
     )
     clear, store = sch.cache_accumulator(tiles.block, tiles.step)
     for block in (clear, store):
+        if tiles.groups:  # From here on they are so many more columns.
+            sch.fuse(*sch.get_loops(block)[-4:-2], name="j")
         _without_unit_loops(sch, block, sch.get_loops(tiles.block).index(tiles.step), bool(shape.code_bits))
     bind_warps(sch, warp, lane)
     unroll(sch, *outer, j)
