@@ -11,7 +11,7 @@ from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined
 from looprules.rules.gemm.match import Product, as_product, product_again, shape_of
-from looprules.rules.gemm.narrowing import has_codes, narrow_terms
+from looprules.rules.gemm.rewrites.narrowing import has_codes, narrow_terms
 from looprules.rules.gemm.rule import ProductRule, choose_plan, claim_product
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.rules.matmul import as_matmul

@@ -15,7 +15,7 @@ from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, 
 from looprules.rules.gemm.match import Product, as_product, product_again
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.regroup import group_widths, split_groups, with_own_sums
+from looprules.rules.gemm.rewrites.regroup import group_widths, split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
 from looprules.tir.visit import loads
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.rule import Claim, Context, Declined, Poorly
 from looprules.rules.gemm.match import Product, as_product, shape_of
-from looprules.rules.gemm.narrowing import has_codes, has_group_scales
+from looprules.rules.gemm.rewrites.narrowing import has_codes, has_group_scales
 from looprules.rules.gemm.rule import ProductRule, claim_product
 
 # With no more rows or columns than these, a product is bound by memory and is left to GEMV. Tensor cores

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
-from looprules.rules.gemm.epilogues import absorb_masks, turn_sums
 from looprules.rules.gemm.groups import why_no_groups, with_groups
 from looprules.rules.gemm.match import Product, as_decoding, product_again, shape_of
-from looprules.rules.gemm.narrowing import narrow_terms
 from looprules.rules.gemm.operand_loads import why_not_tma
-from looprules.rules.gemm.packing import pack_operands
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
 from looprules.rules.gemm.planner import nearby_plans, plan_product
-from looprules.rules.gemm.regroup import keep_groups_apart, split_phases
+from looprules.rules.gemm.rewrites.narrowing import narrow_terms
+from looprules.rules.gemm.rewrites.packing import pack_operands
+from looprules.rules.gemm.rewrites.regroup import keep_groups_apart, split_phases
+from looprules.rules.gemm.rewrites.results import absorb_masks, turn_sums
 from looprules.rules.gemm.schedule import schedule_product
 from looprules.target import Target
 from looprules.tir.build import as_int

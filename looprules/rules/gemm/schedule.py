@@ -12,7 +12,7 @@ from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import extent, loops_of, split
 from looprules.rules.gemm.decoding import decode_in_registers
-from looprules.rules.gemm.epilogues import clear_the_way, prefetch, store_runs
+from looprules.rules.gemm.epilogues import clear_the_way, store_runs
 from looprules.rules.gemm.groups import within_group
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.operand_loads import box_loop, copy_by_threads
@@ -23,6 +23,7 @@ from looprules.rules.gemm.plan import (
     shared_room,
     spare_registers,
 )
+from looprules.rules.gemm.prefetch import prefetch
 from looprules.rules.gemm.stores import store_results
 from looprules.rules.gemm.warp_tiles import Tiles, share_among_lanes, share_among_tensor_cores
 from looprules.target import Target

@@ -32,8 +32,8 @@ from looprules.rules.gemm.match import (
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import plan_product
-from looprules.rules.gemm.regroup import with_own_sums
-from looprules.rules.gemm.unfolding import short_run, unfold_run
+from looprules.rules.gemm.rewrites.regroup import with_own_sums
+from looprules.rules.gemm.rewrites.unfolding import short_run, unfold_run
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int
 from looprules.tir.nodes import Load, Var

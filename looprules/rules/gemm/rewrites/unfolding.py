@@ -17,7 +17,7 @@ from looprules.rules.gemm.match import (
     principal_load,
     product_again,
 )
-from looprules.rules.gemm.regroup import with_own_sums
+from looprules.rules.gemm.rewrites.regroup import with_own_sums
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import flat_index
 from looprules.tir.nodes import Load, Var
