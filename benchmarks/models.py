@@ -35,7 +35,7 @@ WARM_CONTENDERS = ("looprules", "inductor", "capture")
 
 def _error(actual: list[Any], expected: list[Any]) -> float:
     """The distance between two lists of tensors, relative to the second."""
-    apart = sum((a.float() - b).square().sum() for a, b in zip(actual, expected, strict=True))
+    apart = sum((a - b).square().sum() for a, b in zip(actual, expected, strict=True))
     return float((apart / sum(b.square().sum() for b in expected)).sqrt())
 
 
@@ -70,8 +70,8 @@ def _run(trial: Trial, options: argparse.Namespace, pipe: Connection, *, is_warm
     pipe.send("compiled")
     pipe.recv()
 
-    exact = copy.deepcopy(model).float()
-    expected = step(exact, exact, x.float() if x.is_floating_point() else x, labels)
+    exact = copy.deepcopy(model).to(wide := torch.float64 if dtype is torch.float32 else torch.float32)
+    expected = step(exact, exact, x.to(wide) if x.is_floating_point() else x, labels)
     result["error"] = _error(step(call, model, x, labels), expected)
     del exact, expected
     return result | (

@@ -16,7 +16,10 @@ MAX_PIECES = 16
 
 
 def _checked(site: Site, positions: Tensor, extent: Expr, *, wraps: bool = False) -> Tensor:
-    """`positions`, after a block that stops the program, as eager does, if one is out of range."""
+    """`positions`, after a block that stops the program, as eager does, if one is out of range.
+
+    PyTorch's decompositions use `_unsafe_index` for indices that they have clamped, which need no launch for that.
+    """
     if not positions.dtype.is_index:
         raise Unsupported(f"its indices are {positions.dtype}")
 
@@ -27,7 +30,8 @@ def _checked(site: Site, positions: Tensor, extent: Expr, *, wraps: bool = False
     def check(i: Index, _: Index) -> tuple[Body, Body]:
         return (), (Assert(in_range(at(i), extent), "index out of range"),)
 
-    site.builder.nest("check", positions.shape, positions.order, (), check)
+    if str(site.node.target) != "aten._unsafe_index.Tensor":
+        site.builder.nest("check", positions.shape, positions.order, (), check)
     return Tensor(positions.shape, positions.dtype, at, positions.order)
 
 
