@@ -25,7 +25,7 @@ def trace(function: Callable[..., Any], *args: Any) -> PrimFunc:
     The prim func takes a module's parameters and buffers, then the tensors among `args`, then the results.
     All are dense and row-major. Other arguments become constants.
     """
-    name = function.__name__ if inspect.isfunction(function) else type(function).__name__
+    name = getattr(function, "__name__", type(function).__name__)
     module = function if isinstance(function, torch.nn.Module) else _Calling(function)
     # Export would take a tensor that is given twice for one parameter.
     dense = tuple(arg.detach().contiguous() if isinstance(arg, torch.Tensor) else arg for arg in args)

@@ -13,6 +13,7 @@ torch = pytest.importorskip("torch")
 from looprules.torch import explain, trace  # noqa: E402
 from looprules.torch.compiler import backend  # noqa: E402
 from looprules.torch.compiler.backend import compile_module  # noqa: E402
+from looprules.torch.compiler.plan import plan_graph  # noqa: E402
 
 F = torch.nn.functional
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -63,6 +64,31 @@ def test_channels_last_is_kept():
     x = randn(2, 8, 5, 5).contiguous(memory_format=torch.channels_last)
     y = check(lambda x: F.avg_pool2d(x.relu(), 2), x)
     assert y.is_contiguous(memory_format=torch.channels_last) and not y._is_view()
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_a_run_of_convolutions_is_channels_last_only_inside(compiles, monkeypatch):
+    def function(x, w):
+        x = y = F.conv2d(x, w[:, :2], padding=1).relu()
+        for _ in range(4):
+            y = F.conv2d(y, w, padding=1).tanh()
+        return F.max_pool2d(x + y, 2).view(2, -1), y.mean((2, 3)), y
+
+    def note(graph, **options):
+        plans.append(plan_graph(graph, **options))
+        return plans[-1]
+
+    plans, x, w = [], randn(2, 2, 4, 4).half(), randn(8, 8, 3, 3).half() / 8
+    monkeypatch.setattr(backend, "plan_graph", note)
+    if not compiles:
+        monkeypatch.setattr(lr.Kernel, "_compile_ahead", None)
+    with warnings.catch_warnings(action="ignore"):
+        actual = compiled(function, strict=compiles)(x, w)
+    torch.testing.assert_close(actual, function(x, w), rtol=1e-2, atol=1e-2, check_stride=True)
+    convolutions = plans[0].module.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.convolution.default
+    )
+    assert [node.meta["val"].stride(1) for node in convolutions] == [1] * 5
 
 
 def test_mutated_inputs_and_aliased_outputs():

@@ -17,7 +17,7 @@ from looprules.torch.lowering.views import base_of
 
 _NOTHING_TO_FUSE = "the library is as fast where there is nothing to fuse"
 # Fewer channels than these fill no vector; and a depthwise window up to this large stays in registers.
-_FEW_CHANNELS, _SMALL_WINDOW = 8, 9
+FEW_CHANNELS, _SMALL_WINDOW = 8, 9
 
 
 def operands_of(product: Any) -> list[Any]:
@@ -58,10 +58,10 @@ def _why_cudnn(node: Any, reasons: Mapping[Any, str | None]) -> str | None:
     is_transposed, groups, weight = node.args[6], node.args[-1], node.args[1].meta["val"]
     first, second, *window = map(hint, weight.shape)
     filters, channels = (second, first // groups) if is_transposed else (first // groups, second)
-    if groups == 1 and channels < _FEW_CHANNELS <= filters and not is_transposed:
+    if groups == 1 and channels < FEW_CHANNELS <= filters and not is_transposed:
         return None  # We unfold a stem's channels, and win with or without an epilogue.
     is_small_depthwise = channels == filters == 1 and math.prod(window) <= _SMALL_WINDOW and not is_transposed
-    if min(channels, filters) < 2 * _FEW_CHANNELS and not is_small_depthwise:
+    if min(channels, filters) < 2 * FEW_CHANNELS and not is_small_depthwise:
         return "the library is faster with so few channels in a group"
     return None if _has_epilogue(node, reasons) else _NOTHING_TO_FUSE
 

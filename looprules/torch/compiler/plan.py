@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from looprules.torch.compiler.channels_last import move_channels_last
 from looprules.torch.compiler.cuda_graphs import why_not_captured
 from looprules.torch.compiler.partition import Region, partition
 from looprules.torch.compiler.placement import input_symbols, place
@@ -30,6 +31,7 @@ class GraphPlan:
 
 def plan_graph(module: Any, *, library: bool) -> GraphPlan:
     fold_uniform(module.graph)
+    move_channels_last(module.graph)
     reasons, symbols = place(module.graph, library=library), input_symbols(module.graph)
     steps = partition(module.graph, reasons)
     lowered = {
