@@ -17,7 +17,6 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.aot_autograd_result import deserialize_bundled_cache_entry
 from torch._functorch._aot_autograd.autograd_cache import (
-    BypassAOTAutogradCache,
     check_cacheable,
     should_use_local_autograd_cache,
 )
@@ -41,15 +40,17 @@ def cached(module: Any, inputs: Sequence[Any], options: Options, compile_module:
     """What `compile_module` gives, for Dynamo's graph `module`."""
     tag = f"{torch.compiler.config.cache_key_tag} looprules {SOURCE_DIGEST} {options} {_modes()} {_aliases(inputs)}"
     with torch.compiler.config.patch(cache_key_tag=tag), autograd_config.patch(_SETTINGS):
-        if not _is_plain(module, inputs):
-            return compile_module()
-        path = _path(module, inputs, tag)
-        if (entry := disk_cache.read(path)) is not None:
-            return deserialize_bundled_cache_entry(pickle.loads(entry))
+        path = None
+        # As in AOTAutograd's own cache, which logs the reason, a graph that cannot be kept or loaded is compiled.
+        with suppress(Exception):
+            check_cacheable(module)
+            path = _path(module, inputs, tag) if _is_plain(module, inputs) else None
+            if path and (entry := disk_cache.read(path)):
+                return deserialize_bundled_cache_entry(pickle.loads(entry))
         compiled = compile_module()
-        # AOTAutograd has already said why, if it cannot keep the entry either.
-        with suppress(BypassAOTAutogradCache, pickle.PicklingError, TypeError, AttributeError):
-            disk_cache.write(path, pickle.dumps(compiled.serialize()))
+        if path:
+            with suppress(Exception):
+                disk_cache.write(path, pickle.dumps(compiled.serialize()))
         return compiled
 
 
@@ -80,10 +81,6 @@ def _aliases(inputs: Sequence[Any]) -> list[tuple[int, int, int, int]]:
 
 def _is_plain(module: Any, inputs: Sequence[Any]) -> bool:
     """Whether the graph's code and its inputs' types say all that it does, at sizes that are constant."""
-    try:
-        check_cacheable(module)
-    except BypassAOTAutogradCache:
-        return False
     return (
         should_use_local_autograd_cache()
         and not torch._dynamo.config.caching_precompile  # It collects its entries from AOTAutograd's cache.

@@ -11,14 +11,17 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from looprules.torch.compiler.plan import GraphPlan
 
 
 def dumps(*values: Any) -> bytes:
     writer = _Writer(file := io.BytesIO())
-    for value in values:
-        writer.dump(value)
+    # PyTorch 2.11 asks for this among fake tensors, where a constant cannot be copied from a GPU.
+    with _disable_current_modes():
+        for value in values:
+            writer.dump(value)
     return file.getvalue()
 
 
