@@ -180,10 +180,18 @@ def _compare(options: argparse.Namespace) -> Results:
     return results
 
 
+def _keep_bytecode(folder: Path) -> None:
+    """An installed package has bytecode. Where Python is told to write none, each import would compile its source."""
+    if sys.dont_write_bytecode:
+        sys.dont_write_bytecode, sys.pycache_prefix = False, str(folder)
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=str(folder))
+
+
 def main() -> None:
     options = _options()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         options.caches = options.caches or Path(empty)
+        _keep_bytecode(options.caches / "bytecode")
         results = _compare(options)
     if options.json:
         options.json.write_text(json.dumps({" ".join(trial): result for trial, result in results.items()}))
