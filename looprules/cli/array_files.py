@@ -69,7 +69,10 @@ def _load(path: Path) -> dict[str, Any]:
             return arrays
     except (EOFError, ValueError, zipfile.BadZipFile):
         pass
-    raise Error(f"{path} is no whole .npy or .npz file of numbers: write it with numpy.save or numpy.savez")
+    raise Error(
+        f"{path} is no whole .npy or .npz file of numbers: write it with numpy.save or numpy.savez, "
+        "and a float8_e5m2, which NumPy cannot read back, as float32"
+    )
 
 
 def _converted(array: Any, param: Buffer | Var, path: Path) -> Any:
