@@ -17,9 +17,11 @@ from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
 from looprules.rules.gemm.rewrites.regroup import group_widths, split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
+from looprules.rules.gemm.sliding import strides_of_holes
+from looprules.rules.gemv import GEMV
 from looprules.tir.visit import loads
 
-# Groups with up to this many filters, and as many channels, are too narrow for the tiles of a product.
+# Groups with up to this many outputs at a pixel are too narrow for the tiles of a product.
 MAX_NARROW = 8
 
 
@@ -51,7 +53,9 @@ class Conv2d(Rule):
 
     def candidates(self, plan: object, context: Context) -> list[Rule]:
         if isinstance(plan, DirectPlan):
-            return [Conv2d(replace(plan, threads=threads)) for threads in (64, 256)]
+            return [
+                Conv2d(replace(plan, resident=n)) for n in (plan.resident - 1, plan.resident + 1) if n >= 0
+            ]
         return [Conv2d(other) for other in nearby_plans(plan, context.target)]
 
 
@@ -67,16 +71,21 @@ def _claim_directly(
     name, sliding, before = product.stage.name, product.sliding, block_names(sch.func)
     if not (product.rows or product.columns or group_widths(product)):
         return Declined("neither operand is used more than once")
-    sums_pixels = sliding is not None and sliding.sums_pixels
+    if not (sliding or given or context.last_resort or group_widths(product)):
+        return Poorly("it has no window and no groups, but is a batch of matrix-vector products", (GEMV,))
     is_long = product.size(outputs_of(product)) < product.size(product.depth)
-    if is_long and not (given or context.last_resort or (sums_pixels and can_split(product))):
+    may_split = (
+        (sliding.sums_pixels if sliding else is_long) and can_split(product) and not context.last_resort
+    )
+    if is_long and not (given or context.last_resort or may_split):
         return Poorly("it has few outputs, whose long sums should be shared among threads")
     if line_up_tables(sch, product.stage, context):
         product = product_again(sch.func, name)
     product = split_groups(sch, product)
-    may_split = sums_pixels and can_split(product) and not context.last_resort
     if may_split:
         product = _with_taps_first(sch, product)
+    has_holes = any(strides_of_holes(product.stage, operand.value) for operand in product.operands)
+    product = replace(product, skips=has_holes and product.multiplies and context.fast_math is not False)
     plan = given or plan_direct(product, context.target, may_split)
     if why := why_unfit(plan, product, context.target):
         return Declined(f"the plan does not fit: {why}")

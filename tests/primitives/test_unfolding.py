@@ -65,10 +65,23 @@ def test_steps_of_zeros_are_skipped():
     func, sch, step = every_second_row("{a} * {b}")
     assert "cache_accumulator first" in why_not_skip_zero_steps(sch, "sum", step)
     sch.cache_accumulator("sum", step)
-    assert "No operand is a tile" in why_not_skip_zero_steps(sch, "sum", sch.get_loops("sum")[1])
     sch.skip_zero_steps("sum", step)
     assert "if r_ % 2 == 0:" in sch.func.script()
     assert_same_values(func, sch)
+
+
+def test_terms_of_zeros_are_skipped_within_a_step():
+    func, sch, step = every_second_row("{a} * {b}")
+    sch.cache_accumulator("sum", step)
+    sch.skip_zero_steps("sum", sch.get_loops("sum")[-1])
+    assert "if r_ % 2 == 0:" in sch.func.script()
+    assert_same_values(func, sch)
+
+
+def test_a_product_without_zeros_has_no_steps_to_skip():
+    _, sch, step = every_second_row("A[i, r, k] * {b}")
+    sch.cache_accumulator("sum", step)
+    assert "No operand is a tile" in why_not_skip_zero_steps(sch, "sum", step)
 
 
 def test_one_zero_does_not_cancel_a_difference():

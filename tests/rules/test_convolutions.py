@@ -8,7 +8,7 @@ from programs.gemms import program
 from support.check_kernel import check_kernel, random_arguments
 
 import looprules as lr
-from looprules.rules import Conv2d, DirectPlan, ProductPlan
+from looprules.rules import Conv2d, DirectPlan, ProductPlan, default_rules
 from looprules.runtime.backends import present_target
 
 HOPPER = lr.Target("sm_90", multiprocessors=2)
@@ -45,11 +45,12 @@ def test_planar_images_get_tma(func, rules):
 
 
 @pytest.mark.parametrize(("fast_math", "spoiled"), [(None, [1, 3, 5]), (False, [0, 1, 2, 3, 4, 5])])
-def test_an_infinite_weight_meets_the_zeros_of_a_stride_only_if_nothing_may_change(fast_math, spoiled):
+@pytest.mark.parametrize("rule", [Conv2d(), Conv2d(DirectPlan(32, 2, (2,), (3, 2)))])
+def test_an_infinite_weight_meets_the_zeros_of_a_stride_only_if_nothing_may_change(fast_math, spoiled, rule):
     func = convolution("input", 2, [6], 8, 16, stride=2, relu=False, dtype="float32")
     gradient, weights, result = random_arguments(func)
     weights[0, 0, 0] = np.inf
-    lr.evaluate(lr.schedule(func, fast_math=fast_math), gradient, weights, result)
+    lr.evaluate(lr.schedule(func, [rule, *default_rules()], fast_math=fast_math), gradient, weights, result)
     assert list(np.flatnonzero(~np.isfinite(result[0, :, 0]))) == spoiled
 
 

@@ -177,6 +177,12 @@ def _padded_past(guards: list[Expr], body: Body, kernel: KernelIR) -> Body:
     return ()
 
 
+def _is_phase(guard: Expr, vector_loop: VectorLoop) -> bool:
+    """Whether it is an equation of indices that no element changes, such as a test of a stride's remainder."""
+    is_equation = isinstance(guard, Binary) and guard.op == "==" and is_index(guard.a) and is_index(guard.b)
+    return is_equation and vector_loop.is_uniform(guard)
+
+
 def _padded_copy(loop: Loop, body: Body, vector_loop: VectorLoop) -> Body | None:
     """For `cache = source if inside else filler`: a plain copy of each vector that is all inside."""
     match body:
@@ -185,7 +191,9 @@ def _padded_copy(loop: Loop, body: Body, vector_loop: VectorLoop) -> Body | None
         ):
             guards = conjuncts(condition)
             copy = _as_copy((Store(buffer, indices, source),), vector_loop)
-            if copy is None or not all(map(vector_loop.is_monotone, guards)):
+            if copy is None or not all(
+                vector_loop.is_monotone(x) or _is_phase(x, vector_loop) for x in guards
+            ):
                 return None
             whole, (to, origin) = vector_loop.in_all(guards), copy
             fast = vector_loop.assuming(whole).copy(

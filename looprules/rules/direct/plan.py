@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from looprules.tir.visit import variables
 
 # A step is written out in full.
 MAX_PRODUCTS = 4096
+# The step of an iterator that moves a subscript unevenly: odd, and beyond any cache line.
+_ANYWHERE = 1025
 
 # How many values of each iterator a thread takes at a step.
 Sides: TypeAlias = Mapping[Var, int]
@@ -56,8 +59,12 @@ class Subscript:
             return math.prod(sides[var] for var in self.steps)
         (coarse, far), (fine, near) = self.steps.items()
         count = (sides[coarse] - 1) * abs(far // near) + sides[fine]
-        is_in_phase = sides[coarse if far > 0 else fine] % self.divisor == 0
-        return -(-count // self.divisor) if is_in_phase else count
+        return -(-count // self.sparsity(sides))
+
+    def sparsity(self, sides: Sides) -> int:
+        """The stride of a transposed convolution, if all threads meet its zeros in the same places. Else 1."""
+        pixels = (var for var in self.steps if var is not self.tap)
+        return self.divisor if self.tap is not None and sides[next(pixels)] % self.divisor == 0 else 1
 
 
 @dataclass(frozen=True)
@@ -122,7 +129,7 @@ def outputs_of(product: Product) -> list[Var]:
 
 
 def sides_of(plan: DirectPlan, product: Product) -> dict[Var, int]:
-    """No side is longer than its iterator. One of a sum, or within a group, divides it."""
+    """No side is longer than its iterator, one of a sum or of a group divides it, and several groups are whole."""
     sides = {}
     for iterators, asked in ((outputs_of(product), (*plan.tile, plan.vector)), (product.depth, plan.depth)):
         for var, side in zip(reversed(iterators), (*reversed(asked), *[1] * len(iterators)), strict=False):
@@ -130,6 +137,10 @@ def sides_of(plan: DirectPlan, product: Product) -> dict[Var, int]:
             sides[var] = (
                 min(side, extent or side) if may_be_ragged(product, var) else math.gcd(side, extent or 1)
             )
+    for subscript in box_of(product, product.terms[0].target).subscripts:
+        for outer, inner in itertools.pairwise(subscript.steps):
+            if sides[inner] != as_int(product.stage.ranges[inner]):
+                sides[outer] = 1
     return sides
 
 
@@ -161,7 +172,3 @@ def can_split(product: Product) -> bool:
     return len(product.terms) == 1 and all(
         stage.outside.prove(stage.ranges[x] > 0) for x in product.depth[1:]
     )
-
-
-# The step of an iterator that moves a subscript unevenly: odd, and beyond any cache line.
-_ANYWHERE = 1025

@@ -45,7 +45,7 @@ def candidate_plans(product: Product, target: Target, may_split: bool) -> list[t
             *tile, vector = [sides[var] for var in outputs] or [1]
             depth = [sides[var] for var in product.depth]
             for steps in (0, *(model.splits(sides, held) if may_split else ())):
-                plan = DirectPlan(BLOCK, vector, _trimmed(tile), _trimmed(depth), steps)
+                plan = DirectPlan(BLOCK, vector, _trimmed(tile), _trimmed(depth), steps, _resident(held))
                 found.append((model.cycles(sides, held, steps), plan))
     return sorted(found, key=lambda pair: pair[0])
 
@@ -64,7 +64,8 @@ def _trimmed(sides: Sequence[int]) -> tuple[int, ...]:
 def _tiles(product: Product, boxes: Sequence[Box]) -> Iterator[Sides]:
     iterators, summed = [*outputs_of(product), *product.depth], len(product.depth)
     # A run along a row takes all of one iterator before it goes on with the next.
-    rows = (box.subscripts[-1] for box in boxes if box.subscripts[-1].tap is None)
+    rows = [box.subscripts[-1] for box in boxes if box.subscripts[-1].tap is None]
+    rows += box_of(product, product.terms[0].target).subscripts
     runs = [(*pair, product.size(pair[1:])) for row in rows for pair in itertools.pairwise(row.steps)]
     for choice in itertools.product(*(_choices(product, var, boxes) for var in iterators)):
         if math.prod(choice) <= MAX_PRODUCTS and math.prod(choice[:-summed]) * len(product.terms) <= MAX_SUMS:
@@ -86,7 +87,11 @@ def _choices(product: Product, var: Var, boxes: Sequence[Box]) -> list[int]:
         ragged = (2, 4, 8) if may_be_ragged(product, var) and not is_cut else ()
         return sorted(n for n in {*divisors, *ragged} if n <= min(size, MAX_RUN if is_last else MAX_LINES))
     is_reused = var in (*product.rows, *product.columns) and (not sliding or size <= MAX_RUN)
-    return [n for n in divisors if n in (1, 2, 3, 4, 8, size)] if is_contiguous or is_reused else [1]
+    return (
+        [n for n in divisors if n in (1, 2, 3, 4, 8, size)]
+        if is_contiguous or is_reused or var is product.depth[-1]
+        else [1]
+    )
 
 
 def _resident(held: int) -> int:
@@ -100,6 +105,7 @@ class _Model:
         self.outputs, self.depth, self.terms = outputs_of(product), product.depth, len(product.terms)
         self.boxes = [box_of(product, operand.value) for operand in product.operands]
         self.result = box_of(product, product.terms[0].target)
+        self.skips = product.skips
         self.quarters = target.multiprocessors * QUARTERS
         self.follows_sum = may_split and lanes_follow_sum(product)
         self.bytes = sum(box.count(self.sizes) for box in (*self.boxes, self.result)) * self.boxes[0].item
@@ -110,11 +116,12 @@ class _Model:
         """Registers. The smallest operand is held as floats, while the others are widened piece by piece."""
         counts = [(box.count(sides), min(box.vector(sides), 4 // box.item) or 1) for box in self.boxes]
         (smallest, _), *others = sorted(counts)
-        return (
+        values = (
             self._count(self.outputs, sides) * self.terms
             + smallest
             + sum(n // packed for n, packed in others)
         )
+        return values * max(1, self.result.item // 4)
 
     def splits(self, sides: Sides, held: int) -> set[int]:
         """Steps for each thread that leave about a round of threads."""
@@ -128,7 +135,8 @@ class _Model:
         across = self._tiles(self.depth[1:][-1:], sides) if self.follows_sum and steps else 1
         steps = steps or whole
         parts = -(-whole // across // steps) * across
-        step: float = math.prod(sides.values()) * self.terms + _STEP
+        sparsity = math.prod(x.sparsity(sides) for box in self.boxes for x in box.subscripts if self.skips)
+        step = math.prod(sides.values()) * self.terms / sparsity + _STEP
         step += sum(
             box.count(sides) * _WIDEN * (box.item < 4) + self._moving(box, sides) for box in self.boxes
         )

@@ -8,12 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from looprules.analysis.arith.facts import function_facts
-from looprules.primitives.checks import why_not_cache_operands
+from looprules.primitives.checks import why_not_cache_operands, why_not_skip_zero_steps
 from looprules.primitives.handles import BlockRef, LoopRef
 from looprules.primitives.schedule import Schedule
 from looprules.rules.direct.plan import Box, DirectPlan, Sides, box_of, outputs_of, sides_of
 from looprules.rules.direct.planner import lanes_follow_sum
-from looprules.rules.engine.loop_helpers import extent, loops_of, split, unroll
+from looprules.rules.engine.loop_helpers import extent, fuse, loops_of, split, unroll
 from looprules.rules.gemm.epilogues import clear_the_way, fuse_epilogues
 from looprules.rules.gemm.match import Operand, Product
 from looprules.tir.annotations import MIN_BLOCKS, UNROLL_FACTOR
@@ -33,13 +33,13 @@ def schedule_direct(sch: Schedule, product: Product, plan: DirectPlan) -> list[s
         part, step = _share_steps(sch, steps, plan.steps, follows_sum)
         block = sch.rfactor(part, -1 if follows_sum else 0)
     else:
-        step = _fuse(sch, steps, "step")
+        step = fuse(sch, steps, "step")
     tiles, own = _cut(sch, spatial, outputs, sides)
     if plan.steps:
         tiles.insert(len(tiles) if follows_sum else 0, part)
     inner = terms | own
     sch.reorder(*tiles, step, *inner.values())
-    grid, thread = split(sch, _fuse(sch, tiles, "tile"), block=None, thread=plan.threads)
+    grid, thread = split(sch, fuse(sch, tiles, "tile"), block=None, thread=plan.threads)
     sch.bind(grid, "blockIdx.x")
     sch.bind(thread, "threadIdx.x")
 
@@ -56,6 +56,9 @@ def schedule_direct(sch: Schedule, product: Product, plan: DirectPlan) -> list[s
         _in_vectors(sch, copy, sch.get_loops(copy)[3:], box.vector(sides))
     unroll(sch, *sch.get_loops(clear)[2:], *inner.values())
     sch.annotate(step, UNROLL_FACTOR, 1)
+    last = [step, *inner.values()][-1]
+    if product.skips and why_not_skip_zero_steps(sch, block, last) is None:
+        sch.skip_zero_steps(block, last)
     if plan.resident:
         sch.annotate(grid, MIN_BLOCKS, plan.resident)
     _in_vectors(sch, store, sch.get_loops(store)[2:], _result_vector(product, sides, plan))
@@ -79,13 +82,9 @@ def _share_steps(
 ) -> tuple[LoopRef, LoopRef]:
     """Loops over the parts of a sum, and over the `count` steps of each."""
     across = steps[-1:] if follows_sum and len(steps) > 1 else []
-    part, step = split(sch, _fuse(sch, steps[: len(steps) - len(across)], "step"), part=None, step=count)
+    part, step = split(sch, fuse(sch, steps[: len(steps) - len(across)], "step"), part=None, step=count)
     sch.reorder(part, *across, step)
-    return _fuse(sch, [part, *across], "part"), step
-
-
-def _fuse(sch: Schedule, loops: Sequence[LoopRef], name: str) -> LoopRef:
-    return sch.fuse(*loops, name=name) if len(loops) > 1 else loops[0]
+    return fuse(sch, [part, *across], "part"), step
 
 
 def _layout(
@@ -115,7 +114,7 @@ def _in_vectors(sch: Schedule, copy: BlockRef, loops: list[LoopRef], vector: int
     element = max(
         (store.target, *loads(store.value)), key=lambda x: (x.buffer.scope == "global", len(variables(x)))
     )
-    subscripts = [substitute(i, {it.var: it.value for it in block.iters}) for i in element.indices]
+    subscripts = [substitute(i, block.bindings) for i in element.indices]
     last = next((i for i in reversed(subscripts) if variables(i)), index(0))
     row = [loop for loop in loops if loop.var in variables(last)]
     if vector == 1 or not row or row != loops[-len(row) :]:
@@ -123,7 +122,7 @@ def _in_vectors(sch: Schedule, copy: BlockRef, loops: list[LoopRef], vector: int
         return
     # The shift makes vectors start at aligned addresses, whichever element the row starts at.
     start = function_facts(sch.func).terms(last)[1] % vector
-    run = _fuse(sch, row, "run")
+    run = fuse(sch, row, "run")
     if start or extent(sch, run) != vector:
         step, run = sch.split(run, [None, vector], start, ["vector", "element"])
         sch.unroll(step)

@@ -77,6 +77,11 @@ def split(sch: Schedule, loop: LoopRef, **factors: int | None) -> list[LoopRef]:
     return sch.split(loop, list(factors.values()), names=list(factors))
 
 
+def fuse(sch: Schedule, loops: Sequence[LoopRef], name: str | None = None) -> LoopRef:
+    """One loop for `loops`, of which there may be just one already."""
+    return sch.fuse(*loops, name=name) if len(loops) > 1 else loops[0]
+
+
 def extent(sch: Schedule, loop: LoopRef) -> int | None:
     return as_int(sch.get(loop).extent)
 

@@ -38,7 +38,8 @@ def plan_groups(product: Product, shape: Shape, target: Target) -> ProductPlan |
     if not (shape.pixels and shape.bulk and product.batch):
         return None
     channels = product.size(product.depth[-1:])
-    for groups in range(CACHE_LINE // (channels * shape.item_bytes), 1, -1):
+    most, count = CACHE_LINE // (channels * shape.item_bytes), product.size(product.batch[-1:])
+    for groups in (n for n in range(most, 1, -1) if count % n == 0):
         for plan in candidate_plans(with_groups(shape, groups), target):
             if why_no_groups(product, plan := replace(plan, groups=groups)) is None:
                 return plan

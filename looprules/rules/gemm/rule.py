@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from looprules.primitives.schedule import Schedule
 from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.rule import Claim, Context, Declined, Rule, check_plan
-from looprules.rules.gemm.groups import why_no_groups, with_groups
+from looprules.rules.gemm.groups import plan_groups, why_no_groups, with_groups
 from looprules.rules.gemm.match import Product, as_decoding, product_again, shape_of
 from looprules.rules.gemm.operand_loads import why_not_tma
 from looprules.rules.gemm.plan import ProductPlan, Shape, why_unfit
@@ -59,6 +59,8 @@ def claim_product(
     plan = choose_plan([product], shape, given, context.target)
     if isinstance(plan, Declined):
         return plan
+    if given is None and plan.bulk:
+        plan = plan_groups(product, shape, context.target) or plan
     fused = schedule_product(sch, product, with_groups(shape, plan.groups), plan, context.target)
     return Claim((product.stage.name, *(name for name in (*fused, *absorbed) if name in before)), plan)
 

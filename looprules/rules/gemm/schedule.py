@@ -10,7 +10,7 @@ from looprules.analysis.patterns.intrinsics.match_intrinsic import BULK_COPY
 from looprules.primitives.checks import why_not_skip_zero_steps
 from looprules.primitives.handles import LoopRef
 from looprules.primitives.schedule import Schedule
-from looprules.rules.engine.loop_helpers import extent, loops_of, split
+from looprules.rules.engine.loop_helpers import extent, fuse, loops_of, split
 from looprules.rules.gemm.decoding import decode_in_registers
 from looprules.rules.gemm.epilogues import clear_the_way, store_runs
 from looprules.rules.gemm.groups import within_group
@@ -88,8 +88,8 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
     # A step stays within one run of memory, at the price of zeros after the run's end.
     fixed = plan.fixed(len(depth))
     window, run = depth[:fixed], depth[fixed:]
-    step, inner = split(sch, _fuse(sch, run), step=None, k=plan.depth // plan.groups)
-    step = _fuse(sch, [*window, step], "step")
+    step, inner = split(sch, fuse(sch, run), step=None, k=plan.depth // plan.groups)
+    step = fuse(sch, [*window, step], "step")
     if plan.splits > 1:
         part, step = split(sch, step, part=plan.splits, step=None)
         block, batch = sch.rfactor(part, 0), [part, *batch]
@@ -100,13 +100,13 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
 
     tall, wide = plan.cluster
     down, box = _tile(
-        sch, rows if plan.patch else [_fuse(sch, rows)], plan.patch or (plan.rows * tall,), "row"
+        sch, rows if plan.patch else [fuse(sch, rows)], plan.patch or (plan.rows * tall,), "row"
     )
-    across, (column,) = _tile(sch, [_fuse(sch, columns)], (plan.columns // plan.groups * wide,), "column")
+    across, (column,) = _tile(sch, [fuse(sch, columns)], (plan.columns // plan.groups * wide,), "column")
     tiles = _in_bands(sch, down, across, plan, product.size(product.rows) < product.size(product.columns))
     tiles = [*tiles, *batch] if product.interleaves_batches and plan.splits == 1 else [*batch, *tiles]
     sch.reorder(*tiles, step, *own_groups, *box, column, inner)
-    tile, row = _fuse(sch, tiles, "tile"), _fuse(sch, box, "row")
+    tile, row = fuse(sch, tiles, "tile"), fuse(sch, box, "row")
     sch.bind(tile, "blockIdx.x")
     if plan.cluster_size > 1:
         tile, own = sch.split(
@@ -133,10 +133,6 @@ def _cut_into_tiles(sch: Schedule, product: Product, plan: ProductPlan) -> Tiles
         layout[layout.index(within)] = [*own_groups, within]
     copies = sch.cache_operands(block, places if product.codes else step, layouts)
     return Tiles(block, tile, step, (row, column, inner), copies, tuple(own_groups))
-
-
-def _fuse(sch: Schedule, loops: Sequence[LoopRef], name: str | None = None) -> LoopRef:
-    return sch.fuse(*loops, name=name) if len(loops) > 1 else loops[0]
 
 
 def _tile(
