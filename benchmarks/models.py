@@ -31,6 +31,7 @@ from benchmarks.networks import NETWORKS, step
 CONTENDERS = ("looprules", "inductor", "eager")
 # "capture" is Dynamo with no compiler behind it, which is what any back end's first call must pay for.
 WARM_CONTENDERS = ("looprules", "inductor", "capture")
+MAX_WARM_MODELS = 4
 
 
 def _error(actual: list[Any], expected: list[Any]) -> float:
@@ -173,7 +174,7 @@ def _compare(options: argparse.Namespace) -> Results:
     results = _side_by_side(_trials(CONTENDERS, options), options, is_warm=False)
     warm = [trial for trial in _trials(WARM_CONTENDERS, options) if "failure" not in results.get(trial, {})]
     # A model's contenders run together, with a core each and some to spare.
-    wave = max(1, len(os.sched_getaffinity(0)) // (len(WARM_CONTENDERS) + 1)) * len(WARM_CONTENDERS)
+    wave = len(WARM_CONTENDERS) * min(MAX_WARM_MODELS, max(1, len(os.sched_getaffinity(0)) // 4))
     for start in range(0, len(warm), wave):
         for trial, result in _side_by_side(warm[start : start + wave], options, is_warm=True).items():
             results[trial] = results.get(trial, {}) | result
