@@ -14,16 +14,19 @@ _RATES = {"wgmma": 2130, "mma": 1300, "fma": 128}  # products in a cycle, for an
 _REUSE = 14  # an operand's way to the arithmetic costs as much as this many products
 _BULK_BYTES, _ASYNC_BYTES, _CARRIED_BYTES = 72, 40, 16  # fetched in a cycle, by TMA, cp.async and plain loads
 _BOXED = 0.1
-_SHORTEST_STEP, _STEP_START = 200, 23
+_SHORTEST_STEP, _STEP_START, _DECODING_START = 200, 23, 70
 _MISSING_ROW = 7  # for each row past the end that all blocks ask TMA for
 _INSTRUCTION, _NARROW = 0.008, 0.035  # for each output, and for one in a chunk of under 64 columns
 _SCATTERED, _LATE_LOAD = 0.1, 0.04  # for a store that is no vector, and for a byte that is not prefetched
 _CACHED_BYTES, _UNCACHED = 40 << 20, 10  # operands beyond the L2 cache favour large tiles
-_SHALLOW, _CLUSTER_START = 1.04, 2500  # a ring of under four stages runs dry; a cluster is slower to launch
+_SHALLOW, _CLUSTER_START = 1.04, 1800  # a ring of under four stages runs dry; a cluster is slower to launch
+_STARVED = 1.15  # two stages leave decoded weights no time to arrive
 _CROWDED = 1.01  # sixteen warps get in one another's way
 _PROMOTE, _DECODE, _WAIT = 0.008, 0.04, 50  # for each part of a sum, each weight, and each wait for products
 _HIDING = 0.7  # how well several warpgroups fill one another's gaps
-_SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900
+_SECOND_KERNEL, _PARTIAL_BYTES = 2100, 2900  # of split-K: its start, and the parts that it reads in a cycle
+_SPILLED = 3  # for parts that go to memory and back
+_MEMORY_BYTES, _BLEND = 2100, 4  # for all multiprocessors in a cycle; and the norm that stands for a maximum
 
 
 class _Epilogue(NamedTuple):
@@ -70,16 +73,25 @@ def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
         is_late = plan.sums_per_thread * shape.loaded_bytes // 4 > spare_registers(plan, shape)
         store += _SCATTERED * (not shape.boxed_results) + _LATE_LOAD * shape.loaded_bytes * is_late
         summing *= _SHALLOW if plan.stages < 4 else 1
-        if (shape.rows + shape.columns * shape.terms) * shape.depth * shape.item_bytes > _CACHED_BYTES:
+        if _operand_bytes(shape) > _CACHED_BYTES:
             summing *= 1 + _UNCACHED * (1 / plan.rows + 1 / (plan.columns * shape.terms))
+    summing *= _STARVED if shape.code_bits and plan.stages < 3 else 1
     finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
     alone = summing + finishing * (rates.few_warps if plan.warp_count <= 4 else 1)
     sharers = plan.teams * plan.resident
     each = alone if sharers == 1 else max(summing + finishing * (1 - rates.overlap), alone / sharers)
     total = alone + (rounds - 1) * each + _CLUSTER_START * (plan.cluster_size > 1)
+    if shape.is_matrices:  # Where memory sets the pace, splitting the sums gains less than it costs.
+        total = (total**_BLEND + (_operand_bytes(shape) / _MEMORY_BYTES) ** _BLEND) ** (1 / _BLEND)
     if plan.splits > 1:
-        total += _SECOND_KERNEL + shape.batch * shape.rows * shape.columns * plan.splits * 4 / _PARTIAL_BYTES
+        parts = shape.batch * shape.rows * shape.columns * plan.splits * 4
+        total += _SECOND_KERNEL + parts / _PARTIAL_BYTES * (1 if parts < _CACHED_BYTES else _SPILLED)
     return total
+
+
+def _operand_bytes(shape: Shape) -> float:
+    left = shape.code_bits / 8 or shape.item_bytes
+    return (shape.rows * left + shape.columns * shape.terms * shape.item_bytes) * shape.depth
 
 
 def _with_waits(products: float, plan: ProductPlan, shape: Shape) -> float:
@@ -110,4 +122,4 @@ def _step_cycles(plan: ProductPlan, shape: Shape) -> float:
     fetching *= 1 + _BOXED * rows / (rows + columns) * bool(plan.patch)
     missing = max(0, rows - shape.rows) + max(0, plan.columns - shape.columns)
     shortest = _SHORTEST_STEP + _MISSING_ROW * missing * plan.bulk
-    return max(arithmetic, fetching, shortest) + _STEP_START
+    return max(arithmetic, fetching, shortest) + (_DECODING_START if shape.code_bits else _STEP_START)

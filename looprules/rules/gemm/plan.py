@@ -96,10 +96,14 @@ class Shape:
     boxed_results: bool = True  # they lie in aligned rows, as the tile's do, so TMA can store them
 
     @property
+    def is_matrices(self) -> bool:
+        """Whether TMA loads tiles for tensor cores, with no window over an image."""
+        return self.bulk and self.tensor_cores and not (self.pixels or any(self.runs))
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is a product of matrices of 16-bit floats, which TMA can load."""
-        is_special = self.pixels or any(self.runs) or self.part or self.code_bits
-        return self.bulk and self.tensor_cores and self.item_bytes == 2 and not is_special
+        return self.is_matrices and self.item_bytes == 2 and not (self.part or self.code_bits)
 
 
 def spans_runs(side: int, run: int) -> bool:
@@ -210,8 +214,8 @@ def why_unfit(plan: ProductPlan, shape: Shape, target: Target) -> str | None:
         return "its tiles do not fit in registers and shared memory"
     if plan.bulk_stores and not (plan.bulk and plan.chunk and (shape.result_bytes or plan.splits > 1)):
         return "bulk stores need `bulk=True`, a chunk, and an epilogue that takes all outputs alike"
-    is_matrices = not (shape.pixels or shape.widths or any(shape.runs))
-    if plan.cluster not in _CLUSTERS or (plan.cluster_size > 1 and not (plan.bulk and is_matrices)):
+    can_cluster = not (shape.pixels or shape.widths or any(shape.runs))
+    if plan.cluster not in _CLUSTERS or (plan.cluster_size > 1 and not (plan.bulk and can_cluster)):
         return (
             f"its cluster must be one of {_CLUSTERS}, and only a matrix product with TMA can have two blocks"
         )

@@ -59,6 +59,8 @@ _LARGE_TILES: tuple[Tile, ...] = (
     (128, 192, (4, 1), 2), (192, 128, (4, 1), 2), (128, 160, (4, 1), 2), (256, 192, (8, 1), 1), (192, 192, (12, 1), 1),
     (192, 128, (12, 1), 1), (128, 96, (4, 1), 2),
 )
+# More for operands of 1 and of 4 bytes.
+_OTHER_TILES: dict[int, tuple[Tile, ...]] = {1: ((192, 128, (12, 1), 1),), 4: ((128, 192, (4, 1), 2),)}
 # More for convolutions, which may have few filters and many pixels, or many taps.
 _WINDOW_TILES: dict[Engine, tuple[Tile, ...]] = {
     "wgmma": (
@@ -139,7 +141,9 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
         slides = bulk and (shape.pixels or any(shape.runs))
         is_plain = engine == "wgmma" and shape.is_plain
         usual = _window_tiles(engine, shape) if slides else _TILES[engine, bulk]
-        for tile in _plain_tiles(shape) if is_plain else usual:
+        is_other = engine == "wgmma" and bulk and shape.item_bytes != 2 and not slides
+        more = _OTHER_TILES[shape.item_bytes] if is_other and not (shape.loaded_bytes or shape.widths) else ()
+        for tile in _plain_tiles(shape) if is_plain else usual + more:
             rows, columns, warps, teams = tile
             if bulk and engine == "mma" and rows < shape.rows:
                 continue
@@ -156,7 +160,7 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
                     target.shared_bytes // (3 * step_bytes(plan, shape)),
                 )
                 plan = replace(plan, resident=max(1, min(4, *fitting)))
-            if is_plain or (engine == "wgmma" and bulk and shape.item_bytes == 1 and not slides):
+            if is_plain or is_other:
                 yield from (_filling_shared_memory(each, shape, target) for each in _variants(plan, shape))
             for splits in (1, *(_splits(plan, shape, target) if shape.can_split and tile in usual else ())):
                 yield _filling_shared_memory(replace(plan, splits=splits), shape, target)
