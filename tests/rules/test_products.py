@@ -264,7 +264,7 @@ def test_large_awkward_operands_are_packed_and_small_ones_are_not():
     [
         ("Y[i, j] = C[i, j] * 2.0", True),
         ("Y[i, j] = Y[i, j] + C[i, j]", False),
-        ("Y[j, i] = C[i, j]", False),
+        ("Y[j, i] = C[i, j]", True),
         ("if j <= i: Y[i, j] = C[i, j]", False),
     ],
 )
