@@ -404,9 +404,11 @@ class Schedule(ScheduleBase):
         """Sums each run of `loop` apart, without its scale. Returns the blocks that clear the parts and add them."""
         return self._apply(sum_in_parts, block, loop)
 
-    def narrow_factors(self, block: BlockArg, widen_float8: bool = False) -> None:
+    def narrow_factors(
+        self, block: BlockArg, widen_float8: bool = False, round_weights: bool = False
+    ) -> None:
         """Spells a quantised product's terms as two factors in a type of the tensor cores, times a scale."""
-        self._apply(narrow_factors, block, widen_float8=widen_float8)
+        self._apply(narrow_factors, block, widen_float8=widen_float8, round_weights=round_weights)
 
     def round_to_tf32(self, block: BlockArg) -> None:
         """Cuts the float32 factors of a product's terms to tf32."""

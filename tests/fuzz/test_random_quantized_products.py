@@ -17,7 +17,7 @@ FLOAT8, BYTES = ["float8_e4m3fn", "float8_e5m2"], ["int8", "uint8"]
 
 
 def random_function(choose):
-    sizes = {"m": choose([1, 3, 17, 72]), "n": choose([16, 42, 80])}
+    sizes = {"m": choose([1, 3, 17, 72, 130]), "n": choose([16, 42, 80, 144])}
     m, n = choose([sizes["m"], "m"]), sizes["n"]
     flag, kind = lambda: choose([True, False]), choose(["scaled", "blocks", "weights", "weights"])
     if kind == "scaled":

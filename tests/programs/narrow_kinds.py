@@ -33,6 +33,9 @@ KINDS = {
     "unrounded_weights": product(
         coded_weights(20, 72, 128, rounded=False), Matmul(BULK), "lr_wgmma_registers_set; Scale_local"
     ),
+    "rounded_weights": product(
+        coded_weights(130, 136, 64, rounded=False), Matmul(BULK), "lr_wgmma_registers<half; lr_mul_pairs"
+    ),
     "int8_weights": product(
         coded_weights(20, 80, 80, "bfloat16", bits=8, group=0, across=True), Matmul(BULK), "lr_sub_pairs"
     ),

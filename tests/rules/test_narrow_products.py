@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from programs.gemms import matmul, program
 from programs.narrow_kinds import E4M3, KINDS, MMA
-from programs.quantized import block_scaled, full_range_arguments, scaled
+from programs.quantized import block_scaled, coded_weights, full_range_arguments, scaled
 from support.check_kernel import check_kernel
 
 import looprules as lr
@@ -52,6 +52,29 @@ def test_tma_loads_one_row_with_zeros_below_it():
 
 def scheduled(func, target=HOPPER, **options):
     return lr.schedule(func, target=target, **options).script()
+
+
+def test_weights_are_rounded_only_for_many_rows_on_their_way_to_16_bits():
+    def is_rounded(rows, result="float16", **options):
+        params = {"X": ([rows, 64], "float16"), "W": ([256, 64], "int8"), "S": ([256, 2], "float16")}
+        term = "Y[i, j] += T.float32(X[i, r]) * (T.float32(W[j, r]) * T.float32(S[j, r // 32]))"
+        func = program(
+            params | {"Y": ([rows, 256], result)}, {}, ("sum", {"i": rows, "j": 256, "r": 64}, term)
+        )
+        return "round_weights=True" in str(lr.explain(func, target=HOPPER, **options).trace)
+
+    assert is_rounded(129) and is_rounded(129, "float32", fast_math=True)
+    assert not (is_rounded(128) or is_rounded(129, "float32") or is_rounded(129, fast_math=False))
+
+
+def test_a_scale_is_rounded_into_the_weights_alone():
+    sch = lr.Schedule(coded_weights(2, 2, 64, bits=8, rounded=False))
+    sch.widen_accumulator("product")
+    sch.narrow_factors("product", round_weights=True)
+    assert 'T.Cast("float16", Codes[j, r]) * Scale[j, r // 32]' in sch.func.script()
+    sch = lr.Schedule(block_scaled(8, 8, 128, "int8", 32))
+    sch.widen_accumulator("product")
+    assert "its one scale" in checks.why_not_narrow_factors(sch, "product", round_weights=True)
 
 
 def test_tf32_is_used_only_when_asked_for():

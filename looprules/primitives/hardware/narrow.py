@@ -17,11 +17,14 @@ from looprules.tir.functions import TF32
 from looprules.tir.nodes import Binary, Block, Call, Expr, PrimFunc
 
 
-def narrow_factors(func: PrimFunc, block: str, widen_float8: bool = False) -> PrimFunc:
+def narrow_factors(
+    func: PrimFunc, block: str, widen_float8: bool = False, round_weights: bool = False
+) -> PrimFunc:
     """Rewrites each term of a quantised product as `a * b * scale`, with `a` and `b` in one tensor-core type.
 
     Legal when that type holds them exactly. With `widen_float8` it is no 8-bit float. Where there are scales,
-    which are now multiplied first, it changes roundings.
+    which are now multiplied first, it changes roundings. With `round_weights`, a 16-bit scale multiplies the
+    integer factor instead, in 16 bits, which rounds each weight and may overflow.
     """
     site = find_block(func, block)
     sums = _sums(site, "narrow the factors of")
@@ -35,6 +38,12 @@ def narrow_factors(func: PrimFunc, block: str, widen_float8: bool = False) -> Pr
             "narrow the factors of",
             site,
             "Each term must be a product of scales and two narrow factors, one an 8-bit float or a small integer.",
+        )
+    if round_weights and not all(found := [each and each.with_rounded_weights() for each in found]):
+        raise Refusal(
+            "round the weights of",
+            site,
+            "Each term must be a 16-bit float times a small integer and its one scale, of that float's type.",
         )
     return _summing(site, sums, [each.term for each in found if each])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from looprules.analysis.arith.facts import Facts
@@ -39,6 +39,16 @@ class Quantized:
         if self.scales:
             value = binary("*", value, reduce(partial(binary, "*"), self.scales))
         return masked(self.conditions, value, 0)
+
+    def with_rounded_weights(self) -> Quantized | None:
+        """With its scale multiplied into the integer factor, if it has one only, of the other factor's 16-bit type."""
+        if len(self.scales) != 1 or (scale := unwiden(self.scales[0])).dtype is not self.a.dtype:
+            return None
+        codes = [x for x in (self.a, self.b) if isinstance(x, Cast) and x.value.dtype.is_integer]
+        if not (scale.dtype.is_half and len(codes) == 1 and {*variables(scale)} <= {*variables(codes[0])}):
+            return None
+        a, b = (binary("*", x, scale) if x is codes[0] else x for x in (self.a, self.b))
+        return replace(self, a=a, b=b, scales=())
 
 
 def match_quantized(

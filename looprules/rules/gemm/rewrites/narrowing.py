@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from looprules.analysis.approximation.sensitivity import is_rounded_away
 from looprules.analysis.patterns.contraction.match_quantized import Quantized, match_quantized
 from looprules.primitives import checks
 from looprules.primitives.schedule import Schedule
@@ -11,8 +12,11 @@ from looprules.rules.gemm.match import Product, product_again
 from looprules.rules.gemm.packed_codes import codes_of
 from looprules.tir.build import widened
 from looprules.tir.dtypes import DType
-from looprules.tir.nodes import Binary, Expr
+from looprules.tir.nodes import Binary, Expr, PrimFunc
 from looprules.tir.visit import buffers_read, variables
+
+# Scaling each group's sums takes as long as making them, which shows once a weight serves more outputs than this.
+MOST_USES_UNROUNDED = 128
 
 
 def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
@@ -21,6 +25,7 @@ def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
     if not context.target.has_async_copy:
         return product
     if found := _quantized(product, context):
+        rounds = _should_round_weights(sch.func, product, context)
         if any(term.target.dtype.is_half for term in product.terms):
             if checks.why_not_widen_accumulator(sch, name):
                 return product
@@ -32,13 +37,24 @@ def narrow_terms(sch: Schedule, product: Product, context: Context) -> Product:
         for buffer in dict.fromkeys(steady):
             if checks.why_not_hoist_factor(sch, name, buffer) is None:
                 sch.hoist_factor(name, buffer)
-        if checks.why_not_narrow_factors(sch, name, widens) is None:
+        if rounds and checks.why_not_narrow_factors(sch, name, widens, round_weights=True) is None:
+            sch.narrow_factors(name, widens, round_weights=True)
+        elif checks.why_not_narrow_factors(sch, name, widens) is None:
             sch.narrow_factors(name, widens)
     elif context.tf32 and _multiplies_float32(product) and checks.why_not_round_to_tf32(sch, name) is None:
         sch.round_to_tf32(name)
     else:
         return product
     return product_again(sch.func, name)
+
+
+def _should_round_weights(func: PrimFunc, product: Product, context: Context) -> bool:
+    uses = min(product.size(product.rows), product.size(product.columns))
+    return (
+        uses > MOST_USES_UNROUNDED
+        and has_group_scales(product, context)
+        and (context.fast_math or all(is_rounded_away(func, term.target.buffer) for term in product.terms))
+    )
 
 
 def has_codes(product: Product, context: Context) -> bool:
