@@ -1,4 +1,4 @@
-# Rows of odd length are packed for TMA. A column's scale is computed once, and the result is stored transposed.
+# Rows of odd length are packed for TMA. A column's scale is computed once, and the product is turned, as its result is.
 # rules: [Matmul(ProductPlan("wgmma", 64, 64, 64, (4, 1), 3, bulk=True, chunk=64)), Elementwise()]
 @T.prim_func
 def matmul_packed(
@@ -67,16 +67,16 @@ def matmul_packed(
                                     vtile, vwarp, vlane, vi, vj, vh, ve = T.axis.remap("SSSSSSS", [tile, warp, lane, i, j, h, e])
                                     C_local[vtile, vwarp, vlane, vi, vj, vh, ve] = 0.0
         for step in T.serial(2, annotations={"pipeline_stages": 3, "swizzle": 1}):
-            for row in T.serial(64, annotations={"tensorize": "cp.async.bulk.tensor"}):
+            for column in T.serial(64, annotations={"tensorize": "cp.async.bulk.tensor"}):
                 for k in range(64):
                     with T.block("A_global_shared"):
-                        vtile, vstep, vrow, vk = T.axis.remap("SSSS", [tile, step, row, k])
-                        A_global_shared[vtile, vstep, vrow, vk] = T.if_then_else(vstep * 64 + vk < 67 and vtile * 64 + vrow < 72, A_global[vtile * 64 + vrow, vstep * 64 + vk], T.float16(0))
+                        vtile, vstep, vcolumn, vk = T.axis.remap("SSSS", [tile, step, column, k])
+                        A_global_shared[vtile, vstep, vcolumn, vk] = T.if_then_else(vstep * 64 + vk < 67 and vtile * 64 + vcolumn < 72, A_global[vtile * 64 + vcolumn, vstep * 64 + vk], T.float16(0))
             for k in T.serial(64, annotations={"tensorize": "cp.async.bulk.tensor"}):
-                for column in range(64):
+                for row in range(64):
                     with T.block("B_shared"):
-                        vtile, vstep, vk, vcolumn = T.axis.remap("SSSS", [tile, step, k, column])
-                        B_shared[vtile, vstep, vk, vcolumn] = T.if_then_else(vstep * 64 + vk < 67 and vcolumn < 40, B[vstep * 64 + vk, vcolumn], T.float16(0))
+                        vtile, vstep, vk, vrow = T.axis.remap("SSSS", [tile, step, k, row])
+                        B_shared[vtile, vstep, vk, vrow] = T.if_then_else(vstep * 64 + vk < 67 and vrow < 40, B[vstep * 64 + vk, vrow], T.float16(0))
             for warp in T.thread_binding(4, thread="threadIdx.y"):
                 for lane in T.thread_binding(32, thread="threadIdx.x"):
                     for slab in T.unroll(4):
@@ -85,7 +85,7 @@ def matmul_packed(
                                 for h, e, k in T.grid(2, 2, 16):
                                     with T.block("product"):
                                         vtile, vstep, vwarp, vlane, vslab, vi, vj, vh, ve, vk = T.axis.remap("SRSSRSSSSR", [tile, step, warp, lane, slab, i, j, h, e, k])
-                                        C_local[vtile, vwarp, vlane, vi, vj, vh, ve] = C_local[vtile, vwarp, vlane, vi, vj, vh, ve] + T.Cast("float32", A_global_shared[vtile, vstep, vwarp * 16 + vh * 8 + vlane // 4, vslab * 16 + vk]) * T.Cast("float32", B_shared[vtile, vstep, vslab * 16 + vk, vj * 8 + vlane % 4 * 2 + ve])
+                                        C_local[vtile, vwarp, vlane, vi, vj, vh, ve] = C_local[vtile, vwarp, vlane, vi, vj, vh, ve] + T.Cast("float32", A_global_shared[vtile, vstep, vj * 8 + vlane % 4 * 2 + ve, vslab * 16 + vk]) * T.Cast("float32", B_shared[vtile, vstep, vslab * 16 + vk, vwarp * 16 + vh * 8 + vlane // 4])
         for warp in T.thread_binding(4, thread="threadIdx.y"):
             for lane in T.thread_binding(32, thread="threadIdx.x"):
                 for turn in T.unroll(1):
@@ -110,6 +110,6 @@ def matmul_packed(
                             for element in T.vectorized(8):
                                 with T.block("product_store"):
                                     vtile, vwarp, vchunk, vi, vlane, vturn, velement = T.axis.remap("SSSSSSS", [tile, warp, chunk, i, lane, turn, element])
-                                    T.where(turn * 16 + lane // 16 * 8 < 40 and tile * 64 + warp * 16 + lane % 2 * 8 < 72)
-                                    c: T.float32 = C_shared[vtile, vwarp, 0, 0, vlane % 2 * 8 + velement, vturn * 16 + vlane // 2]
-                                    Y[vturn * 16 + vlane // 2, vtile * 64 + vwarp * 16 + vlane % 2 * 8 + velement] = T.Cast("float16", c * Scale_shared[vtile, vturn * 16 + vlane // 2])
+                                    T.where(tile * 64 + lane % 8 * 8 < 72 and warp * 16 + turn // 2 * 8 < 40)
+                                    c: T.float32 = C_shared[vtile, vwarp, 0, 0, vturn * 4 + vlane // 8, vlane % 8 * 8 + velement]
+                                    Y[vwarp * 16 + vturn * 4 + vlane // 8, vtile * 64 + vlane % 8 * 8 + velement] = T.Cast("float16", c * Scale_shared[vtile, vwarp * 16 + vturn * 4 + vlane // 8])
