@@ -16,6 +16,7 @@ from looprules.primitives import annotate
 from looprules.primitives.cache.at_loop import cache_loads
 from looprules.primitives.cache.invariants import cache_invariants
 from looprules.primitives.cache.layout import set_layout
+from looprules.primitives.cache.merge_batches import merge_batches
 from looprules.primitives.cache.partial_sums import sum_in_parts
 from looprules.primitives.cache.product import cache_accumulator, cache_operands
 from looprules.primitives.cache.read_write import cache_read, cache_write
@@ -391,6 +392,10 @@ class Schedule(ScheduleBase):
     def pad_einsum(self, block: BlockArg, padding: Sequence[int]) -> None:
         """Rounds the extent of each iterator of a product up to a multiple, with terms of zeros."""
         self._apply(pad_einsum, block, padding)
+
+    def merge_batches(self, block: BlockArg, axis: int, count: int) -> BlockRef:
+        """Makes one product of `count` batches at a time. Returns the block that picks out each one's own sums."""
+        return self._apply(merge_batches, block, axis, count)
 
     def skip_zero_steps(self, block: BlockArg, loop: LoopRef) -> None:
         """Leaves out the iterations of a loop in which a cached operand of a product is all zeros."""

@@ -15,10 +15,11 @@ from looprules.rules.engine.rule import Claim, Context, Declined, Poorly, Rule, 
 from looprules.rules.gemm.match import Product, as_product, product_again
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.rules.gemm.planner import nearby_plans
-from looprules.rules.gemm.rewrites.regroup import group_widths, split_groups, with_own_sums
+from looprules.rules.gemm.rewrites.regroup import group_widths, merge_groups, split_groups, with_own_sums
 from looprules.rules.gemm.rule import claim_product
-from looprules.rules.gemm.sliding import strides_of_holes
+from looprules.rules.gemm.sliding import Sliding, strides_of_holes
 from looprules.rules.gemv import GEMV
+from looprules.target import CACHE_LINE
 from looprules.tir.visit import loads
 
 # Groups with up to this many outputs at a pixel are too narrow for the tiles of a product.
@@ -42,6 +43,8 @@ class Conv2d(Rule):
         ranks = (len(load.indices) for operand in product.operands for load in loads(operand.value))
         if not product.slides and not len(product.terms[0].target.indices) == max(ranks) == 4:
             return Declined("it reads no image through a window")
+        if self.plan is None and (count := _groups_to_merge(product, context)) > 1:
+            return claim_product(sch, merge_groups(sch, split_groups(sch, product), count), None, context)
         if isinstance(self.plan, DirectPlan) or (self.plan is None and _is_narrow(product)):
             return _claim_directly(sch, product, self.plan, context)
         product = split_groups(sch, product)
@@ -59,9 +62,41 @@ class Conv2d(Rule):
         return [Conv2d(other) for other in nearby_plans(plan, context.target)]
 
 
+def _widths(product: Product, sliding: Sliding) -> tuple[int, int]:
+    """The channels of the image and those of the other operand, in one group."""
+    image = next(operand for operand in product.operands if operand.value == sliding.image)
+    other = product.columns if image.is_left else product.rows
+    own = product.side(image) if sliding.sums_pixels else product.depth
+    return product.size({*own} - sliding.taps), product.size(other) * max(
+        group_widths(product).values(), default=1
+    )
+
+
+def _groups_to_merge(product: Product, context: Context) -> int:
+    """For a weight gradient, as many as fill a cache line: TMA sets its pace, so the unused sums cost nothing."""
+    sliding, grouped = product.sliding, group_widths(product)
+    if not (sliding and sliding.sums_pixels and len(grouped) == 1 and product.suits_tensor_cores):
+        return 1
+    has_tma = context.target.sm == 90 and all(x.is_plain and x.value.dtype.is_half for x in product.operands)
+    # So few tiles fill the GPU only by split-K.
+    is_split = product.is_constant(product.depth[1:]) and product.stage.outside.prove(
+        product.stage.ranges[product.depth[0]] > 0
+    )
+    widths, line = _widths(product, sliding), CACHE_LINE // 2
+    if context.last_resort or not (has_tma and is_split) or any(n < MAX_NARROW or line % n for n in widths):
+        return 1
+    return min(line // max(widths), product.size(grouped) // widths[1])
+
+
 def _is_narrow(product: Product) -> bool:
     if product.rows and product.columns:
-        return False
+        if product.sliding is None:
+            return False
+        channels, filters = _widths(product, product.sliding)
+        # TMA cannot load the gradient of so few filters.
+        return max(channels, filters) <= MAX_NARROW or (
+            product.sliding.sums_pixels and filters <= MAX_NARROW // 2
+        )
     return max(group_widths(product).values(), default=1) <= MAX_NARROW
 
 

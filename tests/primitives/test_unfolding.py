@@ -1,12 +1,18 @@
-"""unfold, pad_einsum and skip_zero_steps."""
+"""unfold, pad_einsum, merge_batches and skip_zero_steps."""
 
+import numpy as np
 import pytest
 from programs.convolutions import convolution
 from programs.gemms import matmul, program
 from support.check_kernel import check_kernel
 
 import looprules as lr
-from looprules.primitives.checks import why_not_pad_einsum, why_not_skip_zero_steps, why_not_unfold
+from looprules.primitives.checks import (
+    why_not_merge_batches,
+    why_not_pad_einsum,
+    why_not_skip_zero_steps,
+    why_not_unfold,
+)
 
 
 def assert_same_values(func, sch, **sizes):
@@ -88,3 +94,37 @@ def test_one_zero_does_not_cancel_a_difference():
     _, sch, step = every_second_row("T.abs({a} - {b})")
     sch.cache_accumulator("sum", step)
     assert "must be `a * b`" in why_not_skip_zero_steps(sch, "sum", step)
+
+
+def batches(term="A[g, i, k] * B[g, j, k]"):
+    params = {"A": ([5, 2, 3], "float32"), "B": ([5, 2, 3], "float32"), "Y": ([5, 2, 2], "float32")}
+    return program(params, {}, ("sum", {"g": 5, "i": 2, "j": 2, "k": 3}, f"Y[g, i, j] += {term}"))
+
+
+def test_merged_batches_keep_their_values_and_their_nans():
+    sch = lr.Schedule(func := batches())
+    sch.merge_batches("sum", 0, 2)
+    assert [it.extent.value for it in sch.get("sum").iters] == [3, 2, 2, 2, 2, 3]
+    assert_same_values(func, sch)
+    a, b = np.ones((2, 5, 2, 3), "float32")
+    a[2] = np.nan
+    assert np.isnan(lr.evaluate(sch.func, a, b)).any(axis=(1, 2)).tolist() == [
+        False,
+        False,
+        True,
+        False,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("term", "axis", "count", "reason"),
+    [
+        ("A[g, i, k] * B[g, j, k]", 1, 2, "both depend on"),
+        ("A[g, i, k] * B[g, j, k]", 3, 2, "position of a spatial"),
+        ("A[g, i, k] * B[g, j, k]", 0, 0, "positive integer"),
+        ("T.abs(A[g, i, k] - B[g, j, k])", 0, 2, "terms `a * b`"),
+    ],
+)
+def test_what_cannot_be_merged(term, axis, count, reason):
+    assert reason in why_not_merge_batches(lr.Schedule(batches(term)), "sum", axis, count)

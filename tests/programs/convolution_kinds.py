@@ -36,6 +36,7 @@ KINDS = {
         "im2col; panel < 3",
         launches=2,
     ),
+    "merged_groups": kind(convolution("weights", 2, [4, 5], 16, 16, groups=5), None, "im2col"),
     "depthwise_weights": kind(
         convolution("weights", 3, [4, 6], 1, 1, groups=8),
         Conv2d(DirectPlan(32, 4, (3, 3), (2, 3), steps=5)),

@@ -10,5 +10,6 @@
 | `invariants.py` | loop around the tile, and one for a row or column | `cache_invariants` |
 
 `layout.py` has `set_layout`, which permutes and pads a cache in global memory. `zero_steps.py` has
-`skip_zero_steps`, which leaves out the steps whose cache holds only zeros.
+`skip_zero_steps`, which leaves out the steps whose cache holds only zeros. `merge_batches.py` gives a
+product a larger temporary, and `sliding.py` lets two loops share a dimension.
 """

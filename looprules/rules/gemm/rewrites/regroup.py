@@ -1,17 +1,22 @@
-"""Splits the iterators that hide a batch of products in a convolution: those over groups, and over phases."""
+"""Regroups the iterators that hide a batch of products in a convolution: those over groups, and over phases."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
 from looprules.analysis.memory.read_write_sets import footprint
-from looprules.primitives.checks import why_not_pad_einsum, why_not_reindex_cache_write
+from looprules.primitives.checks import (
+    why_not_compute_inline,
+    why_not_merge_batches,
+    why_not_pad_einsum,
+    why_not_reindex_cache_write,
+)
 from looprules.primitives.schedule import Schedule
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.gemm.match import Product, product_again
 from looprules.rules.gemm.sliding import strides_of_holes
-from looprules.tir.build import as_int
-from looprules.tir.nodes import Binary, Var
+from looprules.tir.build import as_int, flat_index
+from looprules.tir.nodes import Binary, Expr, Var
 from looprules.tir.visit import blocks, subexprs, variables
 
 
@@ -29,6 +34,28 @@ def group_widths(product: Product) -> dict[Var, int]:
                 if stage.outside.divides(width, stage.ranges[var]):
                     widths[var] = width
     return widths
+
+
+def merge_groups(sch: Schedule, product: Product, count: int) -> Product:
+    """The weight gradient of `count` groups at a time, as if they were one. The sums across groups go unused."""
+    name, axis = product.stage.name, list(product.stage.ranges).index(product.batch[-1])
+    if why_not_merge_batches(sch, name, axis, count):
+        return product
+    pick = sch.merge_batches(name, axis, count)
+    if why_not_compute_inline(sch, pick) is None:
+        sch.compute_inline(pick)
+    product = product_again(sch.func, name)
+    stage, coordinates = product.stage, list[Expr]()
+    members = list(stage.spatial)[-2:]
+    taps = product.sliding.taps if product.sliding else frozenset()
+    # The side with the taps comes last, so that its channels are the columns.
+    for side in sorted((product.rows, product.columns), key=lambda side: not taps.isdisjoint(side)):
+        channels = sorted((var for var in side if var not in taps), key=lambda var: var not in members)
+        coordinates += [var for var in side if var in taps]
+        coordinates.append(flat_index(channels, [stage.ranges[var] for var in channels]))
+    others = (var for var in stage.spatial if var not in (*product.rows, *product.columns))
+    lay_out(sch, stage, [*others, *coordinates, *stage.reduce])
+    return with_own_sums(sch, product_again(sch.func, name))
 
 
 def split_phases(sch: Schedule, product: Product) -> Product:
