@@ -85,7 +85,7 @@ def _groups_to_merge(product: Product, context: Context) -> int:
     widths, line = _widths(product, sliding), CACHE_LINE // 2
     if context.last_resort or not (has_tma and is_split) or any(n < MAX_NARROW or line % n for n in widths):
         return 1
-    return min(line // max(widths), product.size(grouped) // widths[1])
+    return line // max(widths) if product.size(grouped) > widths[1] else 1
 
 
 def _is_narrow(product: Product) -> bool:

@@ -32,7 +32,7 @@ def random_case(choose):
     # A size that may leave no outputs gets no tiles.
     width = width if 2 * pad >= dilation * (window - 1) else sizes["w"]
     narrow = (*choose([(1, 1), (1, 1), (1, 2), (2, 2), (3, 3), (4, 4), (8, 4), (8, 8)]), choose([3, 4, 8]))
-    wide = choose([3, 8, 10, 16, 16, 24, 32]), choose([8, 10, 16, 16, 24]), choose([1, 1, 2, 4])
+    wide = choose([3, 8, 10, 16, 16, 24, 32]), choose([8, 10, 16, 16, 24]), choose([1, 1, 2, 3, 5])
     channels, filters, groups = widths = choose([narrow, wide])
     sides = choose([[], [5], [6], [8], [5, 5]] if window < 3 else [[], [5], [8]])
     sides = [choose([n, n, n, "w"]) if width == "w" else n for n in sides]

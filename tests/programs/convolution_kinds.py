@@ -20,7 +20,7 @@ KINDS = {
     "stem": kind(convolution("forward", 1, [9, 10], 3, 16, 7, 2, 3), Conv2d(RUNS), "im2col; X_global_map", 3),
     "ragged_groups": kind(convolution("forward", 2, [5, 5], 24, 24, groups=2), Conv2d(RUNS), "im2col"),
     "groups_in_a_tile": kind(
-        convolution("input", 2, [4, 6], 16, 16, stride=2, groups=4),
+        convolution("input", 2, [4, 6], 16, 16, stride=2, groups=3),
         Conv2d(replace(RUNS, groups=2)),
         "im2col; group < 2",
     ),

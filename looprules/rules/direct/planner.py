@@ -17,8 +17,8 @@ BLOCK = QUARTERS * WARP
 MAX_SUMS, MAX_HELD = 64, 140
 # Longer steps gain nothing, and take long to compile.
 MAX_PRODUCTS = 1600
-# The longest run of pixels in a step, and the most lines.
-MAX_RUN, MAX_LINES = 16, 4
+# A step's longest run of pixels, its most lines, and its most taps along a side.
+MAX_RUN, MAX_LINES, MAX_TAPS = 16, 4, 32
 # In rows this long, few warps have a vector that hangs over the end.
 LONG_ROW = 128
 
@@ -79,7 +79,7 @@ def _choices(product: Product, var: Var, boxes: Sequence[Box]) -> list[int]:
     divisors = [n for n in range(1, MAX_RUN + 1) if is_constant and size % n == 0] or [1]
     is_contiguous = any(var in box.subscripts[-1].steps for box in boxes)
     if sliding and var in sliding.taps:
-        return sorted({1, divisors[-1]})
+        return sorted({1, size if is_constant and size <= MAX_TAPS else divisors[-1]})
     if sliding and var in sliding.pixels:
         is_last = var is [x for x in (*outputs_of(product), *product.depth) if x in sliding.pixels][-1]
         # A vector that hangs over the end of a short row would send each warp down the slow path.

@@ -29,7 +29,7 @@ def within_group(product: Product, operand: Operand) -> Var | None:
 def with_groups(shape: Shape, groups: int) -> Shape:
     """As if that many groups were one."""
     return replace(
-        shape, batch=shape.batch // groups, columns=shape.columns * groups, depth=shape.depth * groups
+        shape, batch=-(-shape.batch // groups), columns=shape.columns * groups, depth=shape.depth * groups
     )
 
 
@@ -39,7 +39,7 @@ def plan_groups(product: Product, shape: Shape, target: Target) -> ProductPlan |
         return None
     channels = product.size(product.depth[-1:])
     most, count = CACHE_LINE // (channels * shape.item_bytes), product.size(product.batch[-1:])
-    for groups in (n for n in range(most, 1, -1) if count % n == 0):
+    for groups in (n for n in (4, 2) if n <= most and n < 2 * count):
         for plan in candidate_plans(with_groups(shape, groups), target):
             if why_no_groups(product, plan := replace(plan, groups=groups)) is None:
                 return plan
@@ -54,9 +54,9 @@ def why_no_groups(product: Product, plan: ProductPlan) -> str | None:
     is_plain = product.multiplies and all(x.value.dtype.is_half for x in product.operands)
     if not (is_plain and product.sliding and len(product.columns) == 1 and len(sizes) == 3):
         return "only a grouped convolution of 16-bit floats has groups"
-    count, filters, channels = (product.size([var]) for var in sizes)
-    if not product.is_constant(sizes) or count % plan.groups or filters % GRAIN or channels % GRAIN:
-        return f"its groups must divide the convolution's, whose widths must be multiples of {GRAIN}"
+    filters, channels = (product.size([var]) for var in sizes[1:])
+    if not product.is_constant(sizes) or filters % GRAIN or channels % GRAIN:
+        return f"the groups must be constant, and their widths multiples of {GRAIN}"
     if (plan.columns, plan.depth) != (plan.groups * filters, plan.groups * channels):
         return "its columns and its depth must be those of its groups together"
     if not all(within_group(product, operand) is not None for operand in product.operands):
