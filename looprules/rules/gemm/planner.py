@@ -258,4 +258,4 @@ def _patch(shape: Shape, rows: int) -> tuple[int, ...]:
     pixels, run = shape.pixels, min(_PLANAR_RUN, shape.pixels[-1]) if shape.planar else 1
     sides = product([1 << n for n in range(8)], repeat=len(pixels))
     boxes = (box for box in sides if math.prod(box) == rows and box[-1] >= run)
-    return min(boxes, key=lambda box: (box_count(pixels, box), box), default=(rows,))
+    return min(boxes, key=lambda box: (box_count(pixels, box), box), default=(*[1] * (len(pixels) - 1), rows))
