@@ -98,3 +98,10 @@ def test_a_nan_stays_in_its_group():
 def test_a_direct_plan_that_does_not_fit_is_declined(plan, reason):
     with pytest.raises(lr.ScheduleError, match=reason):
         lr.schedule(convolution("forward", 1, [16, 16], 1, 1, groups=16), [Conv2d(plan)], HOPPER)
+
+
+def test_a_strided_pixel_is_packed_by_a_plain_copy():
+    func = convolution("weights", 32, [28, "w"], 128, 128, 1, 2, 0, planar=True)
+    assert "Fallback" not in [
+        type(kernel.rule).__name__ for kernel in lr.explain(func, target="sm_90").kernels
+    ]

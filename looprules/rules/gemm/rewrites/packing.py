@@ -36,7 +36,7 @@ from looprules.rules.gemm.rewrites.regroup import with_own_sums
 from looprules.rules.gemm.rewrites.unfolding import short_run, unfold_run
 from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int
-from looprules.tir.nodes import Load, Var
+from looprules.tir.nodes import Expr, Load, Var
 from looprules.tir.visit import blocks, variables
 
 # A copy pays if each element then serves this many outputs, in a product that outlasts a launch.
@@ -97,14 +97,24 @@ def _copy(sch: Schedule, product: Product, layout: Layout) -> None:
     # A window of one pixel that moves in strides needs only the pixels that it reads.
     axes = [n for n, i in enumerate(load.indices) if sliding and sliding.moves(i) and len(variables(i)) == 1]
     axes = [n for n in axes if not isinstance(load.indices[n], Var)]
-    if sliding and len(readers) == 1 and why_not_unfold(sch, name, load.buffer, axes) is None:
-        # That puts those dimensions last.
-        places = sorted(range(len(load.indices)), key=lambda n: n in axes)
-        sch.set_layout(
-            sch.unfold(name, load.buffer, axes), 0, [places.index(n) for n in layout.order], layout.multiple
-        )
+    if not sliding:
+        axes = [n for n, i in enumerate(load.indices) if _is_strided(product, i)]
+    if (sliding or axes) and len(readers) == 1 and why_not_unfold(sch, name, load.buffer, axes) is None:
+        # That puts a dimension for each of their iterators last. Those of extent 1 move to the front.
+        ranges, kept = product.stage.ranges, [n for n in range(len(load.indices)) if n not in axes]
+        moved = {var: n for var in ranges for n in axes if var in variables(load.indices[n])}
+        ranks = [layout.order.index(n) for n in kept]
+        ranks += [-1 if as_int(ranges[var]) == 1 else layout.order.index(n) for var, n in moved.items()]
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        sch.set_layout(sch.unfold(name, load.buffer, axes), 0, order, layout.multiple)
     elif why_not_cache_read(sch, name, load.buffer, "global", readers) is None:
         sch.set_layout(sch.cache_read(name, load.buffer, "global", readers), 0, layout.order, layout.multiple)
+
+
+def _is_strided(product: Product, subscript: Expr) -> bool:
+    """As in the weight gradient of a window of one pixel, along which nothing slides."""
+    terms = product.stage.facts.terms(subscript)[0]
+    return len(terms) == 1 and all(term in product.depth and step > 1 for term, step in terms.items())
 
 
 def _with_channels_last(sch: Schedule, product: Product) -> Product:
