@@ -137,7 +137,7 @@ def main() -> int:
         "convolutions", harness.select(CASES, options), lambda _: [LOOPRULES, *peers], options
     )
     rows, peer = record["cases"], "eager" if options.peers == "copy" else "compile"
-    tables = (results.markdown(make(rows, peer)) for make in (case_table, summary_table))
+    tables = (results.markdown(make(rows, peer)) for make in (summary_table, case_table))
     heading = f"{record['card']}, PyTorch {record['torch']}; times in microseconds"
     print(*results.problems(record), *tables, heading, sep="\n\n")
     return results.has_failed(record)

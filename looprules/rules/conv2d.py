@@ -22,7 +22,7 @@ from looprules.rules.gemv import GEMV
 from looprules.target import CACHE_LINE
 from looprules.tir.visit import loads
 
-# Groups with up to this many outputs at a pixel are too narrow for the tiles of a product.
+# Groups with up to this many filters, and as many channels, are too narrow for the tiles of a product.
 MAX_NARROW = 8
 
 
@@ -43,10 +43,14 @@ class Conv2d(Rule):
         ranks = (len(load.indices) for operand in product.operands for load in loads(operand.value))
         if not product.slides and not len(product.terms[0].target.indices) == max(ranks) == 4:
             return Declined("it reads no image through a window")
-        if self.plan is None and (count := _groups_to_merge(product, context)) > 1:
-            return claim_product(sch, merge_groups(sch, split_groups(sch, product), count), None, context)
-        if isinstance(self.plan, DirectPlan) or (self.plan is None and _is_narrow(product)):
+        if isinstance(self.plan, DirectPlan):
             return _claim_directly(sch, product, self.plan, context)
+        if (self.plan is None or self.plan.bulk) and (count := _groups_to_merge(product, context)) > 1:
+            return claim_product(
+                sch, merge_groups(sch, split_groups(sch, product), count), self.plan, context
+            )
+        if self.plan is None and _is_narrow(product):
+            return _claim_directly(sch, product, None, context)
         product = split_groups(sch, product)
         if not (product.rows and product.columns) and self.plan is None:
             return _claim_directly(sch, product, None, context)
@@ -67,9 +71,8 @@ def _widths(product: Product, sliding: Sliding) -> tuple[int, int]:
     image = next(operand for operand in product.operands if operand.value == sliding.image)
     other = product.columns if image.is_left else product.rows
     own = product.side(image) if sliding.sums_pixels else product.depth
-    return product.size({*own} - sliding.taps), product.size(other) * max(
-        group_widths(product).values(), default=1
-    )
+    width = max(group_widths(product).values(), default=1)
+    return product.size({*own} - sliding.taps), product.size(other) * width
 
 
 def _groups_to_merge(product: Product, context: Context) -> int:
@@ -89,15 +92,15 @@ def _groups_to_merge(product: Product, context: Context) -> int:
 
 
 def _is_narrow(product: Product) -> bool:
-    if product.rows and product.columns:
-        if product.sliding is None:
-            return False
-        channels, filters = _widths(product, product.sliding)
-        # TMA cannot load the gradient of so few filters.
-        return max(channels, filters) <= MAX_NARROW or (
-            product.sliding.sums_pixels and filters <= MAX_NARROW // 2
-        )
-    return max(group_widths(product).values(), default=1) <= MAX_NARROW
+    """Whether tiles in registers beat those of a product."""
+    is_dense, sliding = bool(product.rows and product.columns), product.sliding
+    if not is_dense and max(group_widths(product).values(), default=1) < MAX_NARROW:
+        return True
+    if sliding is None:
+        return not is_dense and max(group_widths(product).values()) == MAX_NARROW
+    channels, filters = _widths(product, sliding)
+    # TMA cannot load the gradient of so few filters.
+    return max(channels, filters) <= MAX_NARROW or (sliding.sums_pixels and filters <= MAX_NARROW // 2)
 
 
 def _claim_directly(
