@@ -17,7 +17,8 @@ _BOXED = 0.1
 _SHORTEST_STEP, _STEP_START, _DECODING_START = 200, 23, 70
 _MISSING_ROW = 7  # for each row past the end that all blocks ask TMA for
 _INSTRUCTION, _NARROW = 0.008, 0.035  # for each output, and for one in a chunk of under 64 columns
-_SCATTERED, _LATE_LOAD = 0.1, 0.04  # for a store that is no vector, and for a byte that is not prefetched
+_SCATTERED, _ILL_TIMED = 0.1, 0.04  # for a store that is no vector, and for a byte loaded too late or early
+_LIGHT_WORK = 4  # instructions for each output, as for a bias and a residual
 _CACHED_BYTES, _UNCACHED = 40 << 20, 10  # operands beyond the L2 cache favour large tiles
 _SHALLOW, _CLUSTER_START = 1.04, 1800  # a ring of under four stages runs dry; a cluster is slower to launch
 _STARVED = 1.15  # two stages leave decoded weights no time to arrive
@@ -71,10 +72,15 @@ def cycles(plan: ProductPlan, shape: Shape, target: Target) -> float:
     store = (rates.bulk_store if plan.bulk_stores else rates.store) + _NARROW * (plan.chunk != 64)
     if rates is _PLAIN:
         is_late = plan.sums_per_thread * shape.loaded_bytes // 4 > spare_registers(plan, shape)
-        store += _SCATTERED * (not shape.boxed_results) + _LATE_LOAD * shape.loaded_bytes * is_late
+        # A team with little else to do has time to wait for its loads, and a burst of them holds up the other.
+        has_time = plan.teams > 1 and shape.work <= _LIGHT_WORK
+        store += _SCATTERED * (not shape.boxed_results) + _ILL_TIMED * shape.loaded_bytes * (
+            is_late != has_time
+        )
         summing *= _SHALLOW if plan.stages < 4 else 1
-        if _operand_bytes(shape) > _CACHED_BYTES:
-            summing *= 1 + _UNCACHED * (1 / plan.rows + 1 / (plan.columns * shape.terms))
+    is_wide = rates is _PLAIN or (shape.is_matrices and shape.item_bytes == 4)
+    if is_wide and _operand_bytes(shape) > _CACHED_BYTES:
+        summing *= 1 + _UNCACHED * (1 / plan.rows + 1 / (plan.columns * shape.terms))
     summing *= _STARVED if shape.code_bits and plan.stages < 3 else 1
     finishing = plan.rows * plan.columns * shape.terms * (store + _INSTRUCTION * shape.work)
     alone = summing + finishing * (rates.few_warps if plan.warp_count <= 4 else 1)

@@ -55,6 +55,7 @@ _TILES: dict[tuple[Engine, bool], tuple[Tile, ...]] = {
     ),
 }
 # More for matrices of 16-bit floats. Most have 192 sums in a thread, which leaves the epilogue few registers.
+# Only the first pays where that loads a residual.
 _LARGE_TILES: tuple[Tile, ...] = (
     (128, 192, (4, 1), 2), (192, 128, (4, 1), 2), (128, 160, (4, 1), 2), (256, 192, (8, 1), 1), (192, 192, (12, 1), 1),
     (192, 128, (12, 1), 1), (128, 96, (4, 1), 2),
@@ -82,6 +83,8 @@ _MAX_BULK_STAGES, _MAX_STAGES = 8, 4
 _MIN_STEP_BYTES = 20 * 1024
 # Four larger steps leave no room for chunks of any width.
 _MAX_STEP_BYTES = 54 * 1024
+# Shared memory left to the L1 cache, in which a whole tile's residual waits while it is loaded.
+_L1_BYTES = 32 * 1024
 # Besides its sums, for a thread that carries operands through its registers.
 _CARRYING_REGISTERS = 48
 
@@ -168,7 +171,8 @@ def _plans(shape: Shape, target: Target) -> Iterator[ProductPlan]:
 
 def _plain_tiles(shape: Shape) -> list[Tile]:
     """Of two that tie the taller is faster."""
-    tiles = _TILES["wgmma", True] + (() if shape.loaded_bytes or shape.widths else _LARGE_TILES)
+    large = () if shape.widths else _LARGE_TILES[:1] if shape.loaded_bytes else _LARGE_TILES
+    tiles = _TILES["wgmma", True] + large
     return sorted(_uncrowded(tiles, min(128, shape.columns)), key=lambda tile: -tile[0])
 
 
@@ -250,6 +254,9 @@ def _filling_shared_memory(plan: ProductPlan, shape: Shape, target: Target) -> P
         stages = 2 + (room - shared_bytes(plan, shape)) // step_bytes(plan, shape)
         if stages >= min(most, 4 if chunk == 64 and step_bytes(plan, shape) <= _MAX_STEP_BYTES else 3):
             break
+    if shape.is_plain and shape.loaded_bytes and plan.teams > 1 and plan.warp_count <= 4:
+        leaving_cache = 2 + (room - _L1_BYTES - shared_bytes(plan, shape)) // step_bytes(plan, shape)
+        stages = leaving_cache if leaving_cache > 4 else stages
     return replace(plan, stages=max(2, min(stages, most)))
 
 
