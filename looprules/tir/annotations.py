@@ -26,6 +26,8 @@ MIN_BLOCKS = "min_blocks_per_multiprocessor"
 ASYNC_VECTORS = "async_copy"
 # The last iteration is written out apart, so that the others need none of its guards.
 PEEL_LAST = "peel_last"
+# Each iteration zeroes the registers that it refills. Under guards, the compiler would keep the old values live.
+CLEAR_REGISTERS = "clear_registers"
 # The bytes to leave after each row of the shared buffer that the loop fills.
 SHARED_PADDING = "shared_padding"
 # The steps inside the loop that lie well within a row get a path with no guards.

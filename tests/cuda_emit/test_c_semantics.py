@@ -60,3 +60,8 @@ def test_a_double_that_only_passes_through_16_bits_gets_their_header(dtype, head
     kernel = lr.build(func, backend=backend)
     check_kernel(func, kernel)
     assert header in kernel.source
+
+
+def test_weights_that_are_loaded_beside_a_stored_vector_are_restrict():
+    source = lr.emit_cuda(lr.ops.layer_norm(9, 1027), "sm_90").source
+    assert "__restrict__ Weight, const half* __restrict__ Bias" in source

@@ -61,7 +61,10 @@ def await_copies(kernel: KernelIR) -> KernelIR:
 
 
 def _is_one_run(buffer: Buffer, kernel: KernelIR) -> bool:
-    """Whether no element is stored twice, with `[f // n, f % n]` read as `[f]`, as when short rows are staged."""
+    """Whether no element is stored twice, with `[f // n, f % n]` read as `[f]`, as when short rows are staged.
+
+    It is not among `written_once`: the vectorizer would then test each vector twice, which short rows feel.
+    """
     stores = [x for x in touches(kernel.body, kernel.facts) if x.writes and x.element.buffer is buffer]
     if len(stores) != 1:
         return False

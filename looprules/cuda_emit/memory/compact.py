@@ -15,7 +15,7 @@ from looprules.cuda_emit.kernel_ir import KernelIR, facts_in
 from looprules.cuda_emit.memory.liveness import fresh_loops, is_written_once
 from looprules.cuda_emit.threads.accesses import LoweredAccess, touches
 from looprules.errors import EmitError
-from looprules.tir.annotations import PEEL_LAST, SHARED_PADDING, STAGES
+from looprules.tir.annotations import CLEAR_REGISTERS, PEEL_LAST, SHARED_PADDING, STAGES
 from looprules.tir.build import as_int, fold, index, negate
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import (
@@ -87,11 +87,13 @@ def compact(kernel: KernelIR) -> KernelIR:
 
 
 def _home(access: LoweredAccess, fresh: set[Var]) -> Var | None:
-    """The peeled loop, if any, that refills these registers. Declared in it, its last iteration has its own."""
-    # A pipeline takes its loop apart, and is never peeled.
-    loops = (loop for loop in access.loops if STAGES not in loop.annotations)
-    peeled = (loop.var for loop in loops if PEEL_LAST in loop.annotations and loop.var in fresh)
-    return next(peeled, None) if access.element.buffer.scope == "local" else None
+    """The peeled or clearing loop, if any, that refills these registers. They are declared in it."""
+    # A pipeline takes its loop apart, and is neither.
+    loops = (loop for loop in access.loops if STAGES not in loop.annotations and loop.var in fresh)
+    homes = (
+        loop.var for loop in loops if PEEL_LAST in loop.annotations or CLEAR_REGISTERS in loop.annotations
+    )
+    return next(homes, None) if access.element.buffer.scope == "local" else None
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ class _Index:
     def start(self) -> Expr:
         return reduce(lambda a, b: a + b, (term * c for term, c in self.fixed.items()), index(0))
 
+    def without(self, terms: set[Expr]) -> _Index:
+        return replace(self, varying={term: c for term, c in self.varying.items() if term not in terms})
+
     def part(self, low: int, high: int | None) -> Expr:
         """The varying terms with coefficients from `low` up to `high`, in units of `low`."""
         terms = [t * (c // low) for t, c in self.varying.items() if low <= abs(c) < (high or abs(c) + 1)]
@@ -133,7 +138,11 @@ def _dimension(axis: int, accesses: list[LoweredAccess], varying: set[Var], kern
         split = [_rebased(index, fullest) for index in split]
         is_part = bool(split[0].fixed)
         if all(index.fixed == split[0].fixed for index in split):
-            packed = _pack(split, kernel.facts)
+            skew = _skew(split, varying - _told(axis, accesses, varying, kernel.facts))
+            packed, is_part = (
+                _pack([index.without(skew) for index in split], kernel.facts),
+                is_part or bool(skew),
+            )
         else:
             owners = {a.var for a in kernel.axes.values()} - varying
             if any(i.access.writes and owners & set(variables(i.start)) for i in split):
@@ -157,6 +166,29 @@ def _dimension(axis: int, accesses: list[LoweredAccess], varying: set[Var], kern
             "compute it under a loop with a smaller tile, assume a bound, or make it global"
         )
     return packed
+
+
+def _told(axis: int, accesses: list[LoweredAccess], varying: set[Var], facts: Facts) -> set[Expr]:
+    """The variables that are all that varies in a subscript before `axis`, which all accesses have alike."""
+    first = accesses[0]
+    common = (
+        i
+        for n, i in enumerate(first.element.indices[:axis])
+        if all(a.element.indices[n] == i for a in accesses)
+    )
+    moving = (_split(i, first, varying, facts).varying for i in common if facts.is_index(i))
+    return {term for terms in moving if len(terms) == 1 for term in terms}
+
+
+def _skew(indices: list[_Index], untold: set[Var]) -> set[Expr]:
+    """The terms that move a whole row, as the shift of a peeled one does. Without them its vectors are aligned."""
+    return {
+        term
+        for term, c in indices[0].varying.items()
+        if not isinstance(term, Var)
+        and untold.isdisjoint(variables(term))
+        and all(index.varying.get(term) == c for index in indices)
+    }
 
 
 def _in_loops(access: LoweredAccess, facts: Facts) -> Facts:

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.cuda_emit.text.expressions import C_TYPES, Expressions
 from looprules.cuda_emit.text.names import Names
+from looprules.cuda_emit.threads.accesses import buffers_changed, buffers_loaded
 from looprules.cuda_emit.threads.barriers import BARRIERS
 from looprules.errors import EmitError
-from looprules.tir.annotations import MAX_UNROLL_STEP, UNROLL_FACTOR
+from looprules.tir.annotations import CLEAR_REGISTERS, MAX_UNROLL_STEP, UNROLL_FACTOR
 from looprules.tir.build import as_int, product
 from looprules.tir.nodes import (
     BLOCK_AXES,
@@ -18,7 +19,6 @@ from looprules.tir.nodes import (
     Assert,
     Body,
     Buffer,
-    Call,
     Effect,
     Expr,
     If,
@@ -32,7 +32,15 @@ from looprules.tir.nodes import (
     Var,
     While,
 )
-from looprules.tir.visit import Node, buffers_read, buffers_written, statements, subexprs, variables
+from looprules.tir.visit import (
+    Node,
+    applications,
+    buffers_read,
+    buffers_written,
+    statements,
+    subexprs,
+    variables,
+)
 
 INDENT = "  "
 
@@ -54,8 +62,8 @@ def _beside_written(body: Body, written: set[Buffer]) -> set[Buffer]:
         buffer
         for arms in choices
         for own, other in (arms, arms[::-1])
-        if any(read in written and read.scope == "global" for read in buffers_read(other))
-        for buffer in buffers_read(own)
+        if any(read in written and read.scope == "global" for read in buffers_loaded(other))
+        for buffer in buffers_loaded(own)
     }
 
 
@@ -63,13 +71,9 @@ class _Printer:
     def __init__(self, kernel: KernelIR, shared: Mapping[Buffer, Expr]) -> None:
         self._kernel, self._shared = kernel, shared
         self._names, self._lines, self._depth = Names(), list[str](), 1
-        calls = [expr for expr in subexprs(kernel.body) if isinstance(expr, Call)]
-        addresses = [(c.op, c.args[0]) for c in calls if c.op in ("read_from", "write_to")]
-        self._in_vectors = {element.buffer for _, element in addresses if isinstance(element, Load)}
-        filled = {
-            element.buffer for op, element in addresses if op == "write_to" and isinstance(element, Load)
-        }
-        self._written = filled | set(buffers_written(kernel.body))
+        addresses = applications(kernel.body, ("read_from", "write_to"))
+        self._in_vectors = {buffers_read(call)[0] for call in addresses}
+        self._written = buffers_changed(kernel.body)
         self._beside_written = _beside_written(kernel.body, self._written)
         self._meets = any(isinstance(stmt, Effect) and stmt in BARRIERS for stmt in statements(kernel.body))
         local = {
@@ -78,9 +82,13 @@ class _Printer:
         scalars = {buffer for buffer in local if _length(buffer, kernel) == 1}
         packed = {
             buffer
-            for buffer in (local & filled) - set(buffers_written(kernel.body))
+            for buffer in (local & self._written) - set(buffers_written(kernel.body))
             if buffer.dtype.bytes < 4
         }
+        clearing = (
+            s for s in statements(kernel.body) if isinstance(s, Loop) and CLEAR_REGISTERS in s.annotations
+        )
+        self._cleared = {s.buffer for loop in clearing for s in loop.body if isinstance(s, Alloc)}
         self._exprs = Expressions(self._names, scalars, packed - scalars)
 
     def kernel(self, params: Sequence[Buffer | Var]) -> str:
@@ -155,13 +163,15 @@ class _Printer:
 
     def _declare(self, buffer: Buffer) -> None:
         name, kind = self._names.declare(buffer, buffer.name), C_TYPES[buffer.dtype]
-        length = _length(buffer, self._kernel)
+        length, start = _length(buffer, self._kernel), " = {}" if buffer in self._cleared else ""
         if buffer in self._exprs.scalars:
-            self._line(f"{kind} {name};")
+            self._line(f"{kind} {name}{start};")
         elif buffer in self._exprs.packed:
-            self._line(f"lr_packed<{kind}, {length}> {name};")
+            self._line(f"lr_packed<{kind}, {length}> {name}{start};")
         else:
-            self._line(f"{'alignas(16) ' if buffer in self._in_vectors else ''}{kind} {name}[{length}];")
+            self._line(
+                f"{'alignas(16) ' if buffer in self._in_vectors else ''}{kind} {name}[{length}]{start};"
+            )
 
     def _loop(self, loop: Loop) -> None:
         end = self._exprs.code(loop.extent).within(10)

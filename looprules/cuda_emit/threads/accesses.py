@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from looprules.cuda_emit.kernel_ir import ATOMIC_PREFIX, facts_in
 from looprules.tir.build import all_of, negate
 from looprules.tir.nests import ranges_of
 from looprules.tir.nodes import Body, Buffer, Effect, Expr, If, Load, Loop, Stmt, Store, Var
-from looprules.tir.visit import applications, bodies, buffers_written, loads, operands, own_exprs
+from looprules.tir.visit import Node, applications, bodies, buffers_written, loads, operands, own_exprs
 
 
 @dataclass(slots=True, eq=False)
@@ -65,6 +66,12 @@ def buffers_changed(body: Body) -> set[Buffer]:
     """Those that `body` stores to, or that it gives a helper to write."""
     given = (loads(call)[0].buffer for call in applications(body, ("write_to",)))
     return {*buffers_written(body), *given}
+
+
+def buffers_loaded(node: Node) -> set[Buffer]:
+    """Those that `node` reads. An address that it gives a helper to write is no read."""
+    given = Counter(loads(call)[0].buffer for call in applications(node, ("write_to",)))
+    return set(Counter(load.buffer for load in loads(node)) - given)
 
 
 def touches(body: Body, facts: Facts, path: tuple[Stmt, ...] = ()) -> Iterator[LoweredAccess]:

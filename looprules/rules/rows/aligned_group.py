@@ -18,7 +18,7 @@ from looprules.primitives.support.sites import block_names
 from looprules.rules.engine.loop_helpers import lay_out
 from looprules.rules.rows.align_iterators import equalities
 from looprules.rules.rows.match import RowGroup
-from looprules.rules.rows.plan import RowShape
+from looprules.rules.rows.plan import REGISTER_BYTES, RowShape
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import index, product
 from looprules.tir.nodes import Block, Expr, Load, Var
@@ -28,7 +28,6 @@ from looprules.tir.visit import loads, stores, substitute, variables
 
 # An operand this large does not outlast, in the L2 cache, the streams that pass beside it.
 MIN_UNCACHED_BYTES = 4 << 20
-REGISTER_BYTES = 4
 # An operand of up to this many elements, each used this often, is served by the L1 cache.
 MAX_REUSED, MIN_REUSES = 8192, 16
 

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from looprules.rules.rows.plan import MAX_STEPS, RowPlan, RowShape, ceil_div, ceil_power, floor_power
+from looprules.rules.rows.plan import (
+    MAX_STEPS,
+    REGISTER_BYTES,
+    RowPlan,
+    RowShape,
+    ceil_div,
+    ceil_power,
+    floor_power,
+)
 from looprules.rules.rows.planner import (
     BYTES_IN_FLIGHT,
     MAX_BLOCK,
@@ -16,7 +24,7 @@ from looprules.rules.rows.planner import (
     share_row,
     steps_in_flight,
 )
-from looprules.target import CACHE_LINE, VECTOR_BYTES, WARP, Target
+from looprules.target import CACHE_LINE, MAX_THREADS, VECTOR_BYTES, WARP, Target
 
 # Columns up to this long are shared within a block, even if they are few.
 MAX_SHORT_COLUMN = 2048
@@ -91,22 +99,37 @@ def plan_in_turn(shape: RowShape, target: Target) -> RowPlan:
     """For rows that are also summed down their columns: one wave of blocks, which keep those sums in registers."""
     vector = shape.vector if shape.aligned else 1
     vectors = ceil_div(shape.length or 1, vector)
-    steps = ceil_div(vectors, MAX_BLOCK) if vector > 1 else min(vectors, MAX_STEPS)
-    repeats = max(steps_in_flight(shape, vector) // steps, 1)
-    if not shape.only_stored:
-        # Each meeting of a row's threads stalls its later passes, so they are few, and each has twice the bytes.
-        most_columns = min(MAX_COLUMNS, MAX_SUMMED_BYTES // max(shape.summed_bytes, 1))
-        fitting = (ceil_div(vectors, team) for team in (WARP, USUAL_BLOCK))
-        steps = next((n for n in fitting if n * vector <= most_columns), steps)
-        repeats = min(floor_power(2 * BYTES_IN_FLIGHT // max(steps * vector * shape.read_bytes, 1)), 4)
+    steps = _steps_in_turn(shape, vector)
     threads = ceil_div(vectors, steps)
     threads = ceil_power(threads) if threads <= WARP else ceil_div(threads, WARP) * WARP
     rows = floor_power(USUAL_BLOCK // threads)
-    registers = SPARE_REGISTERS + steps * vector * (shape.summed_bytes + repeats * 2 * shape.read_bytes) // 4
-    fitting_threads = min(REGISTERS // registers, target.resident_threads) if shape.only_stored else MAX_BLOCK
-    resident = max(fitting_threads // (threads * rows), 1)
+    if shape.only_stored:
+        repeats = max(steps_in_flight(shape, vector) // steps, 1)
+        data = steps * vector * (shape.summed_bytes + repeats * 2 * shape.read_bytes) // REGISTER_BYTES
+        fitting = min(REGISTERS // (SPARE_REGISTERS + data), target.resident_threads)
+        resident = max(fitting // (threads * rows), 1)
+    else:
+        # Each meeting of a row's threads stalls its later passes, so they are few, and each has twice the bytes.
+        repeats = min(floor_power(2 * BYTES_IN_FLIGHT // max(steps * vector * shape.read_bytes, 1)), 4)
+        resident = max(MAX_BLOCK // (threads * rows), 1)
+        if steps == 1 and threads > USUAL_BLOCK:  # Two blocks with half the rows each do better than one.
+            repeats, resident = max(repeats // 2, 1), 2 if threads < MAX_BLOCK else 1
     most = resident * target.multiprocessors
     turns = ceil_div(shape.rows or most * rows * repeats, rows * repeats)
     # With a whole number of laps for each block, no row needs a guard.
     blocks = next((n for n in range(most, most * 7 // 8, -1) if turns % n == 0), min(most, turns))
     return RowPlan(threads, rows, vector, repeats=repeats, resident=resident, blocks=max(blocks, 2))
+
+
+def _steps_in_turn(shape: RowShape, vector: int) -> int:
+    """How many vectors of a row a thread takes."""
+    vectors = ceil_div(shape.length or 1, vector)
+    steps = ceil_div(vectors, MAX_BLOCK) if vector > 1 else min(vectors, MAX_STEPS)
+    if shape.only_stored:
+        return steps
+    most_columns = min(MAX_COLUMNS, MAX_SUMMED_BYTES // max(shape.summed_bytes, 1))
+    fitting = (ceil_div(vectors, team) for team in (WARP, USUAL_BLOCK))
+    steps = next((n for n in fitting if n * vector <= most_columns), steps)
+    # Several guarded steps take so many registers that more threads, with one step each, are faster.
+    is_guarded = shape.typical_length != shape.length or (vectors > WARP and vectors % (steps * WARP) != 0)
+    return 1 if is_guarded and vectors <= MAX_THREADS else steps

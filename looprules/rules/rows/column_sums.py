@@ -13,13 +13,14 @@ from looprules.rules.engine.rule import Declined
 from looprules.rules.rows.align_iterators import Member, align, align_column_sum, seed_of
 from looprules.rules.rows.column_planner import MAX_COLUMNS
 from looprules.rules.rows.match import MAX_MEMBERS, RowGroup, group_around, why_not_join
+from looprules.rules.rows.plan import REGISTER_BYTES
 from looprules.rules.rows.planner import MAX_BLOCK
 from looprules.target import VECTOR_BYTES
 from looprules.tir.build import index, product
 from looprules.tir.nodes import PrimFunc, Stmt
 
 # The sums of all columns stay in one block's registers, beside a row. This is half of a multiprocessor's.
-MAX_SUMMED_BYTES, SUM_BYTES = 128 * 1024, 4
+MAX_BYTES_OF_ALL_SUMS = 128 * 1024
 # With fewer rows, writing each block's partial sums costs more than a second read, which the L2 cache serves.
 MIN_ROWS = 1024
 # Fewer elements than this, with no reduction along the rows, are better off in the one kernel of `Reduction`.
@@ -75,7 +76,7 @@ def _with_column_sums(
     longest = None if seed.length is None else seed.stage.outside.bounds(seed.length)[1]
     if (
         longest is None
-        or longest * SUM_BYTES * len(seed.stage.writes) > MAX_SUMMED_BYTES
+        or longest * REGISTER_BYTES * len(seed.stage.writes) > MAX_BYTES_OF_ALL_SUMS
         or not (any_size or _pays(seed))
     ):
         return None
@@ -86,7 +87,10 @@ def _with_column_sums(
     if not all(name in places for name in group.names):
         return None
     members = {places[member.stage.name]: member for member in group.members}
-    room = MAX_SUMMED_BYTES // max(longest * SUM_BYTES, 1) - len(seed.stage.writes) * seed.is_column_sum
+    room = (
+        MAX_BYTES_OF_ALL_SUMS // max(longest * REGISTER_BYTES, 1)
+        - len(seed.stage.writes) * seed.is_column_sum
+    )
     # Blocks before the chain are placed backwards, since what they write is what ties them to it.
     for at in (*reversed(range(min(members))), *range(min(members), len(nests))):
         stage = nests[at][1]

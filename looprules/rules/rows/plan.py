@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, get_args
 
 from looprules.errors import Error
 from looprules.rules.engine.rule import short_repr
-from looprules.target import MAX_THREADS, Target
+from looprules.target import CACHE_LINE, MAX_THREADS, VECTOR_BYTES, Target
 
 Hold: TypeAlias = Literal["registers", "shared", "stream"]
 
@@ -15,6 +15,7 @@ Hold: TypeAlias = Literal["registers", "shared", "stream"]
 MAX_STEPS = 8
 # A thread keeps a register for each column that it sums.
 MAX_COLUMN_SUMS = 64
+REGISTER_BYTES = 4
 # What is left of shared memory for the scratch of reductions.
 SCRATCH_BYTES = 12 * 1024
 
@@ -140,10 +141,13 @@ def why_not_fit(plan: RowPlan, shape: RowShape, target: Target, *, across: bool)
 
 def _accesses(plan: RowPlan, shape: RowShape, *, across: bool) -> int:
     """How many of a row's accesses each thread makes."""
-    vector = 1 if across else plan.vector
-    return ceil_div(
-        (shape.length or 0) + (0 if shape.aligned else vector - 1), plan.threads * plan.cluster * vector
-    )
+    vector, peeled = 1 if across else plan.vector, 0 if shape.aligned or across else peeled_to(plan) - 1
+    return ceil_div((shape.length or 0) + peeled, plan.threads * plan.cluster * vector)
+
+
+def peeled_to(plan: RowPlan) -> int:
+    """A misaligned row is shifted to a multiple of this. One long enough for shared memory starts a cache line."""
+    return plan.vector * (CACHE_LINE // VECTOR_BYTES if plan.hold == "shared" and plan.vector > 1 else 1)
 
 
 def shared_bytes(plan: RowPlan, shape: RowShape, *, across: bool) -> int:

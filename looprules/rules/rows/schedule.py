@@ -16,7 +16,14 @@ from looprules.rules.rows.caches import Caches, Part
 from looprules.rules.rows.plan import RowPlan
 from looprules.rules.rows.shared_values import hold_shared_values
 from looprules.rules.rows.thread_layout import AlongRows, Factors, Loops
-from looprules.tir.annotations import ASYNC_VECTORS, MIN_BLOCKS, PEEL_LAST, SPLIT_INTERIOR, UNROLL_FACTOR
+from looprules.tir.annotations import (
+    ASYNC_VECTORS,
+    CLEAR_REGISTERS,
+    MIN_BLOCKS,
+    PEEL_LAST,
+    SPLIT_INTERIOR,
+    UNROLL_FACTOR,
+)
 from looprules.tir.build import ceildiv
 from looprules.tir.visit import stores
 
@@ -59,6 +66,8 @@ def schedule_rows(layout: AlongRows) -> None:
         # Under guards, the compiler takes each register that a lap fills to be live in the next one.
         if not group.outside.divides(plan.blocks * plan.repeats * plan.rows, group.rows[0]):
             sch.annotate(lap, PEEL_LAST, 1)
+        if layout.has_spare_threads:
+            sch.annotate(lap, CLEAR_REGISTERS, 1)
 
     # Fuse the blocks of one pass over the row, so that a chunk is read once for all of them.
     for run in sorted({part.run for part in parts.values() if part.run is not None}):

@@ -15,10 +15,10 @@ from looprules.primitives.handles import LoopRef
 from looprules.rules.engine.loop_helpers import split_named
 from looprules.rules.rows.aligned_group import AlignedGroup
 from looprules.rules.rows.caches import Part
-from looprules.rules.rows.plan import RowPlan, RowShape, ceil_div
-from looprules.target import VECTOR_BYTES
+from looprules.rules.rows.plan import RowPlan, RowShape, ceil_div, peeled_to
+from looprules.target import VECTOR_BYTES, WARP
 from looprules.tir.annotations import UNROLL_FACTOR
-from looprules.tir.build import index
+from looprules.tir.build import as_int, index
 from looprules.tir.nodes import Expr, ThreadAxis
 from looprules.tir.visit import substitute
 
@@ -34,7 +34,18 @@ MAX_GATHERED_BYTES = 64 * 1024
 def thread_layout(group: AlignedGroup, plan: RowPlan, shape: RowShape) -> AlongRows:
     kind = AcrossRows if group.across else Staged if plan.staged else InTurn if plan.blocks else AlongRows
     is_peeled = not (shape.aligned or plan.vector == 1 or group.column_sums)
-    return kind(group, plan, group.start_of_row(plan.vector) if is_peeled else None)
+    start = group.start_of_row(plan.vector) if is_peeled else None
+    if kind is AlongRows and start is not None and _fills_cache_lines(group, plan):
+        kind = FromCacheLine
+    return kind(group, plan, start)
+
+
+def _fills_cache_lines(group: AlignedGroup, plan: RowPlan) -> bool:
+    """Whether a block's warps all take several steps along one row, which `plan` would peel beyond a vector."""
+    step = plan.cluster * plan.threads * plan.vector
+    is_long = group.length is not None and group.outside.prove(group.length >= 2 * step)
+    is_alone = plan.rows == plan.repeats == 1 and plan.threads >= WARP
+    return peeled_to(plan) > plan.vector and is_alone and is_long and not group.scans
 
 
 @dataclass(frozen=True)
@@ -89,15 +100,37 @@ class AlongRows:
     def finish(self, repeats: list[LoopRef]) -> None:
         """Deals with the blocks' loops over a team's rows, unless they are unrolled."""
 
+    @property
+    def has_spare_threads(self) -> bool:
+        """Whether a row may end within one of its steps."""
+        length = None if self.group.length is None else as_int(self.group.length)
+        return length is None or length % math.prod(self.column_factors().values()) != 0
+
+    @property
+    def alignment(self) -> int:
+        """What peeling makes a row's start a multiple of, in elements."""
+        return self.plan.vector
+
     def _shift(self, name: str, part: Part) -> Expr | None:
         """Peeling: moves the columns so that vectors fall on aligned addresses, wherever the row starts."""
         if self.start is None or not part.is_full:
             return None
         row = self.group.sch.get(name).iters[0].value if "row" in part.roles else index(0)
-        return substitute(self.start, {self.group.row[0]: row}) % self.plan.vector
+        return substitute(self.start, {self.group.row[0]: row}) % self.alignment
 
     def _steps(self, elements: Expr, inner: dict[str, int]) -> int:
         return max(ceil_div(self.group.outside.bounds(elements)[1] or 0, math.prod(inner.values())), 1)
+
+
+class FromCacheLine(AlongRows):
+    """Peels a long row so far that each warp loads and stores whole cache lines."""
+
+    # Column 0, which starts a reduction, may now be any of several threads'. So all take a step before the next.
+    order = ("chunk", "repeat", "team", "step", "rank", "thread", "batch", "element")
+
+    @property
+    def alignment(self) -> int:
+        return peeled_to(self.plan)
 
 
 class AcrossRows(AlongRows):
