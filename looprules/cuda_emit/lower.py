@@ -26,6 +26,7 @@ from looprules.cuda_emit.tensor_core.bulk_stores import fill_tiles_whole
 from looprules.cuda_emit.tensor_core.fragments import lay_out_fragments
 from looprules.cuda_emit.tensor_core.passes import check_pipelines, lower_tiles
 from looprules.cuda_emit.tensor_core.persistent import share_out_tiles
+from looprules.cuda_emit.threads.async_pushes import push_asynchronously
 from looprules.cuda_emit.threads.barriers import insert_barriers
 from looprules.cuda_emit.threads.cluster_sync import await_peers
 from looprules.cuda_emit.threads.convergence import converge
@@ -42,6 +43,7 @@ PASSES: tuple[Callable[[KernelIR], KernelIR], ...] = (
     lay_out_fragments,
     compact,
     fill_tiles_whole,
+    push_asynchronously,
     insert_barriers,
     converge,
     await_copies,

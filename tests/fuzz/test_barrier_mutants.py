@@ -13,7 +13,9 @@ from looprules.rules import GeneralReduction, RowPlan
 from looprules.runtime.cpu import CpuBackend
 from looprules.runtime.variants import SingleProgram
 
-BARRIER = re.compile(r"(?m)^ +(__syncthreads|__syncwarp|lr_cluster_sync|lr_cluster_wait)\(\);$")
+BARRIER = re.compile(
+    r"(?m)^ +(__syncthreads|__syncwarp|lr_cluster_sync|lr_cluster_wait|lr_mbarrier_wait)\(.*\);$"
+)
 
 TIME_STEPS = """
 @T.prim_func

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, write_to
 from looprules.cuda_emit.reductions.accumulator import Registers, store
 from looprules.cuda_emit.threads.barriers import CLUSTER_SYNC
-from looprules.cuda_emit.threads.cluster_sync import PEERS_READY
+from looprules.cuda_emit.threads.cluster_sync import PEERS_READY, PUSH
 from looprules.target import WARP
 from looprules.tir.build import cast, const, flat_index, index
 from looprules.tir.dtypes import DType
@@ -54,7 +54,7 @@ def post_in_cluster(
     turn, members = Var("turn"), math.prod(extent for _, extent in team)
     peer = turn * members + _position(team)
     pushes = zip(mine, results.elements, strict=True)
-    push = results.for_each(tuple(effect("lr_push", write_to(to), peer, value) for to, value in pushes))
+    push = results.for_each(tuple(effect(PUSH, write_to(to), peer, value) for to, value in pushes))
     send = Loop(turn, index(-(-count // members)), (If(peer < count, push),), "unroll")
     return (*(Alloc(element.buffer) for element in mine), PEERS_READY, send, CLUSTER_SYNC), slot
 

@@ -9,15 +9,16 @@ from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.inverse import Inverse
 from looprules.analysis.patterns.intrinsics.match_pipeline import is_bulk_copy
 from looprules.cuda_emit.kernel_ir import KernelIR, effect, facts_in
-from looprules.cuda_emit.threads.accesses import LoweredAccess, own_touches
+from looprules.cuda_emit.threads.accesses import LoweredAccess, buffers_changed, own_touches
 from looprules.target import WARP
 from looprules.tir.build import eq
 from looprules.tir.nodes import BLOCK_AXES, Body, Effect, Loop, Stmt, ThreadAxis, Var, While
-from looprules.tir.visit import bodies, buffers_written, map_bodies, statements
+from looprules.tir.visit import bodies, map_bodies, statements
 
 BLOCK_SYNC = effect("__syncthreads")
 WARP_SYNC = effect("__syncwarp")
 CLUSTER_SYNC = effect("lr_cluster_sync")
+PUSH_ASYNC = "lr_push_async"
 BARRIERS = (WARP_SYNC, BLOCK_SYNC, CLUSTER_SYNC)
 
 
@@ -51,8 +52,8 @@ class _Placer:
         self.kernel, self.barrier = kernel, barrier
         self.threads = [kernel.axes[axis].var for axis in axes if kernel.threads(axis) > 1]
         self.scopes = ("global",) if barrier == CLUSTER_SYNC else ("global", "shared")
-        # The tiles that TMA fills have barriers of their own.
-        self.in_rings = buffers_written(tuple(filter(is_bulk_copy, statements(kernel.body))))
+        # What TMA or `st.async` fills has barriers of its own.
+        self.counted = buffers_changed(tuple(filter(_is_counted, statements(kernel.body))))
         self.as_strong = BARRIERS[BARRIERS.index(barrier) :]
         self.inverses: dict[LoweredAccess, Inverse] = {}
 
@@ -72,7 +73,7 @@ class _Placer:
         if isinstance(stmt, Effect) and stmt in self.as_strong:
             return _Stretch((stmt,), has_barrier=True)
         own = [touch for touch in own_touches(stmt, path, facts) if touch.element.buffer.scope in self.scopes]
-        own = [touch for touch in own if touch.element.buffer not in self.in_rings]
+        own = [touch for touch in own if touch.element.buffer not in self.counted]
         inside = zip(bodies(stmt), facts_in(stmt, facts), strict=True)
         parts = [self.place(body, (*path, stmt), known) for body, known in inside]
         repeats = isinstance(stmt, While) or (isinstance(stmt, Loop) and not stmt.thread)
@@ -126,3 +127,7 @@ class _Placer:
 
 def _is_inside(loop: Loop, path: tuple[Stmt, ...]) -> bool:
     return not any(loop is outer for outer in path)
+
+
+def _is_counted(stmt: Stmt) -> bool:
+    return is_bulk_copy(stmt) or (isinstance(stmt, Effect) and stmt.call.op == PUSH_ASYNC)

@@ -11,6 +11,9 @@ from looprules.tir.visit import rewrite_stmts, statements
 
 # Marks where a block is about to write its peers' shared memory.
 PEERS_READY = effect("peers_ready")
+PUSH = "lr_push"
+# The peers see the mbarriers that were set up before this, once the block has arrived.
+FENCE_BARRIERS = effect("lr_fence_barriers")
 
 
 def await_peers(kernel: KernelIR) -> KernelIR:
@@ -24,7 +27,10 @@ def await_peers(kernel: KernelIR) -> KernelIR:
             maybe_met |= CLUSTER_SYNC in statements(body[-1])
         elif not maybe_met:
             # Arriving at the very start lets this barrier's latency hide behind the loads.
-            body = [effect("lr_cluster_arrive"), *body, effect("lr_cluster_wait")]
+            start = max(
+                (n + 1 for n, each in enumerate(body) if FENCE_BARRIERS in statements(each)), default=0
+            )
+            body = [*body[:start], effect("lr_cluster_arrive"), *body[start:], effect("lr_cluster_wait")]
         elif not met:
             body.append(CLUSTER_SYNC)
     return replace(kernel, body=tuple(body))

@@ -42,6 +42,18 @@ __device__ __forceinline__ void lr_mbarrier_expect(void* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
 }
 
+// Stores 4 or 8 bytes to the shared memory of a block of the cluster, where `barrier` counts them.
+template <class T> __device__ __forceinline__ void lr_push_async(T* shared, int rank, T value, void* barrier) {
+  unsigned to = __cvta_generic_to_shared(shared), at = __cvta_generic_to_shared(barrier);
+  asm("mapa.shared::cluster.u32 %0, %0, %2; mapa.shared::cluster.u32 %1, %1, %2;" : "+r"(to), "+r"(at) : "r"(rank));
+  unsigned words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (int i = 0; i < int(sizeof(T)) / 4; ++i)
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 ::"r"(to + 4 * i), "r"(words[i]), "r"(at) : "memory");
+}
+
 // Waits for the end of the phase of that parity. The phase before the first counts as ended.
 __device__ __forceinline__ void lr_mbarrier_wait(const void* barrier, int parity) {
   const unsigned at = __cvta_generic_to_shared(barrier);

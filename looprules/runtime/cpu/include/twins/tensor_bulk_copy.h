@@ -105,6 +105,12 @@ inline void lr_mbarrier_arrive(void* barrier) { ((lr_cpu_mbarrier*)barrier)->cou
 inline void lr_mbarrier_arrive_at(void* barrier, int rank) { lr_mbarrier_arrive(lr_peer(barrier, rank)); }
 inline void lr_mbarrier_expect(void* barrier, int bytes) { ((lr_cpu_mbarrier*)barrier)->count(1, bytes); }
 
+template <class T>
+void lr_push_async(T* shared, int rank, T value, void* barrier) {
+  *lr_peer(shared, rank) = value;
+  lr_peer((lr_cpu_mbarrier*)barrier, rank)->count(0, -int(sizeof(T)));
+}
+
 inline void lr_mbarrier_wait(const void* address, int parity) {
   auto barrier = (const lr_cpu_mbarrier*)address;
   lr_cpu_wait_until("an mbarrier", [=] { return int(barrier->phase % 2) != parity; });
