@@ -63,7 +63,10 @@ KINDS = {
     "registers_in_a_cluster": rows(ops.argmax(3, 2000), "__cluster_dims__", threads=64, vector=8, cluster=4),
     "shared": rows(ops.softmax(3, 3000), "lr_copy_async", threads=64, vector=8, hold="shared", steps=2),
     "shared_peeled_in_a_cluster": rows(
-        ops.log_softmax(3, 3001), "lr_push", threads=64, vector=8, hold="shared", steps=2, cluster=2
+        ops.log_softmax(3, 3001), "lr_push_async", threads=64, vector=8, hold="shared", steps=2, cluster=2
+    ),
+    "shared_peeled_by_teams": rows(
+        ops.layer_norm(9, 515), "lr_copy_async", threads=16, rows=4, vector=8, hold="shared", steps=2
     ),
     "stream": rows(ops.logsumexp(3, 3001, "float32"), threads=96, vector=4, hold="stream", steps=4),
     "stream_any_size": Kind(ops.add_rms_norm(), "GeneralReduction", sizes={"rows": 3, "length": 9001}),
@@ -79,7 +82,9 @@ KINDS = {
     "columns_with_variance": Kind(
         COLUMN_VARIANCE, "Reduction", ("distance",), 2, Reduction(RowPlan(8, 2, 4, "stream", 2, chunk=64))
     ),
-    "rows_and_columns": rows(BOTH_WAYS, "lap", launches=2, threads=4, rows=2, vector=8, repeats=2, blocks=3),
+    "rows_and_columns": rows(
+        BOTH_WAYS, "lap", "G_local = {};", launches=2, threads=4, rows=2, vector=8, repeats=2, blocks=3
+    ),
     "windows": Kind(ops.max_pool2d(1, 9, 9, 16, window=2), "Reduction"),
     "windows_that_overlap": Kind(ops.max_pool2d(1, 9, 9, 16, window=3, stride=2, padding=1), "Reduction"),
     "stencil": Kind(

@@ -132,7 +132,7 @@ def _privatize(
     total: tuple[Expr, ...] = partial.elements
     if reduction.init != reducer.identity:
         total = reducer.fold_init(partial.widen(reduction.init or targets), total)
-    finish = partial.assign(total) if len(targets) > 1 else ()
+    finish = partial.assign(total) if len(targets) > 1 and total != partial.elements else ()
     finish += site.store_results(targets, partial.elements if len(targets) > 1 else total, kernel)
     start = (*map(Alloc, buffers), *partial.for_each(partial.assign(partial.identity)))
     combined = all_reduce(partial, set(site.across), kernel)
@@ -154,12 +154,14 @@ def _without_mask(values: tuple[Expr, ...], neutral: tuple[Expr, ...]) -> tuple[
 
 
 def _chunk(site: BlockSite) -> Loop | None:
-    """The outermost of the unrolled loops that hold nothing but the block."""
-    chunk = None
-    for loop in reversed(site.loops[1:]):
-        if loop.kind not in ("unroll", "vectorized") or len(loop.body) > 1:
+    """The outermost of a thread's unrolled loops that hold nothing but the block."""
+    chunk, has_passed_threads = None, False
+    for loop in reversed(site.loops):
+        if len(loop.body) > 1 or not (loop.thread or loop.kind in ("unroll", "vectorized")):
             break
-        chunk = loop
+        has_passed_threads |= loop.thread is not None
+        if not loop.thread and (loop.var in site.reduce_vars or not has_passed_threads):
+            chunk = loop
     return chunk
 
 

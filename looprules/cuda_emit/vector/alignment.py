@@ -213,10 +213,16 @@ class VectorLoop:
         width = self.width(to, origin)
         if self.can_shift(to, origin) or self._fits(origin):
             return self.copy(to, origin, asynchronous=asynchronous) or ()
-        careful = self._checked("lr_copy_within", to, origin, width)
         if asynchronous and _can_be_async(to, origin, width):
-            return (If(_inside(origin), self.copy(to, origin, asynchronous=True) or (), careful),)
-        return careful
+            fast = self.copy(to, origin, asynchronous=True) or ()
+            return (
+                If(
+                    self.facts.simplify(_inside(origin)),
+                    fast,
+                    self._checked("lr_copy_edge", to, origin, width),
+                ),
+            )
+        return self._checked("lr_copy_within", to, origin, width)
 
     def _fits(self, run: Run) -> bool:
         return self.facts.prove(_inside(run))

@@ -14,7 +14,7 @@ from looprules.analysis.patterns.reduction_loops import reduce_loops
 from looprules.primitives.support.build_nest import loops_below
 from looprules.primitives.support.refusals import Obstacle
 from looprules.primitives.support.sites import Site, find_loop
-from looprules.tir.build import all_of, as_int, conjuncts, flat_index
+from looprules.tir.build import all_of, as_int, conjuncts, flat_index, index
 from looprules.tir.nests import ranges_of, wrap
 from looprules.tir.nodes import Block, BlockIter, Expr, Loop, Stmt, Var
 from looprules.tir.visit import loads, substitute, variables
@@ -93,11 +93,14 @@ def _starts_at_zero(block: Block, ranges: dict[Var, Expr], facts: Facts) -> bool
             return False
         unbound = [var for var in unbound if var not in number.digits]
         if it.kind == "reduce" and as_int(number.offset) != 0:
-            # After a shift the iterations before the init are skipped, if they differ in the last digit alone.
-            last = max(number.digits, key=order.index, default=None)
-            if last is None or number.digits[last] != 1:
-                return False
-            if not facts.prove(all_of((number.offset <= 0, number.offset + ranges[last] > 0))):
+            # After a shift the iterations before the init are skipped, if they differ only in the last digits,
+            # and those count upwards as their loops run.
+            span = index(1)
+            for var in sorted(number.digits, key=order.index, reverse=True):
+                if number.digits[var] != as_int(span):
+                    break
+                span = facts.simplify_index(span * ranges[var])
+            if as_int(span) == 1 or not facts.prove(all_of((number.offset <= 0, number.offset + span > 0))):
                 return False
     return not unbound
 

@@ -81,6 +81,11 @@ def _plan_three_passes(shape: RowShape, plan: RowPlan, vectors: int, target: Tar
         return _in_pieces(
             replace(plan_streamed(shape, USUAL_BLOCK), vector=plan.vector), shape.rows or 1, vectors, target
         )
+    typical_slice = (shape.typical_length or 0) * shape.held_bytes // plan.cluster
+    can_halve = plan.hold == "shared" and 1 < plan.cluster <= min(target.max_cluster, PORTABLE_CLUSTER) // 2
+    if can_halve and not shape.aligned and room // 5 < typical_slice <= room // 4:
+        # Its last pass waits for misaligned weights, and twice as many blocks overlap those waits better.
+        return replace(plan, threads=MIN_BLOCK, cluster=plan.cluster * 2)
     is_ragged_class = not shape.aligned and shape.typical_length != shape.length
     if (
         is_ragged_class

@@ -54,15 +54,20 @@ class RowRule(Rule):
                 "add `T.assume(m <= ...)`"
             )
 
-        # Merging saves a trip to memory. On chip it costs a variance more than it saves, and spares a softmax
-        # a pass over shared memory, or a cluster's barrier.
-        is_read_again = is_split or plan.hold == "stream"
         for first, second, primitive in merges:
-            is_softmax = primitive is Schedule.merge_max_sum
-            if is_read_again or (is_softmax and (plan.hold == "shared" or plan.cluster > 1)):
+            if is_split or _merge_pays(plan, is_softmax=primitive is Schedule.merge_max_sum, across=across):
                 primitive(sch, first, second)
         if is_split and group.seed.stage.reduce:
             split_reductions(rows, plan.chunk)
         else:
             schedule_rows(thread_layout(rows, plan, shape))
         return Claim(group.names, plan, group.notes)
+
+
+def _merge_pays(plan: RowPlan, *, is_softmax: bool, across: bool) -> bool:
+    """One pass for two saves a trip to memory, or else a pass over shared memory or an exchange in a cluster."""
+    if plan.hold == "stream":
+        return True
+    savings = (plan.hold == "shared", plan.cluster > 1)
+    # A variance's merges cost more than either saving alone, and side by side more than both.
+    return any(savings) if is_softmax else all(savings) and not across
