@@ -1,4 +1,4 @@
-"""A depthwise convolution's weights are stored channel by channel. Its threads want them tap by tap."""
+"""A direct convolution's weights are stored filter by filter. Its threads want them tap by tap."""
 
 from __future__ import annotations
 

@@ -39,10 +39,9 @@ def plan_tile(stage: Stage, windows: Sequence[Window], target: Target) -> RowPla
 
     def fits(plan: RowPlan) -> bool:
         sides = sides_of(plan, len(axes))
+        # Each term of a reduction has a guard besides, which takes registers too.
         if math.prod(sides) > (MAX_OUTPUTS // 2 if stage.reduce else MAX_OUTPUTS):
-            return (
-                False  # Each term of a reduction has a weight or a guard besides, which take registers too.
-            )
+            return False
         held = sum(len(_read(window, sides)) for window in windows)
         return held <= MAX_HELD and not why_not_fit(plan, windows)
 
