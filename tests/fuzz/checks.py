@@ -288,7 +288,8 @@ def _require_close(
             )
         elif wrong.any() and not tensor.element.is_exact:
             terms = max([case.draft.longest_sum, *(n.value for t in case.draft.tensors for n in t.shape)])
-            allowed = allowed or tolerances(func, case.arguments(sizes), terms, fast_math=case.fast_math)
+            given = _arguments(case, func, sizes)  # A broadcast view has values of its own.
+            allowed = allowed or tolerances(func, given, terms, fast_math=case.fast_math)
             limit = allowed[position]
         if wrong.any() and not tensor.element.is_exact:
             with np.errstate(invalid="ignore"):  # The bound is lost where a maximum passed over a NaN.
