@@ -175,3 +175,11 @@ def test_a_16_bit_sum_of_float32_terms_is_tiled():
     half = {name: ([16, 16], "float16") for name in "ABY"}
     term = "Y[i, j] += T.float32(A[i, r]) * T.float32(B[j, r])"
     assert "mma" in scheduled(program(half, {}, ("product", dict.fromkeys("ijr", 16), term)), "sm_80")
+
+
+@pytest.mark.parametrize("across", [False, True])
+def test_a_sum_as_long_as_one_word_of_codes_is_still_tiled(across):
+    func = coded_weights(20, 72, 8, group=0, across=across)
+    explained = lr.explain(func, target="sm_90")
+    assert isinstance(explained.kernels[-1].rule, lr.rules.Matmul) and "refused" not in str(explained)
+    check_kernel(func, lr.build(func, target="sm_90", backend="cpu"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from looprules.analysis.arith.normal_form import is_index
 from looprules.analysis.patterns.stage import Stage
+from looprules.tir.build import as_int
 from looprules.tir.nodes import Expr, Load, Var
 from looprules.tir.visit import loads, variables
 
@@ -42,6 +43,8 @@ def codes_of(operand: Expr, stage: Stage, side: Var, depth: Var) -> Codes | None
     for load in dict.fromkeys(loads(operand)):
         if (
             len(load.indices) < 2
+            or 1
+            in map(as_int, load.buffer.shape[-2:])  # A tile of one row or column of words is no box for TMA.
             or not all(map(is_index, load.indices))
             or _moves(load.indices[:-2], (side, depth))
         ):
