@@ -43,8 +43,7 @@ def codes_of(operand: Expr, stage: Stage, side: Var, depth: Var) -> Codes | None
     for load in dict.fromkeys(loads(operand)):
         if (
             len(load.indices) < 2
-            or 1
-            in map(as_int, load.buffer.shape[-2:])  # A tile of one row or column of words is no box for TMA.
+            or 1 in map(as_int, load.buffer.shape[-2:])  # TMA's box needs both dimensions
             or not all(map(is_index, load.indices))
             or _moves(load.indices[:-2], (side, depth))
         ):
