@@ -274,3 +274,19 @@ def test_move_before():
     sch.move_before("a", "c")
     assert [block.name for block in sch.get_blocks()] == ["b", "a", "c"]
     check(sch, func)
+
+
+def test_after_a_loop_of_at_most_one_iteration_a_fused_digit_needs_no_remainder():
+    sch = lr.Schedule("""
+    @T.prim_func
+    def f(y: T.handle):
+        n, m = T.int64(), T.int64()
+        Y = T.match_buffer(y, (n, 9, m + 1, 8))
+        T.assume(1 <= n and n <= 1 and 2 <= m and m <= 8)
+        for b, h, w, c in T.grid(n, T.int64(9), m + 1, T.int64(8)):
+            with T.block("fill"):
+                vb, vh, vw, vc = T.axis.remap("SSSS", [b, h, w, c])
+                Y[vb, vh, vw, vc] = 1.0
+    """)
+    sch.split(sch.fuse(*sch.get_loops("fill")), [None, 128])
+    assert "% 9" not in sch.func.script() and lr.verify(sch.func).proved

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from numbers import Integral
 
 from looprules.analysis.arith.facts import Facts
@@ -18,7 +18,7 @@ from looprules.primitives.support.privatization import accumulators, atomic_targ
 from looprules.primitives.support.refusals import Obstacle, refusing
 from looprules.primitives.support.reorder_checks import has_init_first
 from looprules.primitives.support.sites import Site, find_block, find_loop
-from looprules.tir.build import all_of, binary, ceildiv, index, product
+from looprules.tir.build import all_of, binary, ceildiv, const, index, product
 from looprules.tir.nests import unflatten, wrap
 from looprules.tir.nodes import TRUE, Block, Expr, Loop, PrimFunc, Stmt, Var
 from looprules.tir.operators import Operators
@@ -148,7 +148,10 @@ def fuse(func: PrimFunc, *loops: Var, name: str | None = None) -> tuple[PrimFunc
     name = name or "_".join([*(var.name for var in loops), "fused"])
     fused = new_loop(name, facts.simplify_index(product(extents)))
     var = fused.var
-    values = dict(zip(loops, unflatten(var, extents), strict=True))
+    # The leading digit needs no remainder, and with one the digits would not tell padded iterations apart.
+    units = len(list(takewhile(lambda extent: facts.prove(extent <= 1), extents[:-1])))
+    digits = [*(const(0, loop.dtype) for loop in loops[:units]), *unflatten(var, extents[units:])]
+    values = dict(zip(loops, digits, strict=True))
     return site.replace(replace(fused, body=rebind(site, [fused], chain[-1].body, values, TRUE))), var
 
 
