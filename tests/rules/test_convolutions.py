@@ -105,3 +105,23 @@ def test_a_strided_pixel_is_packed_by_a_plain_copy():
     assert "Fallback" not in [
         type(kernel.rule).__name__ for kernel in lr.explain(func, target="sm_90").kernels
     ]
+
+
+def test_a_gather_that_divides_by_unbounded_sizes_is_not_unrolled():
+    func = lr.parse("""
+    @T.prim_func
+    def f(x: T.handle, w: T.handle, y: T.handle):
+        m, p, q = T.int64(), T.int64(), T.int64()
+        X = T.match_buffer(x, (2, m + 2, p + 2, q), "float16")
+        W = T.match_buffer(w, (24, 2, 2, q), "float16")
+        Y = T.match_buffer(y, (2, m, p, 24), "float32")
+        for b_, h_, v_, k_, r_, s_, c_ in T.grid(2, m, p, 24, 2, 2, q):
+            with T.block("conv"):
+                b, h, v, k, r, s, c = T.axis.remap("SSSSRRR", [b_, h_, v_, k_, r_, s_, c_])
+                with T.init():
+                    Y[b, h, v, k] = 0.0
+                Y[b, h, v, k] += T.float32(X[b, h + 2 * r, v + 2 * s, c]) * T.float32(W[k, r, s, c])
+    """)
+    scheduled = lr.schedule(func, [Conv2d()], "sm_80")
+    assert "X_local" not in scheduled.script() and lr.verify(scheduled).proved
+    check_kernel(func, lr.build(scheduled, target="sm_80", backend="cpu"), m=3, p=5, q=13)

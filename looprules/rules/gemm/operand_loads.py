@@ -16,12 +16,14 @@ from looprules.rules.engine.loop_helpers import Tiling, bind_warps, extent, spli
 from looprules.rules.gemm.match import Product
 from looprules.rules.gemm.plan import ProductPlan
 from looprules.target import VECTOR_BYTES, WARP, Target
+from looprules.tir.annotations import UNROLL_FACTOR
 from looprules.tir.build import all_of, flat_index
 from looprules.tir.build import product as product_of
+from looprules.tir.dtypes import DType
 from looprules.tir.nests import ranges_of, wrap
-from looprules.tir.nodes import Buffer, Load, Store, Var
+from looprules.tir.nodes import Binary, Buffer, Load, Store, Var
 from looprules.tir.strides import offset_of
-from looprules.tir.visit import stores, substitute, substitute_body, variables
+from looprules.tir.visit import stores, subexprs, substitute, substitute_body, variables
 
 
 def why_not_tma(product: Product, plan: ProductPlan) -> str | None:
@@ -91,10 +93,15 @@ def copy_by_threads(
     ]
     count = next((count for count in counts if _can_be_async(sch, column, count)), None)
     scattered = not count and _is_scattered(sch, copy, column)
+    # Dozens of 64-bit divisions, written out, take NVRTC half a minute.
+    is_rolled = scattered and _divides_by_unbounded(sch, copy)
     column, vector = split(sch, column, column=None, element=1 if scattered else count or widest)
     turn, warp, lane = split(sch, sch.fuse(row, column), turn=None, warp=warps, lane=WARP)
     sch.reorder(warp, lane, turn)
     bind(sch, warp, lane)
+    if is_rolled:
+        sch.annotate(turn, UNROLL_FACTOR, 1)
+        return
     sch.unroll(turn)
     if count:
         sch.tensorize(vector, ASYNC_COPY)
@@ -114,6 +121,13 @@ def _is_scattered(sch: Schedule, copy: BlockRef, column: LoopRef) -> bool:
     return any(
         term is not column.var and column.var in variables(term) for term in site.facts.terms(address)[0]
     )
+
+
+def _divides_by_unbounded(sch: Schedule, copy: BlockRef) -> bool:
+    site = find_block(sch.func, copy.name)
+    parts = subexprs(substitute(stores(site.stmt)[0].value, site.stmt.bindings))
+    divisors = {part.b for part in parts if isinstance(part, Binary) and part.op in ("//", "%")}
+    return not all(site.facts.fits(n, DType.INT32) for n in divisors if site.facts.is_index(n))
 
 
 def _can_be_async(sch: Schedule, column: LoopRef, count: int) -> bool:
