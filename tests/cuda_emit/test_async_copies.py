@@ -44,3 +44,12 @@ def test_the_copies_of_short_odd_rows_are_awaited_together(length):
     source = lr.emit_cuda(lr.ops.softmax(1 << 20, length, "float16"), target="sm_90").source
     # At the indentation of the kernel's body, and so in no loop.
     assert "lr_copy_async<16>(&X_shared" in source and "\n  lr_wait_copies<0>();" in source
+
+
+def test_rows_of_symbolic_length_start_a_cache_line_of_shared_memory():
+    func = lr.parse(
+        lr.ops.softmax(4).script().replace("\n    Max =", "\n    T.assume(length <= 65536)\n    Max =", 1)
+    )
+    plan = lr.rules.RowPlan(threads=128, vector=8, hold="shared", steps=2, cluster=2)
+    source = lr.emit_cuda(lr.schedule(func, [lr.rules.GeneralReduction(plan)], "sm_90"), "sm_90").source
+    assert "X_shared = (half*)(lr_shared_memory() + 128);" in source

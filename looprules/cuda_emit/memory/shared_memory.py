@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from looprules.cuda_emit.kernel_ir import KernelIR
 from looprules.errors import EmitError
-from looprules.target import VECTOR_BYTES
+from looprules.target import CACHE_LINE, VECTOR_BYTES
 from looprules.tir.build import as_int, ceildiv, index, product
 from looprules.tir.nodes import Alloc, Buffer, Expr
 from looprules.tir.visit import statements
@@ -18,7 +18,8 @@ def lay_out_shared(kernel: KernelIR) -> tuple[dict[Buffer, Expr], Expr]:
     offsets, end = {}, index(0)
     # Buffers of constant size go first, so that their offsets are constant too, and of those the most aligned.
     for buffer in sorted(lengths, key=lambda b: (as_int(lengths[b]) is None, -b.align)):
-        align = max(buffer.align, VECTOR_BYTES)
+        # One of symbolic size holds long rows. cp.async fills those faster in whole cache lines.
+        align = max(buffer.align, CACHE_LINE if as_int(lengths[buffer]) is None else VECTOR_BYTES)
         offsets[buffer] = facts.simplify_index(ceildiv(end, align) * align)
         end = facts.simplify_index(offsets[buffer] + lengths[buffer] * buffer.dtype.bytes)
     most = facts.bounds(end)[1]
