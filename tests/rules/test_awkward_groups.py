@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.builders import function, nest, row_sum
-from support.check_kernel import check_rules
+from support.check_kernel import check_kernel, check_rules
 
 import looprules as lr
 from looprules.rules import GEMV, Elementwise, GeneralReduction, RowPlan
@@ -128,3 +128,37 @@ def chain(count, value):
 def test_forty_blocks_that_each_read_the_last_twice_do_not_blow_up(value):
     short, long = (sum(1 for _ in subexprs(check_rules(chain(n, value)).func.body)) for n in (10, 40))
     assert long < 8 * short
+
+
+def test_a_rotation_of_symbolic_length_is_left_out_of_a_whole_arrays_sum():
+    func = lr.parse("""
+    @T.prim_func
+    def f(x: T.handle, d: T.handle, y: T.handle):
+        n = T.int32()
+        X = T.match_buffer(x, (2, n * 2))
+        D = T.match_buffer(d, (2, n * 2))
+        Y = T.match_buffer(y, (2, n * 2))
+        T.assume(2 <= n and n <= 8)
+        for i, j in T.grid(2, n * 2):
+            D[i, j] = X[i, j] * 2.0
+        total = 0.0
+        for i, j in T.grid(2, n * 2):
+            total += D[i, j]
+        for i, j in T.grid(2, n * 2):
+            Y[i, j] = D[i, (j + 4) % (n * 2)] * total
+    """)
+    assert "refused" not in str(lr.explain(func, target="sm_80"))
+    check_kernel(func, lr.build(func, target="sm_80", backend="cpu"), n=5)
+
+
+@pytest.mark.parametrize("operand", ["D[i, j]", "D[i, j] + D[i + 1, j]"])
+def test_an_operand_of_a_stencil_that_a_later_block_overwrites(operand):
+    func = function(
+        "X[9,48] D[9,48] Y[8,48]",
+        "",
+        nest("y", "i:8 j:48", f"Y[i, j] = X[i, j] + X[i + 1, j] + {operand}"),
+        nest("d", "i:8 j:48", "D[i, j] = Y[i, j] * 2.0"),
+    )
+    rules = [Elementwise(RowPlan(rows=32, vector=4, tile=(2,))), Elementwise()]
+    assert "refused" not in str(lr.explain(func, rules, "sm_90"))
+    check_kernel(func, lr.build(func, rules, "sm_90", "cpu"))

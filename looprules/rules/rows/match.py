@@ -15,8 +15,8 @@ from looprules.target import WARP
 from looprules.tir.build import as_int, index, product
 from looprules.tir.distinct import has_promise
 from looprules.tir.nests import wrap
-from looprules.tir.nodes import Expr, Loop, PrimFunc
-from looprules.tir.visit import variables
+from looprules.tir.nodes import Binary, Expr, Loop, PrimFunc
+from looprules.tir.visit import subexprs, variables
 
 # More blocks than this in one kernel would not fit its registers, and would be slow to compile.
 MAX_MEMBERS = 24
@@ -123,16 +123,23 @@ def _why_not_parallel(member: Member) -> str | None:
     is_plain = len(touched) == len(written) and all(
         moving <= set(variables(e) if has_promise(e.indices) else e.indices) for e in touched
     )
-    if is_plain or all(as_int(extent) is not None for extent in stage.spatial.values()):
+    rotates = any(map(_wraps_at_a_symbol, member.coordinates))
+    if (is_plain and not rotates) or all(as_int(extent) is not None for extent in stage.spatial.values()):
         return None
     groups = ({v: stage.spatial[v] for v in variables(value) if v in moving} for value in member.coordinates)
     fused = [ranges for ranges in groups if ranges]
     if sum(map(len, fused)) > len(moving) or all(len(ranges) == 1 for ranges in fused):
         return None  # A reshape shares an iterator between the two, and single iterators are not fused.
+    if rotates:
+        return "its symbolic loops, one of them rotated, would not be told apart once fused"
     body = wrap([Loop(var, extent, ()) for var, extent in stage.reduce.items()], stage.block.body)
     if stays_parallel(body, [Tiling.of(ranges, WARP, stage.outside) for ranges in fused], stage.outside):
         return None
     return "with its symbolic loops fused, it may have a loop-carried dependence"
+
+
+def _wraps_at_a_symbol(value: Expr) -> bool:
+    return any(isinstance(e, Binary) and e.op == "%" and as_int(e.b) is None for e in subexprs(value))
 
 
 def _why_too_long(member: Member, seed: Member, any_length: bool) -> str | None:

@@ -48,7 +48,9 @@ def claim_window(
     group = group_around(sch.func, anchor, Member(stage, windows[0].axes))
     if isinstance(group, Declined):
         return group if plan else None
-    _schedule(sch, group, windows, chosen)
+    # An operand that a later block updates is read in place, and so only at the thread's own outputs.
+    updated = {element.buffer for member in group.members for element in member.stage.writes}
+    _schedule(sch, group, [window for window in windows if window.source not in updated], chosen)
     return Claim(group.names, chosen, group.notes)
 
 
