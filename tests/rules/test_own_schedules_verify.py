@@ -59,3 +59,22 @@ def main(Y: T.Buffer((784, 9, 8, 32, 4, 8))):
 """)
     monkeypatch.setattr(initialization, "search", lambda *_: Unknown("no search"))
     assert not [claim for claim in lr.verify(func).unknown if claim.kind == "reads"]
+
+
+def test_state_that_a_recurrence_only_stores_is_not_loaded_first():
+    func = lr.parse("""
+    @T.prim_func
+    def f(A: T.Buffer((1, 4)), E: T.Buffer((1,))):
+        F = T.alloc_buffer((1,))
+        for i in range(1):
+            total = 0.0
+            for k in range(4):
+                total += A[i, k]
+            E[i] = total
+        for t in range(3):
+            for i in range(1):
+                F[i] = E[i] + E[0 - i]
+            for i in range(1):
+                E[i] = F[i]
+    """)
+    assert lr.verify(lr.schedule(func, target="sm_80", fast_math=False)).proved

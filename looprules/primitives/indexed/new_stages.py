@@ -99,7 +99,7 @@ class NewStages:
             fill_whole(nests, [*self._temps, *made], self.facts), made, self._blocks, self.facts
         )
         self._temps += made
-        self._nests += fold_starts(nests, self.facts)
+        self._nests += fold_starts(nests, (), self.facts)
 
     def take_fills(self, targets: Sequence[Load], points: Mapping[Var, Expr]) -> tuple[Expr, ...] | None:
         """The values that earlier nests set all of `targets` to. Those nests go, so the caller must store all."""

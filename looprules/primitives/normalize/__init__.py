@@ -86,6 +86,6 @@ def _plain_nests(
         body = replace_buffers(body, smaller)
         for buffers in (own, temps, private):
             buffers[:] = [smaller.get(buffer, buffer) for buffer in buffers]
-    body = fold_starts(expose_scans(fill_whole(body, private, facts), temps, names, facts), facts)
+    body = fold_starts(expose_scans(fill_whole(body, private, facts), temps, names, facts), private, facts)
     body = body if own is None else state_in_temporaries(body, private, temps, names, facts)
     return tuple(plain_stage(nest, facts) for nest in rename_updates(body, private, temps, facts))

@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from looprules.analysis.arith.facts import Facts
 from looprules.analysis.index_maps.iter_map import covers
+from looprules.analysis.memory.read_write_sets import footprint
 from looprules.analysis.patterns.stage import Stage, as_stage
 from looprules.primitives.normalize.recognise import stage_of
 from looprules.primitives.support.names import fresh_copy
 from looprules.primitives.support.stages import last_fill
+from looprules.tir.build import const
 from looprules.tir.nests import loop_chain, wrap
-from looprules.tir.nodes import Block, Body, Const, Expr, Load, Stmt, Store
+from looprules.tir.nodes import Block, Body, Buffer, Const, Expr, Load, Stmt, Store
 from looprules.tir.visit import loads, rewrite_stmts
 
 
-def fold_starts(nests: Body, facts: Facts) -> Body:
-    """Without this, the start would reach the threads that reduce through global memory and a barrier."""
+def fold_starts(nests: Body, fresh: Collection[Buffer], facts: Facts) -> Body:
+    """Without this, the start would reach the threads that reduce through global memory and a barrier.
+
+    A scan's state in one of the `fresh` temporaries that nothing has written starts from 0, and so is not loaded.
+    """
     done: list[Stmt] = []
+    unwritten = set(fresh)
     for nest in nests:
         stage = stage_of(nest, facts) or as_stage(nest, facts, scans=True)
         if isinstance(stage, Stage) and (fold := stage.reduction or stage.scan) and not stage.block.init:
             found = {e: start for e in fold.targets if (start := _start(e, stage, done, facts))}
             # An argmax needs the start of its index to order its ties, wherever its best value starts.
             if not stage.reduction or len(found) == len(fold.targets) or stage.reduction.ordered:
-                nest = _with_init(nest, tuple(Store(e.buffer, e.indices, v) for e, (_, v) in found.items()))
+                starts: dict[Load, Expr] = {
+                    e: const(0, e.dtype) for e in fold.targets if stage.scan and e.buffer in unwritten
+                }
+                starts |= {e: value for e, (_, value) in found.items()}
+                nest = _with_init(nest, tuple(Store(e.buffer, e.indices, v) for e, v in starts.items()))
                 for position in sorted((position for position, _ in found.values()), reverse=True):
                     del done[position]
         done.append(nest)
+        unwritten -= footprint(nest).writes
     return tuple(done)
 
 
