@@ -79,8 +79,10 @@ def trimmed(nests: Body, own: Collection[Buffer], facts: Facts) -> dict[Buffer, 
     for nest in nests:
         first = footprint(nest).writes & unwritten
         unwritten -= first
-        spans = _spans(nest) if first else {}
-        for store in (store for store in stores(nest) if store.buffer in first) if spans else ():
+        if not first:
+            continue
+        spans = _spans(nest)
+        for store in (store for store in stores(nest) if store.buffer in first):
             shape = tuple(
                 span if (span := spans.get(i, size)) != size and facts.prove(span < size) else size
                 for i, size in zip(store.indices, store.buffer.shape, strict=True)

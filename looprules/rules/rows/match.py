@@ -117,14 +117,17 @@ def why_not_join(member: Member, seed: Member, any_length: bool = False) -> str 
 
 def _why_not_parallel(member: Member) -> str | None:
     """Why the points of a member would not be proved independent any more, once they are rows and columns."""
-    stage, moving = member.stage, set(member.stage.moving(member.stage.spatial))
+    stage = member.stage
+    if all(as_int(extent) is not None for extent in stage.spatial.values()):
+        return None
+    moving = set(stage.moving(stage.spatial))
     written = {element.buffer for element in stage.writes}
     touched = {element for element in (*stage.writes, *stage.reads) if element.buffer in written}
     is_plain = len(touched) == len(written) and all(
         moving <= set(variables(e) if has_promise(e.indices) else e.indices) for e in touched
     )
     rotates = any(map(_wraps_at_a_symbol, member.coordinates))
-    if (is_plain and not rotates) or all(as_int(extent) is not None for extent in stage.spatial.values()):
+    if is_plain and not rotates:
         return None
     groups = ({v: stage.spatial[v] for v in variables(value) if v in moving} for value in member.coordinates)
     fused = [ranges for ranges in groups if ranges]
